@@ -1,0 +1,1 @@
+"""Track when a language model's concepts become sufficient during training."""

@@ -1,0 +1,34 @@
+"""Errors meant for the user, and the cleaning of any error's text."""
+
+import os
+import re
+from urllib.parse import unquote
+
+
+class CdtrackError(Exception):
+    """A problem that the user can mend. The message names the place, the cause and the way out."""
+
+
+_URL_PASSWORD = re.compile(r"(://[^\s:/@]*:)(\S*)(@)")
+_KEYWORD_PASSWORD = re.compile(r"(password=)([^\s&]+)()", re.IGNORECASE)
+_URL_VARIABLES = ("CDTRACK_DATABASE_URL", "MLFLOW_TRACKING_URI")
+_SECRET_VARIABLES = ("PGPASSWORD", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN", "HF_TOKEN")
+
+
+def scrub(text: str) -> str:
+    """Make text safe to print or store: no password, and nothing that PostgreSQL's text refuses."""
+    secrets = [os.environ.get(name, "") for name in _SECRET_VARIABLES]
+    for pattern in (_URL_PASSWORD, _KEYWORD_PASSWORD):
+        text = pattern.sub(r"\1***\3", text)
+        for name in _URL_VARIABLES:
+            for match in pattern.finditer(os.environ.get(name, "")):
+                secrets += [match[2], unquote(match[2])]
+    for secret in filter(None, secrets):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+    return text.replace("\0", "\\0").encode(errors="backslashreplace").decode()
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside our own message."""
+    lines = str(error).strip().splitlines()
+    return scrub(lines[0]).rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Views -> charts and page."""

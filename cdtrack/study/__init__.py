@@ -1,0 +1,1 @@
+"""Study file -> passages, checkpoints, cells."""

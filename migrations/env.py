@@ -1,0 +1,36 @@
+"""Runs the revisions on the connection that cdtrack hands over, or else on cdtrack's own database."""
+
+import sqlalchemy as sa
+from alembic import context
+
+from cdtrack.db import connection, local
+from cdtrack.db.tables import SCHEMA, metadata
+
+
+def _is_ours(name: str | None, kind: str, _parents: object) -> bool:
+    # MLflow may keep its own tables in the same database.
+    return kind != "schema" or name == SCHEMA
+
+
+def _migrate(database: sa.Connection) -> None:
+    database.execute(sa.text("SELECT pg_advisory_xact_lock(hashtext('cdtrack.migrate'))"))
+    # A role called cdtrack would otherwise make ours the default schema, which Alembic compares differently.
+    database.execute(sa.text("SET LOCAL search_path = public"))
+    database.dialect.default_schema_name = "public"
+    if not sa.inspect(database).has_schema(SCHEMA):
+        database.execute(sa.schema.CreateSchema(SCHEMA))
+    context.configure(
+        connection=database,
+        target_metadata=metadata,
+        version_table_schema=SCHEMA,
+        include_schemas=True,
+        include_name=_is_ours,
+    )
+    context.run_migrations()
+
+
+if given := context.config.attributes.get("connection"):
+    _migrate(given)
+else:
+    with connection.open_engine(connection.team_url() or local.start()).begin() as opened:
+        _migrate(opened)

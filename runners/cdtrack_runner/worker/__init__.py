@@ -1,0 +1,1 @@
+"""Claim cells, keep their lease, call the engine, commit."""

@@ -1,0 +1,87 @@
+"""One real PostgreSQL per test process, started by cdtrack's own code, and a fresh database per test."""
+
+import itertools
+import os
+
+import pytest
+import sqlalchemy as sa
+from click.testing import CliRunner
+from hypothesis import settings
+
+from cdtrack.cli import main
+from cdtrack.db import connection, local, migrate
+
+# Tests run two at a time, on models too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+for _name in ("CDTRACK_DATABASE_URL", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(_name, None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+class Server:
+    def __init__(self, url):
+        self.url = url
+        self.admin = connection.open_engine(url).execution_options(isolation_level="AUTOCOMMIT")
+        self._numbers = itertools.count()
+        template = connection.open_engine(self.create("template0", name="migrated"))
+        migrate.upgrade(template)
+        template.dispose()
+
+    def create(self, template="migrated", name=None):
+        """The URL of a new database: migrated, or empty with `template0`."""
+        name = name or f"test_{next(self._numbers)}"
+        self._execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        return self.url.set(database=name)
+
+    def drop(self, url):
+        self._execute(f"DROP DATABASE {url.database} WITH (FORCE)")
+
+    def _execute(self, sql):
+        with self.admin.connect() as admin:
+            admin.execute(sa.text(sql))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    home = str(tmp_path_factory.mktemp("server"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDTRACK_HOME", home)
+        url = local.start()
+    yield Server(url)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDTRACK_HOME", home)
+        local.stop()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """Keeps tests out of the user's home. They share one MLflow store, which takes seconds to create."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDTRACK_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture
+def database(server, monkeypatch):
+    """An engine on a fresh, migrated database, which commands and child processes use too."""
+    url = server.create()
+    monkeypatch.setenv("CDTRACK_DATABASE_URL", url.render_as_string())
+    engine = connection.connect()
+    yield engine
+    engine.dispose()
+    server.drop(url)
+
+
+@pytest.fixture(scope="session")
+def cdtrack():
+    """Runs a command in this process, and checks its exit status."""
+
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
