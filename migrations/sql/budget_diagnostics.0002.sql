@@ -1,0 +1,31 @@
+CREATE VIEW cdtrack.budget_diagnostics AS
+WITH places AS (
+    -- The cells of one checkpoint, layer and seed have the same site.
+    SELECT s.name AS study, g.penalty, g.model, m.budget_id, min(g.cell_id) AS cell_id
+    FROM cdtrack.studies s
+    JOIN cdtrack.study_cells g ON g.study_id = s.id
+    JOIN cdtrack.study_models m ON m.study_id = g.study_id AND m.model = g.model
+    GROUP BY s.name, g.penalty, g.model, m.budget_id, g.checkpoint, g.layer, g.seed
+)
+SELECT p.study, p.penalty, p.model, b.k, b.low, b.high,
+       min(site.twonn) AS twonn_min,
+       max(site.twonn) AS twonn_max,
+       avg((site.twonn < b.low)::int::float8) AS share_below_low,
+       count(site.twonn) AS n
+FROM places p
+JOIN cdtrack.budgets b ON b.id = p.budget_id
+JOIN cdtrack.cells c ON c.id = p.cell_id
+LEFT JOIN cdtrack.sites site ON (site.input_id, site.checkpoint_id, site.layer) = (c.input_id, c.checkpoint_id, c.layer)
+GROUP BY p.study, p.penalty, p.model, b.k, b.low, b.high;
+
+COMMENT ON VIEW cdtrack.budget_diagnostics IS 'A row per model: its K, and whether the TwoNN dimension or a clamp decided it.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.penalty IS 'The weight λ of the sum of the gates.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.model IS 'The model''s name in this study.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.k IS 'The number of concepts; NULL until a worker has measured it.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.low IS 'The lower clamp on the dimension; NULL where the study sets concepts.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.high IS 'The upper clamp on the dimension; NULL where the study sets concepts.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.twonn_min IS 'The lowest raw TwoNN dimension of a site.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.twonn_max IS 'The highest raw TwoNN dimension of a site.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.share_below_low IS 'Share of those sites whose dimension is below low.';
+COMMENT ON COLUMN cdtrack.budget_diagnostics.n IS 'Sites that have a TwoNN dimension, counted for each seed.';

@@ -1,0 +1,28 @@
+CREATE VIEW cdtrack.checkpoint_correlations AS
+WITH ranked AS (
+    -- rank() is the first place of a tie and the running count its last, so this is the mean rank.
+    SELECT study, penalty, model, objective, layer, method, seed, checkpoint_rank, kl,
+           (rank() OVER by_kl + count(*) OVER by_kl)::float8 / 2 AS kl_rank
+    FROM cdtrack.planned_results
+    WINDOW by_kl AS (PARTITION BY study, penalty, model, objective, layer, method, seed ORDER BY kl)
+), finished AS (
+    SELECT study, penalty, model, objective, corr(kl_rank, checkpoint_rank) AS spearman
+    FROM ranked
+    GROUP BY study, penalty, model, objective, layer, method, seed
+    HAVING count(kl) = count(*) AND count(*) > 1
+)
+SELECT study, penalty, model, objective,
+       percentile_cont(0.5) WITHIN GROUP (ORDER BY spearman) AS spearman,
+       count(spearman) AS n,
+       count(*) - count(spearman) AS undefined
+FROM finished
+GROUP BY study, penalty, model, objective;
+
+COMMENT ON VIEW cdtrack.checkpoint_correlations IS 'A row per model and objective: whether KL rises during training. Needs two checkpoints.';
+COMMENT ON COLUMN cdtrack.checkpoint_correlations.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.checkpoint_correlations.penalty IS 'The weight λ of the sum of the gates.';
+COMMENT ON COLUMN cdtrack.checkpoint_correlations.model IS 'The model''s name in this study.';
+COMMENT ON COLUMN cdtrack.checkpoint_correlations.objective IS 'What the mask was fitted to preserve.';
+COMMENT ON COLUMN cdtrack.checkpoint_correlations.spearman IS 'Median over trajectories of Spearman''s correlation of kl with checkpoint rank.';
+COMMENT ON COLUMN cdtrack.checkpoint_correlations.n IS 'Finished trajectories that have a correlation.';
+COMMENT ON COLUMN cdtrack.checkpoint_correlations.undefined IS 'Finished trajectories left out because kl is constant.';

@@ -1,0 +1,34 @@
+CREATE VIEW cdtrack.tradeoff_classes AS
+WITH matched AS (
+    -- Arrays, since a self-join on seven columns is planned badly and can take quadratic time.
+    SELECT study, penalty,
+           array_agg(objective) AS objectives, array_agg(soft_occupancy) AS occupancies, array_agg(kl) AS kls
+    FROM cdtrack.cell_results
+    GROUP BY study, penalty, model, checkpoint, layer, method, seed
+)
+SELECT study, penalty, a.objective AS objective_a, b.objective AS objective_b,
+       avg((a.occupancy <= b.occupancy AND a.kl <= b.kl AND (a.occupancy < b.occupancy OR a.kl < b.kl))::int::float8) AS a_dominates,
+       avg((b.occupancy <= a.occupancy AND b.kl <= a.kl AND (b.occupancy < a.occupancy OR b.kl < a.kl))::int::float8) AS b_dominates,
+       avg((a.occupancy = b.occupancy AND a.kl = b.kl)::int::float8) AS tie,
+       avg((sign(a.occupancy - b.occupancy) * sign(a.kl - b.kl) < 0)::int::float8) AS tradeoff,
+       avg((a.occupancy < b.occupancy AND a.kl > b.kl)::int::float8) AS tradeoff_a_sparser,
+       avg((b.occupancy < a.occupancy AND b.kl > a.kl)::int::float8) AS tradeoff_b_sparser,
+       count(*) AS n
+FROM matched,
+     unnest(objectives, occupancies, kls) AS a (objective, occupancy, kl),
+     unnest(objectives, occupancies, kls) AS b (objective, occupancy, kl)
+WHERE a.objective < b.objective COLLATE "C"
+GROUP BY study, penalty, a.objective, b.objective;
+
+COMMENT ON VIEW cdtrack.tradeoff_classes IS 'A row per pair of objectives: how their matched cells compare in soft occupancy and KL, lower being better. Transfer''s KL is measured in the last checkpoint.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.penalty IS 'The weight λ of the sum of the gates.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.objective_a IS 'The objective that comes first in the alphabet.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.objective_b IS 'The other objective.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.a_dominates IS 'Share of pairs where a is no worse in both, and better in one.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.b_dominates IS 'Share of pairs where b is no worse in both, and better in one.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.tie IS 'Share of pairs that are equal in both.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.tradeoff IS 'Share of pairs where each is better in one. With the three shares before it, it sums to 1.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.tradeoff_a_sparser IS 'The part of tradeoff where a has the lower occupancy.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.tradeoff_b_sparser IS 'The part of tradeoff where b has the lower occupancy.';
+COMMENT ON COLUMN cdtrack.tradeoff_classes.n IS 'Matched pairs of cells.';
