@@ -1,3 +1,28 @@
+-- A function, so that each cell's concepts are read by index. As a subquery its cost is overestimated,
+-- and PostgreSQL spends longer compiling the plan than running it.
+CREATE FUNCTION cdtrack.gate_sums(
+    cell_id bigint, OUT selected integer,
+    OUT all_tau double precision, OUT kept_tau double precision, OUT best_tau double precision,
+    OUT all_omega double precision, OUT kept_omega double precision, OUT best_omega double precision
+) LANGUAGE sql STABLE STRICT PARALLEL SAFE AS $$
+    SELECT selected,
+           all_tau, kept_tau, (SELECT sum(tau) FROM unnest(taus[:selected]) AS tau),
+           all_omega, kept_omega, (SELECT sum(omega) FROM unnest(omegas[:selected]) AS omega)
+    FROM (
+        SELECT count(*) FILTER (WHERE gate > 0.5)::int AS selected,
+               sum(tau) AS all_tau,
+               sum(tau) FILTER (WHERE gate > 0.5) AS kept_tau,
+               array_agg(tau ORDER BY tau DESC) AS taus,
+               sum(omega) AS all_omega,
+               sum(omega) FILTER (WHERE gate > 0.5) AS kept_omega,
+               array_agg(omega ORDER BY omega DESC) AS omegas
+        FROM cdtrack.concept_scores c
+        WHERE c.cell_id = gate_sums.cell_id
+    ) AS sums
+$$;
+
+COMMENT ON FUNCTION cdtrack.gate_sums IS 'The sums of a cell''s τ and ω: over all concepts, over the selected ones (kept), and over the equally many largest (best).';
+
 CREATE VIEW cdtrack.cell_gate_signal AS
 SELECT c.study, c.cell_id, c.model, c.checkpoint, c.layer, c.method, c.objective, c.penalty, c.seed,
        c.checkpoint_rank, c.layer_rank, c.k, sums.selected,
@@ -9,23 +34,7 @@ SELECT c.study, c.cell_id, c.model, c.checkpoint, c.layer, c.method, c.objective
        cdtrack.ratio(kept_omega * c.k, all_omega * sums.selected) AS omega_enrichment,
        cdtrack.ratio(kept_omega, greatest(best_omega, kept_omega)) AS omega_capture,
        1::bigint AS n
-FROM cdtrack.cell_results c,
-     -- LATERAL reads each cell's concepts by index, so no other study's are touched.
-     LATERAL (
-         SELECT count(*) FILTER (WHERE gate > 0.5)::int AS selected,
-                sum(tau) FILTER (WHERE gate > 0.5) AS kept_tau,
-                sum(tau) AS all_tau,
-                array_agg(tau ORDER BY tau DESC) AS taus,
-                sum(omega) FILTER (WHERE gate > 0.5) AS kept_omega,
-                sum(omega) AS all_omega,
-                array_agg(omega ORDER BY omega DESC) AS omegas
-         FROM cdtrack.concept_scores
-         WHERE cell_id = c.cell_id
-     ) AS sums,
-     LATERAL (
-         SELECT sum(tau) AS best_tau, sum(omega) AS best_omega
-         FROM (SELECT unnest(taus[:selected]) AS tau, unnest(omegas[:selected]) AS omega) AS largest
-     ) AS best;
+FROM cdtrack.cell_results c, cdtrack.gate_sums(c.cell_id) AS sums;
 
 COMMENT ON VIEW cdtrack.cell_gate_signal IS 'A row per finished cell: how much of τ and ω its selected concepts hold. The shares are NULL for an empty mask, and for a score that is zero throughout.';
 COMMENT ON COLUMN cdtrack.cell_gate_signal.study IS 'The study''s name.';

@@ -1,3 +1,15 @@
+-- A function, so that each cell's concepts are read by index. As a subquery its cost is overestimated,
+-- and PostgreSQL spends longer compiling the plan than running it.
+CREATE FUNCTION cdtrack.effective_count(cell_id bigint)
+RETURNS double precision LANGUAGE sql STABLE STRICT PARALLEL SAFE AS $$
+    -- greatest: the square of a smaller energy would underflow.
+    SELECT cdtrack.ratio(sum(energy), sqrt(sum(greatest(energy, 1e-150) ^ 2))) ^ 2
+    FROM cdtrack.concept_scores c
+    WHERE c.cell_id = effective_count.cell_id
+$$;
+
+COMMENT ON FUNCTION cdtrack.effective_count IS '(Σ energy)² / Σ energy² over a cell''s concepts; NULL if all energies are zero.';
+
 CREATE VIEW cdtrack.effective_concepts AS
 WITH dictionaries AS (
     -- The objectives of a site and method share their energies, so any one finished cell will do.
@@ -7,13 +19,7 @@ WITH dictionaries AS (
 ), changes AS (
     SELECT study, penalty, model, method, layer_rank, checkpoint_rank, layer, checkpoint, effective,
            effective - min(effective) FILTER (WHERE checkpoint_rank = 0) OVER trajectory AS change
-    FROM dictionaries d,
-         LATERAL (
-             -- greatest: the square of a smaller energy would underflow.
-             SELECT cdtrack.ratio(sum(energy), sqrt(sum(greatest(energy, 1e-150) ^ 2))) ^ 2 AS effective
-             FROM cdtrack.concept_scores
-             WHERE cell_id = d.cell_id
-         ) AS spread
+    FROM dictionaries, cdtrack.effective_count(cell_id) AS effective
     WINDOW trajectory AS (PARTITION BY study, penalty, model, method, layer_rank, seed)
 )
 SELECT study, penalty, model, method, layer_rank, checkpoint_rank, layer, checkpoint,

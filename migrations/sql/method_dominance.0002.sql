@@ -1,18 +1,18 @@
 CREATE VIEW cdtrack.method_dominance AS
-WITH matched AS (
-    -- Arrays, since a self-join on seven columns is planned badly and can take quadratic time.
-    SELECT study, penalty, objective,
-           array_agg(method) AS methods, array_agg(soft_occupancy) AS occupancies, array_agg(kl) AS kls
+WITH cells AS (
+    -- Each cell with its matches, as arrays: a self-join on so many columns can be planned as quadratic.
+    SELECT study, penalty, objective, method, soft_occupancy AS occupancy, kl,
+           array_agg(method) OVER matched AS methods,
+           array_agg(soft_occupancy) OVER matched AS occupancies,
+           array_agg(kl) OVER matched AS kls
     FROM cdtrack.cell_results
-    GROUP BY study, penalty, objective, model, checkpoint, layer, seed
+    WINDOW matched AS (PARTITION BY checkpoint_rank, layer_rank, seed, model, objective, penalty, study)
 )
 SELECT study, penalty, objective, this.method,
        avg((this.occupancy <= other.occupancy AND this.kl <= other.kl
             AND (this.occupancy < other.occupancy OR this.kl < other.kl))::int::float8) AS rate,
        count(*) AS n
-FROM matched,
-     unnest(methods, occupancies, kls) AS this (method, occupancy, kl),
-     unnest(methods, occupancies, kls) AS other (method, occupancy, kl)
+FROM cells this, unnest(methods, occupancies, kls) AS other (method, occupancy, kl)
 WHERE this.method <> other.method
 GROUP BY study, penalty, objective, this.method;
 

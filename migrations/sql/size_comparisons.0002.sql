@@ -1,19 +1,19 @@
 CREATE VIEW cdtrack.size_comparisons AS
-WITH matched AS (
-    -- Arrays, since a self-join on eight columns is planned badly and can take quadratic time.
-    SELECT study, penalty, family,
-           array_agg(model) AS models, array_agg(parameters) AS sizes, array_agg(kl) AS kls
+WITH cells AS (
+    -- Each cell with its matches, as arrays: a self-join on so many columns can be planned as quadratic.
+    SELECT study, penalty, family, model, parameters, kl,
+           array_agg(model) OVER matched AS models,
+           array_agg(parameters) OVER matched AS sizes,
+           array_agg(kl) OVER matched AS kls
     FROM cdtrack.cell_results
     WHERE family IS NOT NULL
-    GROUP BY study, penalty, family, checkpoint_rank, layer_rank, method, objective, seed
+    WINDOW matched AS (PARTITION BY checkpoint_rank, layer_rank, seed, method, objective, family, penalty, study)
 )
 SELECT study, penalty, family, larger.model AS larger, smaller.model AS smaller,
        avg((larger.kl < smaller.kl)::int::float8) AS rate,
        avg((larger.kl = smaller.kl)::int::float8) AS tie,
        count(*) AS n
-FROM matched,
-     unnest(models, sizes, kls) AS larger (model, parameters, kl),
-     unnest(models, sizes, kls) AS smaller (model, parameters, kl)
+FROM cells larger, unnest(models, sizes, kls) AS smaller (model, parameters, kl)
 WHERE larger.parameters > smaller.parameters
 GROUP BY study, penalty, family, larger.model, smaller.model;
 

@@ -1,10 +1,12 @@
 CREATE VIEW cdtrack.tradeoff_classes AS
-WITH matched AS (
-    -- Arrays, since a self-join on seven columns is planned badly and can take quadratic time.
-    SELECT study, penalty,
-           array_agg(objective) AS objectives, array_agg(soft_occupancy) AS occupancies, array_agg(kl) AS kls
+WITH cells AS (
+    -- Each cell with its matches, as arrays: a self-join on so many columns can be planned as quadratic.
+    SELECT study, penalty, objective, soft_occupancy AS occupancy, kl,
+           array_agg(objective) OVER matched AS objectives,
+           array_agg(soft_occupancy) OVER matched AS occupancies,
+           array_agg(kl) OVER matched AS kls
     FROM cdtrack.cell_results
-    GROUP BY study, penalty, model, checkpoint, layer, method, seed
+    WINDOW matched AS (PARTITION BY checkpoint_rank, layer_rank, seed, model, method, penalty, study)
 )
 SELECT study, penalty, a.objective AS objective_a, b.objective AS objective_b,
        avg((a.occupancy <= b.occupancy AND a.kl <= b.kl AND (a.occupancy < b.occupancy OR a.kl < b.kl))::int::float8) AS a_dominates,
@@ -14,9 +16,7 @@ SELECT study, penalty, a.objective AS objective_a, b.objective AS objective_b,
        avg((a.occupancy < b.occupancy AND a.kl > b.kl)::int::float8) AS tradeoff_a_sparser,
        avg((b.occupancy < a.occupancy AND b.kl > a.kl)::int::float8) AS tradeoff_b_sparser,
        count(*) AS n
-FROM matched,
-     unnest(objectives, occupancies, kls) AS a (objective, occupancy, kl),
-     unnest(objectives, occupancies, kls) AS b (objective, occupancy, kl)
+FROM cells a, unnest(objectives, occupancies, kls) AS b (objective, occupancy, kl)
 WHERE a.objective < b.objective COLLATE "C"
 GROUP BY study, penalty, a.objective, b.objective;
 
