@@ -23,3 +23,20 @@ def cell(cell_id: int, output: Path) -> None:
     exported = cells.export(connect(), cell_id)
     output.write_bytes(save(exported.tensors, exported.metadata))
     click.echo(f"Wrote {output}.", err=True)
+
+
+@export.command()
+@click.argument("name", metavar="STUDY")
+@click.option(
+    "-o", "--output", required=True, metavar="DIR", type=click.Path(file_okay=False, path_type=Path)
+)
+@click.option(
+    "--format", "file_format", type=click.Choice(["parquet", "csv"]), default="parquet", show_default=True
+)
+def study(name: str, output: Path, file_format: str) -> None:
+    """Write the study's rows of every view, and its passages, as one file each."""
+    from cdtrack.db.connection import connect
+    from cdtrack.export import write_study
+
+    written = write_study(connect(), name, output, file_format)
+    click.echo(f"Wrote {len(written)} tables to {output}.", err=True)

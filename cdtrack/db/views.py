@@ -1,0 +1,84 @@
+"""The views that a database has, and reading them with their types."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import sqlalchemy as sa
+from psycopg import sql
+
+from cdtrack.db import query
+from cdtrack.errors import CdtrackError
+
+_ARROW = {
+    "bool": pa.bool_(),
+    "int4": pa.int64(),
+    "int8": pa.int64(),
+    "float8": pa.float64(),
+    "numeric": pa.float64(),
+}
+_SQL = {pa.bool_(): "bool", pa.int64(): "int8", pa.float64(): "float8", pa.string(): "text"}
+
+_COLUMNS = """
+    SELECT relname, obj_description(c.oid, 'pg_class'), array_agg(ARRAY[attname::text, typname::text] ORDER BY attnum)
+    FROM pg_class c JOIN pg_attribute ON attrelid = c.oid JOIN pg_type t ON t.oid = atttypid
+    WHERE relnamespace = 'cdtrack'::regnamespace AND relkind = 'v'
+    GROUP BY c.oid, relname
+    ORDER BY relname
+"""
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    comment: str | None
+    # From the catalogue, so that a column keeps its type when it is empty or all NULL.
+    schema: pa.Schema
+
+
+def catalogue(engine: sa.Engine) -> dict[str, View]:
+    return {
+        name: View(
+            name, comment, pa.schema((column, _ARROW.get(kind, pa.string())) for column, kind in columns)
+        )
+        for name, comment, columns in query.run(engine, _COLUMNS).rows
+    }
+
+
+def require_study(engine: sa.Engine, name: str) -> None:
+    known = [row[0] for row in query.run(engine, "SELECT name FROM studies ORDER BY name").rows]
+    if name not in known:
+        hint = f"The studies are: {', '.join(known)}." if known else "Add one with `cdtrack enqueue`."
+        raise CdtrackError(f"There is no study named {name!r}. {hint}")
+
+
+def select(view: View, filters: Mapping[str, Any]) -> str:
+    """The view's rows in a fixed order. A filter is one value, None for NULL, or a collection of values."""
+    if unknown := [name for name in filters if name not in view.schema.names]:
+        raise CdtrackError(f"{view.name} has no column {unknown[0]}. It has: {', '.join(view.schema.names)}.")
+    columns = [sql.SQL("{}::{}").format(sql.Identifier(f.name), sql.SQL(_SQL[f.type])) for f in view.schema]
+    statement = sql.SQL("SELECT {} FROM {} WHERE {} ORDER BY {}").format(
+        sql.SQL(", ").join(columns),
+        sql.Identifier("cdtrack", view.name),
+        sql.SQL(" AND ").join([sql.SQL("true"), *(_matches(*item) for item in filters.items())]),
+        sql.SQL(", ").join(map(sql.Literal, range(1, len(columns) + 1))),
+    )
+    return statement.as_string()
+
+
+def choices(value: Any) -> list[Any]:
+    return list(value) if np.iterable(value) and not isinstance(value, str) else [value]
+
+
+def _matches(column: str, value: Any) -> sql.Composable:
+    tests = [
+        sql.SQL("{} IS NULL" if choice is None else "{} = {}").format(sql.Identifier(column), choice)
+        for choice in choices(value)
+    ]
+    return sql.SQL("({})").format(sql.SQL(" OR ").join(tests)) if tests else sql.SQL("false")
+
+
+def to_arrow(schema: pa.Schema, rows: Sequence[Sequence[Any]]) -> pa.Table:
+    return pa.table(list(zip(*rows, strict=True)), schema=schema) if rows else schema.empty_table()
