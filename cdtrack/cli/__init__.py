@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cdtrack.cli import db, export
+from cdtrack.cli import db, export, report
 from cdtrack.errors import CdtrackError, first_line, scrub
 
 
@@ -56,5 +56,5 @@ def main() -> None:
         logger.setLevel(logging.INFO)
 
 
-for _command in (db.db, export.export):
+for _command in (db.db, export.export, report.report):
     main.add_command(_command)

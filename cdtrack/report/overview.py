@@ -1,0 +1,59 @@
+"""How much of the grid the findings rest on."""
+
+from dataclasses import dataclass
+
+from cdtrack.report.snapshot import Result, Scope
+
+STATES = ("done", "running", "pending", "paused", "cancelled", "failed")
+
+GRID = """
+    SELECT state, count(*) AS cells
+    FROM cdtrack.cell_status
+    WHERE {scope}
+    GROUP BY state
+    ORDER BY state
+"""
+
+AXES = """
+    SELECT model, max(checkpoint_rank) + 1 AS checkpoints, max(layer_rank) + 1 AS layers,
+           count(DISTINCT method) AS methods, count(DISTINCT objective) AS objectives,
+           count(DISTINCT seed) AS seeds
+    FROM cdtrack.cell_status
+    WHERE {scope}
+    GROUP BY model
+    ORDER BY model
+"""
+
+
+@dataclass(frozen=True)
+class Grid:
+    penalty: float | None
+    cells: dict[str, int]
+    axes: list[str]
+    queries: list[str]
+
+    @property
+    def planned(self) -> int:
+        return sum(self.cells.values())
+
+    @property
+    def done(self) -> int:
+        return self.cells.get("done", 0)
+
+
+def read(scope: Scope) -> Grid:
+    states, models = scope.query(GRID), scope.query(AXES)
+    cells = {state: row["cells"] for state in STATES for row in states.where(state=state).rows}
+    return Grid(scope.penalty, cells, _axes(models), [states.sql, models.sql])
+
+
+def _axes(models: Result) -> list[str]:
+    if not models.rows:
+        return []
+    nouns = ("checkpoint", "layer", "method", "objective", "seed")
+    sizes = {"model": [len(models.rows)]} | {noun: models.values(f"{noun}s") for noun in nouns}
+    return [_span(min(counts), max(counts), noun) for noun, counts in sizes.items()]
+
+
+def _span(least: int, most: int, noun: str) -> str:
+    return f"{f'{least} to ' * (least < most)}{most} {noun}{'s' * (most > 1)}"

@@ -1,0 +1,143 @@
+// Draws each figure when the reader nears it. Users' text reaches the page as data or textContent only.
+const theme = JSON.parse(document.getElementById("theme").textContent);
+const study = document.querySelector("h1").textContent;
+const MOST_BUTTONS = 6;
+const MOST_SVG_ROWS = 12000;
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function picker(name, options, chosen, choose) {
+  let inputs;
+  if (options.length > MOST_BUTTONS) {
+    const select = element("select", { ariaLabel: name }, ...options.map((option) => new Option(option)));
+    select.selectedIndex = options.indexOf(chosen);
+    select.onchange = () => choose(options[select.selectedIndex]);
+    inputs = [select];
+  } else {
+    inputs = options.map((option) =>
+      element("button", { ariaPressed: option === chosen, onclick: () => choose(option) }, option),
+    );
+  }
+  return element("div", { role: "group", ariaLabel: name }, element("span", {}, name), ...inputs);
+}
+
+class Figure {
+  constructor(root) {
+    this.root = root;
+    this.data = JSON.parse(root.querySelector("script").textContent);
+    const { columns, rows } = this.data;
+    this.rows = rows.map((row) => Object.fromEntries(columns.map((column, i) => [column, row[i]])));
+    this.wanted = new Map();
+    this.drawing = Promise.resolve();
+    root.querySelector(".save").onclick = () => this.save();
+  }
+
+  // Each picker offers only what the ones before it leave, so no choice gives an empty chart.
+  narrow(items, names, valueOf) {
+    for (const name of names) {
+      const options = [...new Set(items.map((item) => valueOf(item, name)))];
+      const chosen = options.includes(this.wanted.get(name)) ? this.wanted.get(name) : options[0];
+      items = items.filter((item) => valueOf(item, name) === chosen);
+      this.chosen.push(`${name}: ${chosen}`);
+      this.pickers.push(picker(name, options, chosen, (option) => this.choose(name, option)));
+    }
+    return items;
+  }
+
+  choose(name, option) {
+    this.wanted.set(name, option);
+    this.update();
+    const group = this.pickers.find((each) => each.ariaLabel === name);
+    group.querySelector("select, [aria-pressed=true]").focus({ preventScroll: true });
+  }
+
+  update() {
+    const { views, pick } = this.data;
+    this.chosen = [];
+    this.pickers = [];
+    const [view] = this.narrow(views, Object.keys(views[0].choices), (each, name) => each.choices[name]);
+    const rows = this.narrow(this.rows, pick, (row, name) => row[name]);
+    this.root.querySelector(".pickers").replaceChildren(...this.pickers);
+    this.root.querySelector("figcaption").textContent = this.caption = view.caption;
+    this.spec = this.filled(view.spec, rows);
+    const options = { actions: false, renderer: rows.length > MOST_SVG_ROWS ? "canvas" : "svg" };
+    this.root.dataset.state = "drawing";
+    const drawing = (this.drawing = this.drawing.then(() => this.draw(options)).then((state) => {
+      if (drawing === this.drawing) this.root.dataset.state = state;
+    }));
+  }
+
+  filled({ $schema, config, data, ...chart }, rows) {
+    const { repeat } = this.data;
+    if (!repeat) return { ...chart, data: { values: rows }, config: theme };
+    const vconcat = [...new Set(rows.map((row) => row[repeat]))].map((name) => ({
+      ...chart,
+      // The space is for Vega, which fails on a title that is exactly "constructor" or the like.
+      title: { text: `${name} ` },
+      data: { values: rows.filter((row) => row[repeat] === name) },
+    }));
+    const scale = { color: "independent", shape: "independent" };
+    return { vconcat, resolve: { scale }, config: theme };
+  }
+
+  async draw(options) {
+    const chart = this.root.querySelector(".chart");
+    // Keeps the page from jumping while the chart is replaced.
+    chart.style.minHeight = `${chart.offsetHeight}px`;
+    try {
+      this.embedded?.finalize();
+      this.embedded = await vegaEmbed(chart, structuredClone(this.spec), options);
+      return "drawn";
+    } catch (error) {
+      chart.textContent = `This chart could not be drawn: ${error.message}`;
+      console.error(error);
+      return "failed";
+    } finally {
+      chart.style.minHeight = "0";
+    }
+  }
+
+  // Away from the page, a chart must still say what it shows.
+  async save() {
+    const penalty = this.root.closest("[data-penalty]")?.dataset.penalty;
+    const context = [study, ...(penalty ? [`λ = ${penalty}`] : []), ...this.chosen].join(" · ");
+    const subtitle = [context, ...this.caption.match(/\S.{0,150}(?=\s|$)/g)];
+    const title = { text: this.data.title, subtitle, fontSize: 15, offset: 14 };
+    const { view, finalize } = await vegaEmbed(element("div"), { ...structuredClone(this.spec), title });
+    const href = URL.createObjectURL(new Blob([await view.toSVG()], { type: "image/svg+xml" }));
+    finalize();
+    element("a", { href, download: `${study} - ${this.data.title}.svg` }).click();
+  }
+}
+
+const waiting = new Set(document.querySelectorAll(".figure"));
+
+function reveal(root) {
+  if (waiting.delete(root)) new Figure(root).update();
+}
+
+const observer = new IntersectionObserver(
+  (entries) => entries.filter((entry) => entry.isIntersecting).forEach((entry) => reveal(entry.target)),
+  { rootMargin: "600px" },
+);
+waiting.forEach((root) => observer.observe(root));
+
+// The rest follow one at a time, so that links land where they should and printing finds every chart.
+function revealNext() {
+  const next = [...waiting].find((root) => !root.closest("[hidden]"));
+  if (!next) return;
+  reveal(next);
+  setTimeout(revealNext, 60);
+}
+revealNext();
+
+document.getElementById("penalty")?.addEventListener("change", ({ target }) => {
+  for (const panel of document.querySelectorAll("[data-penalty]")) {
+    panel.hidden = panel.dataset.penalty !== target.value;
+  }
+  revealNext();
+});

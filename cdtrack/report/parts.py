@@ -1,0 +1,75 @@
+"""What a section is made of. The page lays these out, and lists the SQL of each."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import altair as alt
+
+from cdtrack.report.snapshot import Result, Scope
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A card at the top of the page."""
+
+    figure: str
+    claim: str
+    basis: str
+    source: Result
+
+
+@dataclass(frozen=True)
+class View:
+    """One way to draw a figure's rows. The reader reaches it by picking `choices`."""
+
+    chart: alt.TopLevelMixin
+    caption: str
+    choices: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    source: Result
+    views: Sequence[View]
+    # Columns of which the reader sees one value at a time; the first row's is the default.
+    pick: Sequence[str] = ()
+    # A column for each value of which the chart is repeated, with scales of its own.
+    repeat: str | None = None
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    heading: str
+    # Given for numbers only, which are set flush right.
+    format: Callable[[Any], str] | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    source: Result
+    columns: Sequence[Column]
+    caption: str = ""
+    folded: bool = False
+
+
+Part = Finding | Figure | Table
+
+
+@dataclass(frozen=True)
+class Section:
+    label: str
+    title: str
+    reading: str
+    build: Callable[[Scope], Sequence[Part]]
+    # Shown when no part has a row.
+    needs: str = "No cell has finished yet."
+    # If set, `build` sees one penalty at a time.
+    per_penalty: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.label.lower().replace(" ", "-")

@@ -1,0 +1,135 @@
+"""What could make the other sections mislead."""
+
+import altair as alt
+
+from cdtrack.report import charts
+from cdtrack.report.charts import Measure
+from cdtrack.report.parts import Column, Figure, Part, Section, Table, View
+from cdtrack.report.snapshot import Result, Scope
+from cdtrack.report.words import number, percent, whole
+
+COVERAGE = """
+    SELECT model, planned, done, failed, stopped, concept_rows
+    FROM cdtrack.grid_coverage
+    WHERE {scope}
+    ORDER BY model
+"""
+
+FAILURES = """
+    SELECT model, left(error, 300) AS error, count(*) AS cells, min(cell_id) AS example
+    FROM cdtrack.cell_status
+    WHERE {scope} AND state = 'failed'
+    GROUP BY 1, 2
+    ORDER BY cells DESC, model, error
+    LIMIT 10
+"""
+
+BUDGETS = """
+    SELECT model, k, low, high, twonn_min, twonn_max, share_below_low, n
+    FROM cdtrack.budget_diagnostics
+    WHERE {scope}
+    ORDER BY model
+"""
+
+MASKS = """
+    SELECT objective, e.empty, e.rate AS empty_rate, s.rate AS sign_agreement, e.n
+    FROM cdtrack.empty_masks e
+    JOIN cdtrack.sign_agreement s USING (study, penalty, objective)
+    WHERE {scope}
+    ORDER BY objective
+"""
+
+SPREAD = """
+    SELECT method, model, layer, checkpoint, checkpoint_rank, effective_concepts, n
+    FROM cdtrack.effective_concepts
+    WHERE {scope} AND n > 0
+    ORDER BY model, method, layer, checkpoint_rank
+"""
+
+
+def build(scope: Scope) -> list[Part]:
+    spread = scope.query(SPREAD)
+    return [
+        Table(
+            "Coverage",
+            scope.query(COVERAGE),
+            [
+                Column("model", "Model"),
+                Column("planned", "Cells planned", whole),
+                Column("done", "Done", whole),
+                Column("failed", "Failed", whole),
+                Column("stopped", "Paused or cancelled", whole),
+                Column("concept_rows", "Concept rows", whole),
+            ],
+        ),
+        Table(
+            "Failures",
+            scope.query(FAILURES),
+            [
+                Column("model", "Model"),
+                Column("error", "Cause"),
+                Column("cells", "Cells", whole),
+                Column("example", "Example", str),
+            ],
+            "At most ten, the commonest first. “cdtrack show” with an example's number gives its attempts.",
+        ),
+        Table(
+            "Concept budget",
+            scope.query(BUDGETS),
+            [
+                Column("model", "Model"),
+                Column("k", "K", whole),
+                Column("low", "Lower clamp", whole),
+                Column("high", "Upper clamp", whole),
+                Column("twonn_min", "Lowest TwoNN", number),
+                Column("twonn_max", "Highest TwoNN", number),
+                Column("share_below_low", "Sites below the lower clamp", percent),
+                Column("n", "Sites measured", whole),
+            ],
+            "K is twice the TwoNN dimension, held between the clamps; a K that the study chose has none. "
+            "Occupancy is a share of K, so equal occupancies in two models need not be equally many concepts.",
+        ),
+        Table(
+            "Empty masks and sign agreement",
+            scope.query(MASKS),
+            [
+                Column("objective", "Objective"),
+                Column("empty", "Empty masks", whole),
+                Column("empty_rate", "Share empty", percent),
+                Column("sign_agreement", "Cross-entropy and accuracy agree in sign", percent),
+                Column("n", "Cells", whole),
+            ],
+            "An empty mask has no gate above 0.5. Shares weigh each model equally.",
+        ),
+        Figure("Effective number of concepts", spread, [_spread(spread)], pick=["model"]),
+    ]
+
+
+def _spread(spread: Result) -> View:
+    measure = Measure("effective_concepts", "Effective concepts")
+    width = min(460, charts.WIDTH // max(1, len(spread.distinct("method"))) - 36)
+    lines = (
+        charts.base()
+        .mark_line(strokeWidth=1.6, point={"size": 30})
+        .encode(
+            x=charts.checkpoints(spread, width=width),
+            y=alt.Y("effective_concepts:Q", title=measure.title),
+            color=charts.depth(),
+            tooltip=charts.tips("checkpoint", "layer", measure, charts.cases("Seeds")),
+        )
+        .properties(width=width, height=160)
+    )
+    return View(
+        lines.facet(column=alt.Column("method:N", sort=charts.order(spread, "method"), title=None)),
+        "(Σ energy)² / Σ energy²: K if all concepts carry the same energy, 1 if one carries it all. A "
+        "dictionary that is not centred spends energy on the mean. Medians over seeds.",
+    )
+
+
+SECTION = Section(
+    "Diagnostics",
+    "What could mislead?",
+    "Before quoting a figure, check here that it does not rest on few cells, on empty masks, or on a K that "
+    "a clamp decided rather than the data.",
+    build,
+)

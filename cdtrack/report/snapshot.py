@@ -1,0 +1,96 @@
+"""Reading one study as it stood at one moment, whatever workers commit meanwhile."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from decimal import Decimal
+from difflib import get_close_matches
+from textwrap import dedent
+from typing import Any, cast
+
+import psycopg
+import sqlalchemy as sa
+from psycopg import sql
+from psycopg.rows import dict_row
+
+from cdtrack.errors import CdtrackError
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """Rows, and the very text that gave them."""
+
+    sql: str
+    rows: list[Row]
+
+    def values(self, column: str) -> list[Any]:
+        return [row[column] for row in self.rows if row[column] is not None]
+
+    def distinct(self, column: str) -> list[Any]:
+        return list(dict.fromkeys(self.values(column)))
+
+    def most(self, column: str, *, per: str) -> int:
+        """The largest number of distinct values that `column` has for one value of `per`."""
+        pairs = {(row[per], row[column]) for row in self.rows}
+        return max(Counter(group for group, _ in pairs).values(), default=0)
+
+    def where(self, **wanted: Any) -> "Result":
+        return replace(self, rows=[row for row in self.rows if wanted.items() <= row.items()])
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A study, or one penalty of it, within a snapshot."""
+
+    connection: psycopg.Connection
+    taken_at: datetime
+    study: str
+    penalty: float | None = None
+    # By SQL text, and shared by a snapshot's scopes.
+    answers: dict[str, Result] = field(default_factory=dict)
+
+    def query(self, template: str) -> Result:
+        """`{scope}` becomes the condition on study and penalty, and `{study}` the quoted name.
+
+        Literals, not parameters, so that a reader can run the text as the page shows it.
+        """
+        scope = sql.SQL("study = {}").format(self.study)
+        if self.penalty is not None:
+            scope += sql.SQL(" AND penalty = {}").format(self.penalty)
+        statement = sql.SQL(dedent(template).strip()).format(scope=scope, study=self.study)
+        text = statement.as_string(self.connection)
+        if text not in self.answers:
+            rows = self.connection.cursor(row_factory=dict_row).execute(text.encode())
+            self.answers[text] = Result(text, [{name: _plain(row[name]) for name in row} for row in rows])
+        return self.answers[text]
+
+    def penalties(self) -> list["Scope"]:
+        found = self.query("SELECT DISTINCT penalty FROM cdtrack.cell_status WHERE {scope} ORDER BY penalty")
+        return [replace(self, penalty=penalty) for penalty in found.values("penalty")]
+
+
+def _plain(value: Any) -> Any:
+    return float(value) if isinstance(value, Decimal) else value
+
+
+@contextmanager
+def snapshot(engine: sa.Engine, study: str) -> Iterator[Scope]:
+    with engine.connect() as connection:
+        connection.execute(sa.text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
+        names = connection.scalars(sa.text("SELECT name FROM cdtrack.studies ORDER BY name")).all()
+        if study not in names:
+            raise CdtrackError(f"There is no study named {study!r}. {_way_out(study, list(names))}")
+        taken_at = connection.execute(sa.select(sa.func.now())).scalar_one()
+        yield Scope(cast(psycopg.Connection, connection.connection.driver_connection), taken_at, study)
+
+
+def _way_out(study: str, names: list[str]) -> str:
+    if not names:
+        return "This database has none: add one with `cdtrack enqueue`, or check CDTRACK_DATABASE_URL."
+    if close := get_close_matches(study, names, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return "`cdtrack status` lists the studies."

@@ -1,0 +1,35 @@
+"""Numbers and names as the page writes them."""
+
+import math
+
+UNDEFINED = "–"
+
+
+def number(value: float | None) -> str:
+    """Three significant digits, and an exponent only where zeros would be hard to count."""
+    if value is None:
+        return UNDEFINED
+    if value == 0:
+        return "0"
+    if not 1e-4 <= abs(value) < 1e7:
+        return f"{value:.2e}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def percent(share: float | None) -> str:
+    """Never rounds to all or to nothing."""
+    if share is None:
+        return UNDEFINED
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    if 0.9995 <= share < 1:
+        return ">99.9%"
+    return f"{share:,.0%}" if share in (0, 1) else f"{share:,.1%}"
+
+
+def whole(value: float | None) -> str:
+    return UNDEFINED if value is None else f"{value:,.0f}"
+
+
+def count(n: float, noun: str, plural: str | None = None) -> str:
+    return f"{whole(n)} {noun if n == 1 else plural or noun + 's'}"

@@ -1,0 +1,112 @@
+"""The page in Chromium, offline."""
+
+from xml.etree import ElementTree
+
+import pytest
+import sqlalchemy as sa
+
+from cdtrack.db import query
+from cdtrack.report import page
+from tests import synthetic
+from tests.synthetic import Model, Study
+
+
+@pytest.fixture
+def report(database, read, tmp_path):
+    def opened(study, *statements):
+        synthetic.load(database, study)
+        with database.begin() as connection:
+            for statement in statements:
+                connection.execute(sa.text(statement))
+        page.write(database, study.name, tmp_path / "report.html")
+        return read(tmp_path / "report.html")
+
+    return opened
+
+
+def test_a_half_finished_study_with_zeros_and_failures_draws(report):
+    models = (Model("a", steps=(0, 9, 10)), Model("b", steps=(5,), layers=(3,)))
+    reader = report(Study("half", models, pending=0.2, failed=0.05, zero_kl=0.2, empty=0.2, vanishing=0.1))
+    reader.check_every_chart()
+    scatter = reader.figure("Occupancy against KL")
+    done = int(reader.page.locator(".rests strong").inner_text().split()[0])
+    assert len(reader.marks(scatter)) == done
+    assert 0 in {mark["kl"] for mark in reader.marks(scatter)}
+    assert "zero included" in scatter.locator("figcaption").inner_text()
+    tiles = reader.marks(reader.figure("Checkpoint × layer"))
+    assert len(tiles) == (3 * 3 + 1) * 4
+    assert 0 in {tile["n"] for tile in tiles}
+
+
+def test_one_cell_with_zero_kl_draws(report):
+    model = Model("lm", steps=(1,), layers=(0,))
+    reader = report(Study("one", (model,), methods=("ica",), objectives=("downstream",), zero_kl=1))
+    assert len(reader.figures()) >= 4
+    reader.check_every_chart()
+
+
+def test_users_text_stays_text(report):
+    name = '</script><img src=x onerror=alert(1)> "it\'s" a.b[0] \\ {{ 1 }} $& <!--'
+    models = (Model(name, steps=(0, 1), layers=(0,)), Model("constructor", steps=(0, 1), layers=(0,)))
+    relabel = """
+        WITH points AS (UPDATE cdtrack.study_checkpoints SET checkpoint = model WHERE step = 1)
+        UPDATE cdtrack.study_cells SET checkpoint = model WHERE step = 1
+    """
+    reader = report(Study(name, models, methods=("svd", "ica")), relabel)
+    assert reader.page.locator("h1").text_content() == name
+    assert reader.complaints == []
+    assert all(reader.marks(figure) for figure in reader.figures())
+    scatter = reader.figure("Occupancy against KL")
+    assert {mark["model"] for mark in reader.marks(scatter)} == {name, "constructor"}
+
+    tile = reader.figure("Checkpoint × layer").locator(".role-mark.mark-rect > path[aria-label*=onerror]")
+    tile.first.hover()
+    assert name in reader.page.locator("#vg-tooltip-element").text_content()
+    assert reader.page.locator("img").count() == 0
+
+    with reader.page.expect_download() as download:
+        reader.figure("Trajectories").get_by_role("button", name="Save SVG").click()
+    texts = list(ElementTree.parse(download.value.path()).getroot().itertext())
+    assert name in texts
+    assert any("λ = 0.001" in text and "band: Test examples" in text for text in texts)
+    assert reader.complaints == []
+
+
+def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database):
+    run = {"steps": (2, 10, 100), "layers": (1,)}
+    models = (Model("lm", **run), Model("again", replicate_of="lm", **run))
+    study = Study("s", models, ("svd", "nmf"), ("downstream",), penalties=(1e-5, 0.01), seeds=(0, 1))
+    reader = report(study)
+    reader.page.locator("#penalty").select_option("0.01")
+    reader.settle()
+    wanted = query.run(database, "SELECT cell_id FROM cell_results WHERE penalty = 0.01").rows
+    drawn = reader.marks(reader.figure("Occupancy against KL"))
+    assert sorted((mark["cell_id"],) for mark in drawn) == sorted(wanted)
+    assert "λ = 0.01" in reader.page.locator(".axes:visible").inner_text()
+
+    for title in (
+        "Checkpoint × layer",
+        "Trajectories",
+        "Masks beside their controls",
+        "Effective number of concepts",
+    ):
+        labels = reader.figure(title).locator("[aria-label^=X-axis] .role-axis-label").first.locator("text")
+        assert labels.all_text_contents() == ["2", "10", "100"]
+
+    lines = reader.figure("Trajectories")
+    reader.pick(lines, "nmf")
+    runs = query.run(
+        database,
+        "SELECT min(kl), avg(kl), max(kl) FROM cell_results "
+        "WHERE penalty = 0.01 AND method = 'nmf' AND step = 10 GROUP BY model",
+    ).rows
+    lows, means, highs = zip(*runs, strict=True)
+    for band, words, ends in (
+        ("Training runs", "lowest training run", [min(means), max(means)]),
+        ("Seeds", "lowest seed", [sum(lows) / 2, sum(highs) / 2]),
+    ):
+        reader.pick(lines, band)
+        (point,) = (mark for mark in reader.marks(lines) if mark["checkpoint"] == "step10")
+        assert [point["low"], point["high"]] == pytest.approx(ends, rel=1e-5)
+        assert words in lines.locator("figcaption").inner_text()
+    assert reader.complaints == []

@@ -1,0 +1,177 @@
+"""What the page says, without a browser."""
+
+import html
+import json
+import re
+
+import pandas as pd
+import pytest
+import sqlalchemy as sa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cdtrack.db import query
+from cdtrack.report import page, words
+from cdtrack.report.charts import Log, Share
+from cdtrack.report.parts import Finding, Section
+from cdtrack.report.sections import SECTIONS
+from cdtrack.report.snapshot import Result, snapshot
+from tests import synthetic
+from tests.synthetic import Model, Study
+
+SMALL = Study("small", (Model("lm", steps=(0, 10, 200), layers=(0, 3)),), methods=("svd", "nmf"))
+
+
+def findings(engine, study, penalty):
+    with snapshot(engine, study) as whole:
+        (scope,) = (scope for scope in whole.penalties() if scope.penalty == penalty)
+        parts = [(section.name, part) for section in SECTIONS for part in section.build(scope)]
+    return {name: part for name, part in parts if isinstance(part, Finding)}
+
+
+def contents(text):
+    return text[: text.index("<footer>")]
+
+
+def test_the_command_writes_the_page(database, cdtrack, tmp_path):
+    synthetic.load(database, SMALL)
+    result = cdtrack("report", "small", "-o", tmp_path / "small.html")
+    assert result.stdout == ""
+    assert "48 of 48 cells done (100%)" in (tmp_path / "small.html").read_text()
+
+
+def test_mistakes_get_a_message_and_spare_an_older_report(database, cdtrack, tmp_path):
+    output = tmp_path / "report.html"
+    output.write_text("older")
+    assert "cdtrack enqueue" in cdtrack("report", "small", "-o", output, status=1).stderr
+    synthetic.load(database, SMALL)
+    message = cdtrack("report", "smal", "-o", output, status=1).stderr
+    assert "no study named 'smal'. Did you mean 'small'?" in message
+    assert "does not exist" in cdtrack("report", "small", "-o", tmp_path / "no" / "r.html", status=1).stderr
+    assert output.read_text() == "older"
+
+
+def test_findings_match_an_independent_computation_at_each_penalty(database):
+    models = (Model("a"), Model("b", kind="masked"))
+    synthetic.load(database, Study("mine", models, penalties=(1e-5, 0.001), pending=0.05, zero_kl=0.05))
+    synthetic.load(database, Study("other", models, methods=("svd",), generation=1))
+    everything = pd.read_sql("SELECT * FROM cdtrack.cell_results WHERE study = 'mine'", database)
+    for penalty, cells in everything.groupby("penalty"):
+        found = findings(database, "mine", penalty)
+        downstream = cells[cells.objective == "downstream"]
+        assert found["occupancy"].figure == f"{downstream.soft_occupancy.median():.1%}"
+        assert f"{len(downstream)} cells" in found["occupancy"].basis
+        assert found["controls"].figure == f"{downstream.kl_recovered.median():.1%}"
+        assert (
+            f"in {(downstream.kl_mean < downstream.entropy / 100).mean():.1%} of" in found["controls"].claim
+        )
+
+        lines = downstream.pivot(index=["model", "layer", "method"], columns="checkpoint_rank", values="kl")
+        ranks = lines.dropna().rank(axis=1)
+        trend = ranks.corrwith(ranks.columns.to_series(), axis=1).groupby("model").median()
+        assert found["trajectories"].figure == f"{(trend > 0).sum()} of 2 models"
+        assert f"from {trend.min():.2f} to {trend.max():.2f}" in found["trajectories"].claim
+
+        pairs = cells.merge(cells, on=["model", "checkpoint", "layer", "objective"]).query(
+            "method_x != method_y"
+        )
+        wins = pairs.eval(
+            "soft_occupancy_x <= soft_occupancy_y and kl_x <= kl_y"
+            " and (soft_occupancy_x < soft_occupancy_y or kl_x < kl_y)"
+        )
+        rates = wins.groupby(pairs.method_x).mean()
+        assert found["methods"].figure == f"{rates.max():.1%}"
+        assert f"{rates.idxmax()} dominates" in found["methods"].claim
+
+        moved = cells[cells.objective == "transfer"]
+        ends = moved.pivot(index=["model", "method", "layer"], columns="checkpoint_rank", values="kl")
+        ends = ends.dropna().groupby(["model", "method"]).median()
+        assert found["transfer"].figure == f"{(ends[3] < ends[0]).sum()} of {len(ends)}"
+        assert {row["penalty"] for row in found["paper"].source.rows} == {penalty}
+
+
+def test_no_finding_is_claimed_without_the_cells_for_it(database):
+    one = Study("one", (Model("lm", steps=(7,), layers=(0,)),), methods=("svd",), objectives=("transfer",))
+    synthetic.load(database, one)
+    assert not {"trajectories", "methods", "transfer"} & set(findings(database, "one", 0.001))
+    synthetic.load(database, Study("waiting", SMALL.models, pending=1, generation=1))
+    assert findings(database, "waiting", 0.001) == {}
+
+
+def test_every_query_runs_as_the_page_shows_it(database):
+    name = "it's 100% {odd} \\ :x <b>"
+    synthetic.load(database, Study(name, (Model("a"), Model("b")), penalties=(1e-7,), failed=0.03))
+    text = contents(page.render(database, name))
+    sections = text.split("<section")
+    assert len(sections) == 1 + len(SECTIONS)
+    for section in sections:
+        statements = re.findall(r"<code>(.*?)</code>", section, re.DOTALL)
+        assert statements
+        for statement in statements:
+            assert query.run(database, html.unescape(statement)).rows, statement
+
+
+def test_the_page_reads_views_only(database):
+    synthetic.load(database, SMALL)
+    read = set(re.findall(r"(?:FROM|JOIN) cdtrack\.(\w+)", contents(page.render(database, "small"))))
+    assert len(read) > 10
+    assert read <= set(sa.inspect(database).get_view_names("cdtrack"))
+
+
+def test_what_workers_commit_meanwhile_is_not_in_the_page(database, monkeypatch):
+    synthetic.load(database, SMALL)
+    statements = iter(["SELECT 1", "UPDATE cdtrack.results SET kl = kl * 2", "SELECT 1"])
+
+    def interfere(scope):
+        with database.begin() as other:
+            other.execute(sa.text(next(statements)))
+        return []
+
+    monkeypatch.setattr(page, "SECTIONS", (Section("Meanwhile", "", "", interfere), *SECTIONS))
+    before, during, after = (contents(page.render(database, "small")) for _ in range(3))
+    assert (during == before, after == before) == (True, False)
+
+
+def test_a_study_without_cells_has_a_page_that_says_so(database):
+    synthetic.load(database, Study("bare", ()))
+    text = contents(page.render(database, "bare"))
+    assert "This study has no cells." in text
+    assert "<figure" not in text
+
+
+def test_heat_maps_keep_a_tile_for_every_planned_cell(database):
+    synthetic.load(database, Study("half", SMALL.models, pending=0.5))
+    text = contents(page.render(database, "half"))
+    figures = map(json.loads, re.findall(r'application/json">(.*?)</script>', text))
+    (packed,) = (figure for figure in figures if figure["title"] == "Checkpoint × layer")
+    tiles = pd.DataFrame(packed["rows"], columns=packed["columns"])
+    done = query.run(database, "SELECT count(*) FROM cell_results").rows[0][0]
+    assert (len(tiles), tiles.kl.count()) == (96, done)
+    assert f"{done} of 96 cells done" in text
+    assert "provisional" in text
+
+
+@given(st.lists(st.none() | st.floats(-10, 1e6), max_size=8))
+def test_a_log_scale_says_so_whenever_it_moves_a_value(values):
+    scale = Log.over(Result("", [{"kl": value} for value in values]), "kl")
+    assert scale.floor > 0
+    assert bool(scale.note) == any(value is not None and value < scale.floor for value in values)
+
+
+@pytest.mark.parametrize(("least", "floor", "noted"), [(0.4, 0, False), (-0.3, -0.5, False), (-80, -1, True)])
+def test_a_share_scale_makes_room_for_masks_that_do_harm(least, floor, noted):
+    scale = Share.over(Result("", [{"share": least}, {"share": None}]), "share")
+    assert (scale.floor, bool(scale.note)) == (floor, noted)
+
+
+def test_numbers_never_round_to_all_or_nothing():
+    assert [words.percent(x) for x in (0, 1e-5, 0.066, 0.99999, 1, None)] == [
+        "0%", "<0.1%", "6.6%", ">99.9%", "100%", "–",
+    ]  # fmt: skip
+    assert [words.number(x) for x in (0, 3e-9, 0.02, -1.234, 5376)] == [
+        "0",
+        "3.00e-09",
+        "0.0200",
+        "-1.23",
+        "5,376",
+    ]
