@@ -38,6 +38,15 @@ def test_a_half_finished_study_with_zeros_and_failures_draws(report):
     assert 0 in {tile["n"] for tile in tiles}
 
 
+def test_a_model_without_omega_leaves_its_line_empty(report):
+    models = tuple(Model(name, k=k, steps=(0,), layers=(0,)) for name, k in (("a", 8), ("b", 12)))
+    silence = "UPDATE cdtrack.concept_scores c SET omega = 0 FROM cdtrack.results r WHERE r.cell_id = c.cell_id AND r.k = 8"
+    reader = report(Study("s", models, ("svd",), ("reconstruction",)), silence)
+    points = reader.figure("Gate enrichment").locator(".role-mark.mark-symbol > path").all()
+    tau_a, tau_b, omega_b = (point.bounding_box()["y"] for point in points)
+    assert tau_a < tau_b == omega_b
+
+
 def test_one_cell_with_zero_kl_draws(report):
     model = Model("lm", steps=(1,), layers=(0,))
     reader = report(Study("one", (model,), methods=("ica",), objectives=("downstream",), zero_kl=1))

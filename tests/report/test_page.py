@@ -94,8 +94,6 @@ def test_no_finding_is_claimed_without_the_cells_for_it(database):
     one = Study("one", (Model("lm", steps=(7,), layers=(0,)),), methods=("svd",), objectives=("transfer",))
     synthetic.load(database, one)
     assert not {"trajectories", "methods", "transfer"} & set(findings(database, "one", 0.001))
-    synthetic.load(database, Study("waiting", SMALL.models, pending=1, generation=1))
-    assert findings(database, "waiting", 0.001) == {}
 
 
 def test_every_query_runs_as_the_page_shows_it(database):
@@ -127,15 +125,19 @@ def test_what_workers_commit_meanwhile_is_not_in_the_page(database, monkeypatch)
             other.execute(sa.text(next(statements)))
         return []
 
-    monkeypatch.setattr(page, "SECTIONS", (Section("Meanwhile", "", "", interfere), *SECTIONS))
+    monkeypatch.setattr(page, "SECTIONS", (Section("Meanwhile", "", "", interfere), SECTIONS[0]))
     before, during, after = (contents(page.render(database, "small")) for _ in range(3))
     assert (during == before, after == before) == (True, False)
 
 
-def test_a_study_without_cells_has_a_page_that_says_so(database):
-    synthetic.load(database, Study("bare", ()))
+@pytest.mark.parametrize(
+    ("models", "message"), [((), "has no cells"), (SMALL.models, "nothing to report yet")]
+)
+def test_a_study_without_results_has_a_page_that_says_so(database, models, message):
+    synthetic.load(database, Study("bare", models, pending=1))
     text = contents(page.render(database, "bare"))
-    assert "This study has no cells." in text
+    assert message in text
+    assert 'class="finding"' not in text
     assert "<figure" not in text
 
 

@@ -51,7 +51,9 @@ def _dots(signal: Result, name: str) -> View:
         return alt.layer(*[charts.rule(1)] * ratio, points).properties(width=440, height=charts.ROW)
 
     return View(
-        alt.hconcat(panel(tau), panel(omega), data=charts.ROWS, spacing=36).resolve_scale(x="shared"),
+        alt.hconcat(panel(tau), panel(omega), data=charts.ROWS, spacing=36).resolve_scale(
+            x="shared", y="shared"
+        ),
         f"{MEASURES[name]} Medians over cells, without the empty masks.{scale.note}",
         {"measure": name.capitalize()},
     )
