@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -85,3 +86,16 @@ def cdtrack():
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def demo(server, shared_home, cdtrack, tmp_path_factory):
+    """A finished `cdtrack demo --quick`, in a database of its own. Tests leave it as it is."""
+    url, folder = server.create().render_as_string(), tmp_path_factory.mktemp("demo")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDTRACK_DATABASE_URL", url)
+        patch.chdir(folder)
+        printed = cdtrack("demo", "--quick").stdout
+    return SimpleNamespace(
+        engine=connection.connect(url), url=url, study="demo-quick", printed=printed, folder=folder
+    )

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cdtrack.cli import db, export, report
+from cdtrack.cli import compute, db, enqueue, export, query, report, status, ui
 from cdtrack.errors import CdtrackError, first_line, scrub
 
 
@@ -56,5 +56,17 @@ def main() -> None:
         logger.setLevel(logging.INFO)
 
 
-for _command in (db.db, export.export, report.report):
+for _command in (
+    compute.demo,
+    compute.verify,
+    compute.work,
+    enqueue.enqueue,
+    query.show,
+    query.sql,
+    status.status,
+    ui.ui,
+    db.db,
+    export.export,
+    report.report,
+):
     main.add_command(_command)

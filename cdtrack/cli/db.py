@@ -36,3 +36,25 @@ def stop() -> None:
     from cdtrack.db import local
 
     click.echo("Stopped the local server." if local.stop() else "The local server is not running.", err=True)
+
+
+@db.command()
+@click.argument("uri", required=False)
+def mlflow(uri: str | None) -> None:
+    """Print the MLflow store that workers write to, or change it. Earlier artifacts stay where they are."""
+    from cdtrack import artifacts
+    from cdtrack.db import stores
+    from cdtrack.db.connection import connect
+
+    engine = connect()
+    if uri:
+        store = stores.address(uri)
+        artifacts.Store(store if store.sqlite_file else stores.Address(uri, store.host)).prepare()
+        with engine.begin() as connection:
+            stores.record(connection, store)
+    with engine.connect() as connection:
+        recorded = stores.history(connection)
+    if recorded:
+        click.echo(recorded[0].uri)
+    else:
+        click.echo("No store is recorded yet. The first `cdtrack enqueue` records one.", err=True)

@@ -355,7 +355,7 @@ studies = sa.Table(
     _required("samples", JSONB),
     _stamp("created_at"),
     _stamp("updated_at"),
-    comment="A named grid. `definition` is its study file, and `samples` its dataset for each seed.",
+    comment="A named grid. `definition` is its study file, and `samples` has a digest of each source.",
 )
 
 study_models = sa.Table(

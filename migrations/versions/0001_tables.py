@@ -83,7 +83,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("name"),
         schema="cdtrack",
-        comment="A named grid. `definition` is its study file, and `samples` its dataset for each seed.",
+        comment="A named grid. `definition` is its study file, and `samples` has a digest of each source.",
     )
     op.create_table(
         "tokenizers",

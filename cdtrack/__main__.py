@@ -1,0 +1,3 @@
+from cdtrack.cli import main
+
+main(prog_name="cdtrack")

@@ -1,0 +1,150 @@
+"""The commands that compute. Only these load the runner, and with it torch."""
+
+import importlib.util
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from cdtrack.cli.query import CELL_ID
+from cdtrack.errors import CdtrackError
+
+if TYPE_CHECKING:
+    import sqlalchemy as sa
+
+    from cdtrack_runner.worker.loop import Options
+
+DEVICE = click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
+
+_DEMO_QUERY = """
+    SELECT objective, count(*) AS cells,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY soft_occupancy) AS soft_occupancy,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY kl) AS kl,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_mean) AS kl_mean,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_recovered) AS kl_recovered
+    FROM cell_results WHERE study = %s GROUP BY objective ORDER BY soft_occupancy DESC"""
+
+
+def require_worker() -> None:
+    if missing := [
+        name for name in ("torch", "transformers", "psutil") if not importlib.util.find_spec(name)
+    ]:
+        raise CdtrackError(
+            f"This command needs {missing[0]}. Install cdtrack with its worker extra: "
+            "`pip install '.[worker]'` in a checkout, or add [worker] to the wheel or URL that you installed."
+        )
+
+
+@click.command()
+@DEVICE
+@click.option("--study", help="Take only this study's cells.")
+@click.option(
+    "--drain", is_flag=True, help="Exit when nothing is left; with 1 if a cell failed or cannot run here."
+)
+@click.option("--max-cells", type=click.IntRange(1), help="Exit after taking this many cells.")
+@click.option(
+    "--lease",
+    type=click.FloatRange(1, 86400),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="How long after this worker falls silent others may take its cells.",
+)
+@click.option(
+    "--memory",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    metavar="GB",
+    help="The device's memory to plan for.  [default: 90% of what is free on a GPU, 50% on a CPU]",
+)
+def work(
+    device: str | None,
+    study: str | None,
+    drain: bool,
+    max_cells: int | None,
+    lease: float,
+    memory: float | None,
+) -> None:
+    """Claim cells and run them."""
+    require_worker()
+    from cdtrack.db.connection import connect
+
+    engine = connect()
+    from cdtrack_runner.worker.loop import Options
+
+    _work(engine, Options(device, study, drain, max_cells, lease, int(memory * 1e9) if memory else None))
+
+
+def _work(engine: "sa.Engine", options: "Options") -> None:
+    from cdtrack.cli import output
+    from cdtrack.cli.status import problems
+    from cdtrack.db.status import status
+    from cdtrack_runner.worker import loop
+
+    shift = loop.work(engine, options)
+    click.echo(f"This worker finished {shift.done:,} cells.", err=True)
+    if shift.signal:
+        sys.exit(128 + shift.signal)
+    if shift.drained:
+        left = status(engine, options.study)
+        for row in left.studies:
+            if counts := [
+                f"{row[state]:,} {state}" for state in ("pending", "failed", "paused") if row[state]
+            ]:
+                click.echo(f"Left in {row['study']}: {', '.join(counts)}.", err=True)
+        if left.failures or left.waiting:
+            output.show(*problems(left), err=True)
+            sys.exit(1)
+
+
+@click.command()
+@CELL_ID
+@DEVICE
+def verify(cell_id: int, device: str | None) -> None:
+    """Measure a cell again with a plain forward hook; exit with 1 if it disagrees."""
+    require_worker()
+    from cdtrack.cli import output
+    from cdtrack.db.connection import connect
+
+    engine = connect()
+    from cdtrack_runner.verify import verify
+
+    checks = verify(engine, cell_id, device)
+    rows = [
+        (one.name, one.stored, one.again, one.difference, one.tolerance, "yes" if one.agrees else "NO")
+        for one in checks
+    ]
+    output.show(output.table(("measure", "stored", "plain hook", "difference", "tolerance", "agrees"), rows))
+    if wrong := [one.name for one in checks if not one.agrees]:
+        raise CdtrackError(
+            f"Cell {cell_id} disagrees with the plain hook in {', '.join(wrong)}. Do not use its numbers."
+        )
+    click.echo(f"\nCell {cell_id} agrees with the plain hook.")
+
+
+@click.command()
+@DEVICE
+@click.option(
+    "--quick", is_flag=True, help="A far smaller model and grid, to check an installation in seconds."
+)
+def demo(device: str | None, quick: bool) -> None:
+    """Train a tiny model, run the study `demo` on its checkpoints, and show the results."""
+    require_worker()
+    from cdtrack.cli import output
+    from cdtrack.cli.enqueue import sentence
+    from cdtrack.db import query
+    from cdtrack.db.connection import connect
+    from cdtrack.study.enqueue import enqueue
+
+    engine = connect()
+    from cdtrack_runner import demo
+    from cdtrack_runner.worker.device import choose
+    from cdtrack_runner.worker.loop import Options
+
+    choose(device)
+    summary = enqueue(engine, demo.prepare(demo.QUICK if quick else demo.FULL))
+    click.echo(sentence(summary), err=True)
+    _work(engine, Options(device, summary.study, drain=True))
+    medians = query.run(engine, _DEMO_QUERY, [summary.study])
+    output.show(
+        output.heading("Medians by objective, from cell_results"), output.table(medians.columns, medians.rows)
+    )

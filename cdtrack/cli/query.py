@@ -1,0 +1,67 @@
+"""`cdtrack sql` and `cdtrack show`: reading results."""
+
+import sys
+
+import click
+
+CELL_ID = click.argument("cell_id", metavar="ID", type=click.IntRange(0, 2**63 - 1))
+
+
+@click.command()
+@click.argument("query")
+@click.option(
+    "--format", "form", type=click.Choice(["table", "csv", "json"], case_sensitive=False), default="table"
+)
+def sql(query: str, form: str) -> None:
+    """Run a read-only query, with the cdtrack schema on the search path. With - it is read from standard input."""
+    from cdtrack import spreadsheet
+    from cdtrack.cli import output
+    from cdtrack.db.connection import connect
+    from cdtrack.db.query import run
+    from cdtrack.errors import CdtrackError
+
+    found = run(connect(), sys.stdin.read() if query == "-" else query)
+    if form == "csv":
+        spreadsheet.write_csv(sys.stdout, found.columns, found.rows)
+    elif form == "table":
+        output.show(output.table(found.columns, found.rows))
+    elif repeated := [name for name in found.columns if found.columns.count(name) > 1]:
+        raise CdtrackError(
+            f"Two columns are called {repeated[0]!r}, and JSON would keep only one. Rename one with AS."
+        )
+    else:
+        output.echo_json([dict(zip(found.columns, row, strict=True)) for row in found.rows])
+
+
+@click.command()
+@CELL_ID
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with all digits.")
+def show(cell_id: int, as_json: bool) -> None:
+    """One cell's results, attempts and provenance."""
+    from cdtrack.cli import output
+    from cdtrack.db import cells
+    from cdtrack.db.connection import connect
+    from cdtrack.db.results import MEASURES
+
+    engine = connect()
+    sections = {"cell": cells.coordinates(engine, cell_id), "provenance": cells.provenance(engine, cell_id)}
+    sections["cell"] |= {name: sections["provenance"].pop(name) for name in ("state", "error")}
+    if result := cells.result(engine, cell_id):
+        picked = {
+            "measures": MEASURES,
+            "dictionary": ("site", "twonn", "k", "rank", "iterations", "converged", "train_nmse"),
+            "provenance": ("engine", "mlflow_run_id"),
+        }
+        for section, names in picked.items():
+            sections[section] = sections.pop(section, {}) | {name: getattr(result, name) for name in names}
+    attempts = {f"attempt {row.attempt}": row._asdict() for row in cells.attempts(engine, cell_id)}
+    if as_json:
+        output.echo_json(sections | {"attempts": list(attempts.values())})
+        return
+    for title, values in (sections | attempts).items():
+        shown = [
+            (name, value)
+            for name, value in values.items()
+            if name != "attempt" and (value or name != "error")
+        ]
+        output.show(output.heading(title.capitalize()), output.table(("", ""), shown, header=False))

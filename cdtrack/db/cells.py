@@ -1,0 +1,83 @@
+"""Reading one cell."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from cdtrack.db.statement import execute
+from cdtrack.errors import CdtrackError
+
+
+def coordinates(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
+    """Under the names of the oldest study that has the cell; by hash if none has it any more."""
+    found = execute(
+        engine,
+        """SELECT c.id AS cell_id, s.name AS study, coalesce(g.model, '(no study)') AS model,
+                  coalesce(g.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
+                  c.layer, c.method, c.objective, c.penalty, i.seed
+           FROM cdtrack.cells c
+           JOIN cdtrack.inputs i ON i.id = c.input_id
+           LEFT JOIN cdtrack.study_cells g ON g.cell_id = c.id
+           LEFT JOIN cdtrack.studies s ON s.id = g.study_id
+           WHERE c.id = :id ORDER BY s.id, g.checkpoint_rank LIMIT 1""",
+        id=cell_id,
+    )
+    if not found:
+        raise CdtrackError(f"There is no cell {cell_id}. The view cell_status lists them, under cell_id.")
+    return found[0]._asdict()
+
+
+def provenance(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
+    return execute(
+        engine,
+        """SELECT c.state, c.error,
+                  (SELECT string_agg(DISTINCT s.name, ', ') FROM cdtrack.study_cells g
+                   JOIN cdtrack.studies s ON s.id = g.study_id WHERE g.cell_id = c.id) AS studies,
+                  c.checkpoint_id, here.location AS checkpoint_location,
+                  c.target_id AS target_checkpoint_id, there.location AS target_checkpoint_location,
+                  i.kind, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version
+           FROM cdtrack.cells c
+           JOIN cdtrack.inputs i ON i.id = c.input_id
+           JOIN cdtrack.checkpoint_locations here ON here.checkpoint_id = c.checkpoint_id
+           JOIN cdtrack.checkpoint_locations there ON there.checkpoint_id = c.target_id
+           WHERE c.id = :id ORDER BY here.created_at DESC, there.created_at DESC LIMIT 1""",
+        id=cell_id,
+    )[0]._asdict()
+
+
+def result(engine: sa.Engine, cell_id: int) -> sa.Row | None:
+    found = execute(
+        engine,
+        """SELECT r.*, c.checkpoint_id, c.target_id, c.layer, c.method, i.kind, i.seed, s.module AS site, s.twonn,
+                  d.rank, d.iterations, d.converged, d.train_nmse, d.artifact_id AS dictionary_artifact_id,
+                  target.artifact_id AS target_dictionary_artifact_id, ids.artifact_id AS token_ids_artifact_id
+           FROM cdtrack.results r
+           JOIN cdtrack.cells c ON c.id = r.cell_id
+           JOIN cdtrack.inputs i ON i.id = c.input_id
+           JOIN cdtrack.token_ids ids ON ids.input_id = c.input_id
+           JOIN cdtrack.dictionaries d ON d.id = r.dictionary_id
+           JOIN cdtrack.dictionaries target ON target.id = r.target_dictionary_id
+           JOIN cdtrack.sites s ON (s.input_id, s.checkpoint_id, s.layer) = (d.input_id, d.checkpoint_id, d.layer)
+           WHERE r.cell_id = :id""",
+        id=cell_id,
+    )
+    return next(iter(found), None)
+
+
+def scores(engine: sa.Engine, cell_id: int) -> Sequence[sa.Row]:
+    return execute(
+        engine, "SELECT * FROM cdtrack.concept_scores WHERE cell_id = :id ORDER BY concept", id=cell_id
+    )
+
+
+def attempts(engine: sa.Engine, cell_id: int) -> Sequence[sa.Row]:
+    return execute(
+        engine,
+        """SELECT a.attempt, coalesce(a.outcome, 'running') AS outcome, w.id AS worker, w.host, w.device,
+                  date_trunc('second', a.started_at) AS started_at,
+                  extract(epoch FROM a.ended_at - a.started_at)::float8 AS seconds, a.group_size, w.versions, a.error
+           FROM cdtrack.attempts a JOIN cdtrack.workers w ON w.id = a.worker_id
+           WHERE a.cell_id = :id ORDER BY a.attempt""",
+        id=cell_id,
+    )

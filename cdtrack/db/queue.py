@@ -1,0 +1,238 @@
+"""The queue: the only code that moves a cell between pending, running and failed.
+
+Each change is one statement that commits by itself, so a worker that freezes never holds a lock.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from cdtrack.catalogue import METHOD_VERSION
+from cdtrack.db.statement import execute
+from cdtrack.errors import scrub
+
+MOST_FAILURES = 3
+GROUP_SIZE = 192
+# Seconds before the second try; each further one waits four times as long.
+_BACKOFF = 5
+_LONGEST_ERROR = 4000
+# How far down the queue a worker looks for a checkpoint that nobody has.
+_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A claimed cell. The attempt number is the worker's proof that it is still its own."""
+
+    id: int
+    attempt: int
+    input_id: str
+    budget_id: str
+    checkpoint_id: str
+    target_id: str
+    layer: int
+    method: str
+    objective: str
+    penalty: float
+    settings: Mapping[str, Any] = field(hash=False)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The cells that a worker would take."""
+
+    study_id: int | None = None
+    refused: Sequence[str] = ()  # checkpoints that it cannot run
+
+    def condition(self) -> str:
+        """On `cells c`. Only the filters in use, so that the planner sees a plain scan of the queue's index."""
+        parts = ["c.priority IS NOT NULL", f"c.method_version = {METHOD_VERSION}"]
+        if self.study_id is not None:
+            parts.append("""(SELECT true FROM cdtrack.study_cells g
+                WHERE g.cell_id = c.id AND g.study_id = :study_id AND g.steering = 'wanted' LIMIT 1)""")
+        if self.refused:
+            parts.append("""c.checkpoint_id <> ALL(:refused) AND c.target_id <> ALL(:refused) AND c.budget_id NOT IN (
+                SELECT id FROM cdtrack.budgets WHERE k IS NULL AND checkpoint_id = ANY(:refused))""")
+        return " AND ".join(parts)
+
+    def parameters(self) -> dict[str, Any]:
+        return {"study_id": self.study_id, "refused": list(self.refused)}
+
+
+def claim(
+    engine: sa.Engine,
+    worker_id: int,
+    lease: float,
+    scope: Scope,
+    loaded: str | None = None,
+    limit: int = GROUP_SIZE,
+) -> list[Cell]:
+    """Cells that can share work: on the checkpoint that is loaded if possible, else on one that nobody has."""
+    claimable = (
+        f"c.state = 'pending' AND (c.not_before IS NULL OR c.not_before <= now()) AND {scope.condition()}"
+    )
+    front = (
+        f"SELECT id, group_key, target_id, priority, objective, alone FROM cdtrack.cells c WHERE {claimable}"
+    )
+    leaders = execute(
+        engine,
+        f"""
+        SELECT * FROM (
+            SELECT DISTINCT ON (group_key COLLATE "C") * FROM (
+                ({front} ORDER BY priority DESC, id LIMIT {_WINDOW})
+                UNION ALL ({front} AND target_id = :loaded ORDER BY priority DESC, id LIMIT 1)
+            ) AS seen
+            ORDER BY group_key COLLATE "C", priority DESC, id
+        ) AS leader
+        -- Transfer comes last, when others have stored the dictionaries that it needs.
+        ORDER BY priority DESC, objective = 'transfer', target_id IS DISTINCT FROM :loaded,
+                 EXISTS (SELECT FROM cdtrack.cells c WHERE state = 'running' AND c.target_id = leader.target_id), id""",
+        loaded=loaded or "",
+        **scope.parameters(),
+    )
+    for leader in leaders:
+        rows = execute(
+            engine,
+            f"""
+            -- MATERIALIZED: inlined, the planner may run the LIMIT again for each row and claim too many.
+            WITH chosen AS MATERIALIZED (
+                SELECT id FROM cdtrack.cells c
+                WHERE {claimable} AND target_id = :target_id AND priority = :priority AND id >= :id
+                  AND group_key = :group_key AND alone = :alone
+                  -- Two workers that arrive together would each get half of the group.
+                  AND (SELECT pg_try_advisory_xact_lock(hashtext(:group_key)))
+                ORDER BY priority DESC, id LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED
+            ), claimed AS (
+                UPDATE cdtrack.cells c
+                SET state = 'running', attempt = attempt + 1, not_before = NULL,
+                    lease_ends_at = clock_timestamp() + :lease * interval '1 second'
+                WHERE id = ANY(ARRAY(SELECT id FROM chosen))
+                RETURNING id, attempt, input_id, budget_id, checkpoint_id, target_id, layer, method, objective,
+                          penalty, settings
+            ), noted AS (
+                INSERT INTO cdtrack.attempts (cell_id, attempt, worker_id, group_size)
+                SELECT id, attempt, :worker_id, count(*) OVER () FROM claimed
+            )
+            SELECT * FROM claimed ORDER BY id""",
+            **leader._asdict(),
+            **scope.parameters(),
+            limit=1 if leader.alone else limit,
+            lease=lease,
+            worker_id=worker_id,
+        )
+        if rows:
+            return [Cell(*row) for row in rows]
+    return []
+
+
+_RUNNING = """
+    FROM cdtrack.cells c JOIN cdtrack.attempts a ON a.cell_id = c.id AND a.attempt = c.attempt
+    WHERE c.state = 'running'"""
+
+
+def renew(engine: sa.Engine, worker_id: int, lease: float) -> set[tuple[int, int]]:
+    """The cells, with their attempts, that are still the worker's. An expired lease counts until it is reaped."""
+    rows = execute(
+        engine,
+        f"""
+        WITH own AS MATERIALIZED (
+            SELECT c.id {_RUNNING} AND a.worker_id = :worker_id ORDER BY c.id FOR NO KEY UPDATE OF c
+        )
+        UPDATE cdtrack.cells c SET lease_ends_at = clock_timestamp() + :lease * interval '1 second'
+        FROM own WHERE c.id = own.id RETURNING c.id, c.attempt""",
+        worker_id=worker_id,
+        lease=lease,
+    )
+    return {(row.id, row.attempt) for row in rows}
+
+
+def release(
+    engine: sa.Engine,
+    worker_id: int,
+    outcome: str,
+    cells: Sequence[Cell] | None = None,
+    reason: str | None = None,
+) -> int:
+    """Hands back these cells, or all that the worker has, at no cost. The outcome is preempted or declined."""
+    chosen = "a.worker_id = :worker_id" + ("" if cells is None else f" AND {_THESE}")
+    return _end(engine, chosen, outcome, reason, counts="false", worker_id=worker_id, **_these(cells or ()))
+
+
+def fail(engine: sa.Engine, cells: Sequence[Cell], error: str, permanent: bool) -> int:
+    """A passing error sends the cell back after a pause, until it has failed too often."""
+    return _end(engine, _THESE, "error", error, counts="true", permanent=permanent, **_these(cells))
+
+
+def reap(engine: sa.Engine, connected_for: float) -> int:
+    """Takes back cells whose lease has ended.
+
+    Only after a whole lease in touch with the database: the first worker back from an outage must not reap its
+    living peers. A loss counts against a cell only if it ran alone, which it does from now on.
+    """
+    expired = """c.lease_ends_at < clock_timestamp() AND (SELECT lease_seconds FROM cdtrack.workers WHERE id = a.worker_id)
+                 <= least(:connected_for, extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()))"""
+    cause = "The worker stopped renewing its lease: it was killed, ran out of memory, froze or was cut off."
+    return _end(engine, expired, "lost", cause, counts="a.group_size = 1", connected_for=connected_for)
+
+
+_THESE = "(c.id, c.attempt) IN (SELECT * FROM unnest(CAST(:ids AS bigint[]), CAST(:attempts AS integer[])))"
+
+
+def _these(cells: Sequence[Cell]) -> dict[str, Any]:
+    return {"ids": [cell.id for cell in cells], "attempts": [cell.attempt for cell in cells]}
+
+
+def _end(
+    engine: sa.Engine,
+    chosen: str,
+    outcome: str,
+    error: str | None,
+    counts: str,
+    permanent: bool = False,
+    **parameters: Any,
+) -> int:
+    """Ends the running attempts that the SQL condition `chosen` picks; `counts` says which are failures."""
+    rows = execute(
+        engine,
+        f"""
+        WITH ending AS MATERIALIZED (
+            SELECT c.id, c.attempt, {counts} AS counts {_RUNNING} AND {chosen} ORDER BY c.id FOR NO KEY UPDATE OF c
+        ), returned AS (
+            UPDATE cdtrack.cells c
+            SET state = CASE WHEN counts AND (:permanent OR failures + 1 >= {MOST_FAILURES}) THEN 'failed' ELSE 'pending' END,
+                failures = failures + counts::integer,
+                error = CASE WHEN counts THEN :error ELSE c.error END,
+                not_before = CASE WHEN :outcome = 'error'
+                                  THEN clock_timestamp() + {_BACKOFF} * 4 ^ failures * interval '1 second' END,
+                alone = alone OR :outcome = 'lost',
+                lease_ends_at = NULL
+            FROM ending WHERE c.id = ending.id
+        )
+        UPDATE cdtrack.attempts a SET ended_at = clock_timestamp(), outcome = :outcome, error = :error
+        FROM ending WHERE a.cell_id = ending.id AND a.attempt = ending.attempt RETURNING a.cell_id""",
+        outcome=outcome,
+        error=error and scrub(error)[:_LONGEST_ERROR],
+        permanent=permanent,
+        **parameters,
+    )
+    return len(rows)
+
+
+def has_work(engine: sa.Engine, scope: Scope) -> bool:
+    """Whether a cell in scope is running, or could be claimed now or after a backoff."""
+    some = f"EXISTS (SELECT FROM cdtrack.cells c WHERE {scope.condition()} AND c.state ="
+    return execute(engine, f"SELECT {some} 'running') OR {some} 'pending')", **scope.parameters())[0][0]
+
+
+def waiting_layers(engine: sa.Engine, input_id: str, checkpoint_id: str) -> set[int]:
+    """The sites of this checkpoint that later claims will ask for."""
+    rows = execute(
+        engine,
+        """SELECT DISTINCT layer FROM cdtrack.cells
+           WHERE state = 'pending' AND priority IS NOT NULL AND target_id = :checkpoint_id AND input_id = :input_id""",
+        input_id=input_id,
+        checkpoint_id=checkpoint_id,
+    )
+    return {row.layer for row in rows}

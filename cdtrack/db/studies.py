@@ -1,0 +1,211 @@
+"""Writing a study, and reading how it stood before."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, cast
+
+import psycopg
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB, insert
+
+from cdtrack.catalogue import METHOD_VERSION
+from cdtrack.db import steering
+from cdtrack.db import tables as t
+from cdtrack.study import grid
+from cdtrack.study.models import Checkpoint
+from cdtrack.study.passages import Sample
+from cdtrack.study.spec import Study
+
+
+@dataclass(frozen=True)
+class Earlier:
+    owner: str
+    owner_role: str
+    same_role: bool
+    definition: dict[str, Any]
+    sources: list[str]
+    models: dict[str, grid.EarlierModel]
+
+
+def earlier(connection: sa.Connection, name: str) -> Earlier | None:
+    same_role = (t.studies.c.owner_role == sa.func.current_user()).label("same_role")
+    study = connection.execute(sa.select(t.studies, same_role).where(t.studies.c.name == name)).first()
+    if study is None:
+        return None
+    models = connection.execute(sa.select(t.study_models).where(t.study_models.c.study_id == study.id)).all()
+    held = {model.model: _earlier_model(connection, model) for model in models}
+    return Earlier(study.owner, study.owner_role, study.same_role, study.definition, study.samples, held)
+
+
+def _earlier_model(connection: sa.Connection, model: sa.Row) -> grid.EarlierModel:
+    held = t.study_checkpoints.c
+    checkpoints = connection.execute(
+        sa.select(held.checkpoint, held.step, held.checkpoint_id, held.location).where(
+            held.study_id == model.study_id, held.model == model.model
+        )
+    )
+    budget = connection.execute(sa.select(t.budgets).where(t.budgets.c.id == model.budget_id)).one()
+    columns = [t.inputs.c[field.name] for field in fields(grid.Input)]
+    pinned = connection.execute(sa.select(*columns).where(t.inputs.c.id == budget.input_id)).first()
+    return grid.EarlierModel(
+        model.origin,
+        model.tokenizer_id,
+        [Checkpoint(*row) for row in checkpoints],
+        grid.Budget(budget.input_id, budget.checkpoint_id, budget.layers)
+        if pinned
+        else grid.Budget(k=budget.k),
+        grid.Input(*pinned) if pinned else None,
+        budget.k is not None,
+    )
+
+
+def survey(connection: sa.Connection, name: str, identities: list[str]) -> tuple[Counter[str | None], int]:
+    """How many of these cells are in each state (None: not stored), and how many others the study has now."""
+    given = {"name": name, "identities": identities}
+    states = connection.execute(
+        sa.text("""
+            SELECT state, count(*) FROM unnest(CAST(:identities AS text[])) AS wanted (identity)
+            LEFT JOIN cdtrack.cells USING (identity) GROUP BY state"""),
+        given,
+    )
+    dropped = sa.text("""
+        SELECT count(*) FROM (
+            SELECT c.identity FROM cdtrack.studies s
+            JOIN cdtrack.study_cells g ON g.study_id = s.id JOIN cdtrack.cells c ON c.id = g.cell_id
+            WHERE s.name = :name
+            EXCEPT SELECT unnest(CAST(:identities AS text[]))
+        ) AS others""")
+    return Counter(dict(states.tuples().all())), connection.scalar(dropped, given)
+
+
+def save(
+    connection: sa.Connection,
+    study: Study,
+    owner: str,
+    sample: Sample,
+    models: Sequence[grid.PlannedModel],
+    cells: Sequence[grid.Cell],
+) -> None:
+    for dataset in sample.datasets.values():
+        if _add(connection, t.datasets, [{"id": dataset.id}]):
+            _add(connection, t.passages, [{"dataset_id": dataset.id, **asdict(p)} for p in dataset.passages])
+    for planned in models:
+        _define_model(connection, planned)
+
+    row = {"owner": owner, "owner_role": sa.func.current_user(), "priority": study.priority}
+    row |= {
+        "definition": study.model_dump(),
+        "samples": sample.sources,
+        "updated_at": sa.func.clock_timestamp(),
+    }
+    upsert = (
+        insert(t.studies)
+        .values(name=study.name, **row)
+        .on_conflict_do_update(index_elements=["name"], set_=row)
+    )
+    study_id = connection.execute(upsert.returning(t.studies.c.id)).scalar_one()
+
+    # The grid is written anew. What was paused or cancelled in it stays so.
+    grid_before = sa.select(t.study_cells.c.cell_id, t.study_cells.c.steering).where(
+        t.study_cells.c.study_id == study_id
+    )
+    before = dict(connection.execute(grid_before).tuples().all())
+    connection.execute(sa.delete(t.study_models).where(t.study_models.c.study_id == study_id))
+    for planned in models:
+        _name_model(connection, study_id, planned)
+    now = _place_cells(connection, study_id, study, cells, before)
+    steering.refresh_priorities(connection, list({*before, *now}))
+
+
+def _add(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]]) -> int:
+    """Inserts the rows that are missing, and counts them."""
+    if not rows:
+        return 0
+    return len(
+        connection.execute(insert(table).on_conflict_do_nothing().returning(*table.primary_key), rows).all()
+    )
+
+
+def _define_model(connection: sa.Connection, planned: grid.PlannedModel) -> None:
+    tokenizer = planned.tokenizer
+    if _add(connection, t.tokenizers, [{"id": tokenizer.id}]):
+        files = [
+            {"tokenizer_id": tokenizer.id, "name": name, "content": data}
+            for name, data in tokenizer.files.items()
+        ]
+        _add(connection, t.tokenizer_files, files)
+    seen = [checkpoint for checkpoint in planned.model.checkpoints if checkpoint.files]
+    _add(connection, t.checkpoints, [{"id": one.id, "files": one.files} for one in seen])
+    locations = [{"checkpoint_id": one.id, "location": one.location, "host": one.host} for one in seen]
+    _add(connection, t.checkpoint_locations, locations)
+    _add(connection, t.inputs, [{"id": one.id, **asdict(one)} for one in planned.inputs.values()])
+    _add(connection, t.budgets, [{"id": planned.budget.id, **asdict(planned.budget)}])
+
+
+def _name_model(connection: sa.Connection, study_id: int, planned: grid.PlannedModel) -> None:
+    model, key = planned.model, {"study_id": study_id, "model": planned.model.spec.name}
+    connection.execute(
+        insert(t.study_models).values(
+            **key,
+            kind=model.shape.kind,
+            family=model.spec.family,
+            replicate_of=model.spec.replicate_of,
+            origin=model.origin,
+            blocks=model.shape.blocks,
+            width=model.shape.width,
+            tokenizer_id=planned.tokenizer.id,
+            budget_id=planned.budget.id,
+        )
+    )
+    checkpoints = [
+        key
+        | {
+            "checkpoint": one.label,
+            "checkpoint_rank": rank,
+            "step": one.step,
+            "checkpoint_id": one.id,
+            "location": one.location,
+        }
+        for rank, one in enumerate(model.checkpoints)
+    ]
+    connection.execute(insert(t.study_checkpoints), checkpoints)
+
+
+def _place_cells(
+    connection: sa.Connection, study_id: int, study: Study, cells: Sequence[grid.Cell], before: dict[int, str]
+) -> Sequence[int]:
+    connection.exec_driver_sql("""
+        CREATE TEMPORARY TABLE planned (
+            place serial, identity text, group_key text, input_id text, budget_id text, checkpoint_id text,
+            target_id text, layer integer, method text, objective text, penalty double precision, model text,
+            checkpoint text, seed integer, checkpoint_rank integer, layer_rank integer, step bigint
+        ) ON COMMIT DROP""")
+    driver = cast(psycopg.Connection, connection.connection.driver_connection)
+    with driver.cursor().copy(f"COPY planned ({', '.join(grid.Cell._fields)}) FROM STDIN".encode()) as copy:
+        for cell in cells:
+            copy.write_row(cell)
+    connection.exec_driver_sql("ANALYZE planned")
+    connection.execute(
+        sa.text("""
+            INSERT INTO cdtrack.cells (identity, group_key, input_id, budget_id, checkpoint_id, target_id, layer,
+                                       method, objective, penalty, settings, method_version, priority)
+            SELECT identity, group_key, input_id, budget_id, checkpoint_id, target_id, layer,
+                   method, objective, penalty, :settings, :version, :priority
+            FROM planned p WHERE NOT EXISTS (SELECT FROM cdtrack.cells c WHERE c.identity = p.identity)
+            ORDER BY place
+            ON CONFLICT (identity) DO NOTHING""").bindparams(sa.bindparam("settings", type_=JSONB)),
+        {"settings": grid.settings_of(study), "version": METHOD_VERSION, "priority": study.priority},
+    )
+    placed = sa.text("""
+        INSERT INTO cdtrack.study_cells (study_id, model, checkpoint, layer, method, objective, penalty, seed,
+                                         checkpoint_rank, layer_rank, step, cell_id, steering)
+        SELECT :study_id, model, checkpoint, p.layer, p.method, p.objective, p.penalty, seed,
+               checkpoint_rank, layer_rank, step, c.id, coalesce(steering, 'wanted')
+        FROM planned p
+        JOIN cdtrack.cells c USING (identity)
+        LEFT JOIN unnest(CAST(:ids AS bigint[]), CAST(:steerings AS text[])) AS before (id, steering) USING (id)
+        RETURNING cell_id""")
+    return connection.scalars(
+        placed, {"study_id": study_id, "ids": list(before), "steerings": list(before.values())}
+    ).all()

@@ -1,0 +1,196 @@
+"""A study's cells, and the identity of each: everything that decides its result, and no name."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from cdtrack.catalogue import METHOD_VERSION, TRANSFER
+from cdtrack.study.architecture import Tokenizer
+from cdtrack.study.identity import digest
+from cdtrack.study.models import Checkpoint, Model
+from cdtrack.study.passages import Sample
+from cdtrack.study.spec import Study
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Input:
+    dataset_id: str
+    tokenizer_id: str
+    kind: str
+    tokens: int
+    seed: int
+    generation: int
+    method_version: int = METHOD_VERSION
+
+    @property
+    def id(self) -> str:
+        return digest(**asdict(self))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Either the sites whose dimension gives K, or K itself."""
+
+    input_id: str | None = None
+    checkpoint_id: str | None = None
+    layers: list[int] | None = None
+    k: int | None = None
+
+    @property
+    def id(self) -> str:
+        return digest(**asdict(self))
+
+
+@dataclass(frozen=True)
+class EarlierModel:
+    """A model as the study last held it."""
+
+    origin: str | None
+    tokenizer_id: str
+    checkpoints: list[Checkpoint]
+    budget: Budget
+    budget_input: Input | None
+    budget_is_known: bool
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    model: Model
+    tokenizer: Tokenizer
+    inputs: dict[int, Input]  # by seed
+    budget: Budget
+
+
+class Cell(NamedTuple):
+    identity: str
+    group_key: str
+    input_id: str
+    budget_id: str
+    checkpoint_id: str
+    target_id: str
+    layer: int
+    method: str
+    objective: str
+    penalty: float
+    model: str
+    checkpoint: str
+    seed: int
+    checkpoint_rank: int
+    layer_rank: int
+    step: int | None
+
+
+def plan_model(study: Study, model: Model, sample: Sample, earlier: EarlierModel | None) -> PlannedModel:
+    """`earlier` is None for a new model, and after a change of data."""
+    if earlier and model.scanned and earlier.origin == model.origin:
+        model = _with_deleted_checkpoints(model, earlier)
+    _warn_of_repeats(model)
+    # Checkpoints may differ in their tokenizer's files. The study stays with the one that it has.
+    tokenizer = next(
+        (t for t in model.tokenizers if earlier and t.id == earlier.tokenizer_id), model.tokenizers[0]
+    )
+    inputs = {
+        seed: Input(dataset.id, tokenizer.id, model.shape.kind, study.data.tokens, seed, study.generation)
+        for seed, dataset in sample.datasets.items()
+    }
+    first = inputs[study.seeds[0]]
+    if model.spec.concepts:
+        budget = Budget(k=model.spec.concepts)
+    elif earlier and _keeps_budget(model, first, earlier):
+        budget = earlier.budget
+    else:
+        budget = Budget(first.id, model.checkpoints[-1].id, model.layers)
+    return PlannedModel(model, tokenizer, inputs, budget)
+
+
+def size(study: Study, model: Model) -> int:
+    per_site = len(study.methods) * len(study.objectives) * len(study.penalties) * len(study.seeds)
+    return len(model.checkpoints) * len(model.layers) * per_site
+
+
+def cells(study: Study, planned: PlannedModel) -> Iterator[Cell]:
+    """In the order that repeats the least work.
+
+    The last checkpoint is first, since it gives K. Transfer is last, since it needs every dictionary.
+    """
+    model, budget_id, settings = planned.model, planned.budget.id, settings_of(study)
+    ranked = list(enumerate(model.checkpoints))
+    own = [objective for objective in study.objectives if objective != TRANSFER]
+    stages = [(checkpoint, [(rank, checkpoint)], own) for rank, checkpoint in reversed(ranked)]
+    stages += [(model.checkpoints[-1], ranked, [TRANSFER])] if TRANSFER in study.objectives else []
+    for (target, sources, objectives), (seed, given) in product(stages, planned.inputs.items()):
+        shared: dict[str, Any] = {
+            "input": given.id,
+            "budget": budget_id,
+            "target": target.id,
+            "settings": settings,
+        }
+        group = digest(**shared, transfer=objectives == [TRANSFER])
+        for (layer_rank, layer), objective, (rank, source), method, penalty in product(
+            enumerate(model.layers), objectives, sources, study.methods, study.penalties
+        ):
+            identity = digest(
+                **shared, source=source.id, layer=layer, method=method, objective=objective, penalty=penalty
+            )
+            yield Cell(
+                *(
+                    identity,
+                    group,
+                    shared["input"],
+                    budget_id,
+                    source.id,
+                    target.id,
+                    layer,
+                    method,
+                    objective,
+                    penalty,
+                ),
+                *(model.spec.name, source.label, seed, rank, layer_rank, source.step),
+            )
+
+
+def settings_of(study: Study) -> dict[str, Any]:
+    return study.mask.model_dump()
+
+
+def _with_deleted_checkpoints(model: Model, earlier: EarlierModel) -> Model:
+    """Trainer deletes old checkpoints, and their results must stay in the study."""
+    present = {checkpoint.label: checkpoint.id for checkpoint in model.checkpoints}
+    if any(present.get(old.label, old.id) != old.id for old in earlier.checkpoints):
+        log.warning(
+            "%s was written again since it was enqueued. Only its present checkpoints stay in the study.",
+            model.origin,
+        )
+        return model
+    deleted = [old for old in earlier.checkpoints if old.label not in present and old.step is not None]
+    return replace(model, checkpoints=sorted([*deleted, *model.checkpoints], key=lambda one: one.step or 0))
+
+
+def _keeps_budget(model: Model, first: Input, earlier: EarlierModel) -> bool:
+    """K survives a change of grid, but not a change of model, tokenizer or generation."""
+    pinned, now = earlier.budget_input, {checkpoint.id for checkpoint in model.checkpoints}
+    if pinned is None or replace(pinned, dataset_id=first.dataset_id, seed=first.seed) != first:
+        return False
+    if earlier.budget.checkpoint_id in now:
+        return True
+    # The pinned checkpoint has left the grid, and may no longer be there to be measured.
+    same_repository = model.spec.repo is not None and model.spec.repo == earlier.origin
+    return earlier.budget_is_known and (same_repository or any(old.id in now for old in earlier.checkpoints))
+
+
+def _warn_of_repeats(model: Model) -> None:
+    labels = defaultdict(list)
+    for checkpoint in model.checkpoints:
+        labels[checkpoint.id].append(checkpoint.label)
+    for same in labels.values():
+        if len(same) > 1:
+            log.warning(
+                "%s: %s are the very same files, and share their results.",
+                model.spec.name,
+                " and ".join(same),
+            )

@@ -1,0 +1,238 @@
+"""The study file: its keys, their defaults and their limits."""
+
+import difflib
+import os
+import tomllib
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationInfo
+
+from cdtrack import catalogue
+from cdtrack.errors import CdtrackError
+
+MOST_CELLS = 1_000_000
+MOST_EXAMPLES = 100_000
+MOST_TOKENS = 8192
+MOST_TOKENS_IN_ALL = 100_000_000
+MOST_CONCEPTS = 8192
+_INTEGER = 2**31 - 1
+
+T = TypeVar("T")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    known = list(known)
+    close = difflib.get_close_matches(word.lower(), known, 1)
+    return f"Did you mean {close[0]!r}?" if close else f"Use one of: {', '.join(known)}."
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _distinct(values: list[T]) -> list[T]:
+    if repeated := [value for value, count in Counter(map(repr, values)).items() if count > 1]:
+        raise ValueError(f"lists {repeated[0]} twice. Remove one.")
+    return values
+
+
+def _choice(*known: str) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        name = value.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(value, str) else value
+        if name not in known:
+            raise ValueError(f"is {value!r}, which is unknown. {suggestion(str(name), known)}")
+        return name
+
+    return BeforeValidator(check)
+
+
+def _printable(text: str) -> str:
+    if not text.strip() or any(ord(character) < 32 for character in text):
+        raise ValueError("must be visible text on one line.")
+    return text
+
+
+def _beside_the_file(path: str, info: ValidationInfo) -> str:
+    return str(beside((info.context or {}).get("folder", Path()), path))
+
+
+def beside(folder: Path, path: str) -> Path:
+    return (folder / os.path.expanduser(path)).resolve()  # noqa: PTH111 - Path's raises for an unknown user
+
+
+Text = Annotated[str, AfterValidator(_printable)]
+Name = Annotated[Text, Field(max_length=200)]
+Location = Annotated[Text, AfterValidator(_beside_the_file)]
+Count = Annotated[int, Field(ge=0, le=_INTEGER)]
+Several = Annotated[list[T], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
+
+
+class _Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                if key in Study.model_fields:
+                    raise ValueError(f"has the key {key!r}, which belongs above the first [table].")
+                raise ValueError(f"has the unknown key {key!r}. {suggestion(key, cls.model_fields)}")
+        return given
+
+
+class Source(_Table):
+    path: Location | None = None
+    dataset: Text | None = None
+    config: Text | None = None
+    split: Text = "train"
+    revision: Text | None = None
+    column: Text = "text"
+    format: Annotated[str, _choice("jsonl", "json", "csv", "tsv", "parquet", "txt")] | None = None
+    encoding: Text = "utf-8-sig"
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    quoted: bool = True
+    skip_rows: Count = 0
+    document: Annotated[str, _choice("file", "paragraph", "line")] = "file"
+    max_documents: Annotated[int, Field(ge=1)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if (self.path is None) == (self.dataset is None):
+            raise ValueError("needs either `path` or `dataset`.")
+        if self.path and (misplaced := self.model_fields_set & {"config", "split", "revision"}):
+            raise ValueError(f"has {min(misplaced)!r}, which only applies to a hub `dataset`. Remove it.")
+        return self
+
+    @property
+    def label(self) -> str:
+        return str(self.path or self.dataset)
+
+
+class Data(_Table):
+    tokens: Annotated[int, Field(ge=4, le=MOST_TOKENS)] = 256
+    train: Annotated[int, Field(ge=4, le=MOST_EXAMPLES)] = 2048
+    calibration: Annotated[int, Field(ge=2, le=MOST_EXAMPLES)] = 512
+    test: Annotated[int, Field(ge=2, le=MOST_EXAMPLES)] = 512
+    sources: Several[Source]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {split: getattr(self, split) for split in catalogue.SPLITS}
+
+
+class Mask(_Table):
+    steps: Annotated[int, Field(ge=1, le=100_000)] = 128
+    batch_size: Annotated[int, Field(ge=1, le=MOST_EXAMPLES)] = 32
+    learning_rate: Annotated[float, Field(gt=0, le=100)] = 0.1
+
+
+class Checkpoint(_Table):
+    label: Name | None = None
+    repo: Text | None = None
+    revision: Text | None = None
+    path: Location | None = None
+    step: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_place(self) -> Self:
+        if self.path and (self.repo or self.revision):
+            raise ValueError("has a `path`, so it cannot have a `repo` or a `revision` too.")
+        return self
+
+
+# Tagged, so that an error speaks only of the form that was meant.
+_CheckpointEntry = Annotated[
+    Annotated[Name, Tag("")] | Annotated[Checkpoint, Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, dict | Checkpoint) else ""),
+]
+_Layers = Annotated[
+    Annotated[Annotated[int, Field(ge=1)], Tag("")] | Annotated[Several[Count], Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, list) else ""),
+]
+
+
+class Model(_Table):
+    name: Name
+    repo: Text | None = None
+    path: Location | None = None
+    checkpoints: Several[_CheckpointEntry] | None = None
+    layers: _Layers = 6
+    family: Name | None = None
+    replicate_of: Name | None = None
+    tokenizer: Text | None = None
+    concepts: Annotated[int, Field(ge=1, le=MOST_CONCEPTS)] | None = None
+    kind: Annotated[Literal["causal", "masked"], _choice("causal", "masked")] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_place(self) -> Self:
+        placed = [isinstance(c, Checkpoint) and (c.repo or c.path) for c in self.checkpoints or [""]]
+        if (self.repo and self.path) or not (self.repo or self.path or all(placed)):
+            raise ValueError("needs either `repo` or `path`.")
+        return self
+
+
+class Study(_Table):
+    name: Name
+    methods: Several[Annotated[str, _choice(*catalogue.METHODS)]] = list(catalogue.DEFAULT_METHODS)
+    objectives: Several[Annotated[str, _choice(*catalogue.OBJECTIVES)]] = list(catalogue.OBJECTIVES)
+    penalties: Several[Annotated[float, Field(ge=0, le=1e6), AfterValidator(abs)]] = [0.001]
+    seeds: Several[Count] = [0]
+    priority: Annotated[int, Field(ge=-_INTEGER, le=_INTEGER)] = 0
+    generation: Count = 0
+    data: Data
+    mask: Mask = Mask()
+    models: Several[Model]
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        originals = {model.name: model.replicate_of for model in self.models}
+        if len(originals) < len(self.models):
+            raise ValueError("has two models with one name. Rename one.")
+        for name, original in originals.items():
+            if original and originals.get(original, "absent") is not None:
+                raise ValueError(
+                    f"says that {name} is a replicate of {original!r}. "
+                    "Name another model of this study, which is no replicate itself."
+                )
+        if (total := sum(self.data.sizes.values()) * self.data.tokens * len(self.seeds)) > MOST_TOKENS_IN_ALL:
+            raise ValueError(
+                f"asks for {total:,} tokens over all examples and seeds; the limit is {MOST_TOKENS_IN_ALL:,}. "
+                "Lower one of the three."
+            )
+        return self
+
+
+def load(path: Path) -> Study:
+    try:
+        given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise CdtrackError(f"Cannot read {path}: {error.strerror}. Give the path of a study file.") from None
+    except UnicodeDecodeError:
+        raise CdtrackError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise CdtrackError(f"{path} is not valid TOML: {error}.") from None
+    try:
+        return Study.model_validate(given, context={"folder": path.absolute().parent})
+    except pydantic.ValidationError as error:
+        raise CdtrackError("\n".join(f"{path}: {_problem(one)}" for one in error.errors())) from None
+
+
+def _problem(error: Any) -> str:
+    parts = (
+        f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"] if str(part).strip()
+    )
+    place = "".join(parts).lstrip(".") or "the study"
+    if error["type"] == "value_error":
+        return f"{place} {error['ctx']['error']}"
+    if error["type"] == "missing":
+        return f"{place} is missing. Add it."
+    if error["type"] == "too_short":
+        return f"{place} is empty. Give at least one."
+    if error["type"] == "model_type":
+        return f"{place} is {error['input']!r}, but should be a table of keys."
+    return f"{place} is {error['input']!r}, but {error['msg'].split(' ', 1)[1]}."

@@ -1,0 +1,80 @@
+"""An attention function that replay can take over, so that no model's code is copied."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "cdtrack"
+_SDPA = AttentionInterface()["sdpa"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a block hands to its attention function."""
+
+    module: nn.Module
+    query: Tensor  # (n, heads, T, head width)
+    key: Tensor  # (n, key heads, T, head width)
+    value: Tensor
+    mask: Tensor | None  # (n, 1, T, T): True where a query sees a key
+    options: dict[str, Any]
+
+    def as_usual(self) -> Tensor:
+        """(n, T, heads, head width)"""
+        return _SDPA(self.module, self.query, self.key, self.value, self.mask, **self.options)[0]
+
+    def grouped(self, query: Tensor) -> Tensor:
+        """Scaled queries, with the heads that share a key head side by side."""
+        scale = self.options.get("scaling") or query.shape[-1] ** -0.5
+        return (query * scale).reshape(len(query), self.key.shape[1], -1, query.shape[-1])
+
+    def ungrouped(self, output: Tensor) -> Tensor:
+        """(n, key heads, queries of those heads, head width) -> (n, queries, heads, head width)"""
+        return output.reshape(len(output), self.query.shape[1], -1, output.shape[-1]).transpose(1, 2)
+
+    def blocked(self, position: Tensor, causal: bool) -> Tensor:
+        """(n, 1, 1, T): the keys that each example's target does not see."""
+        if self.mask is not None:
+            rows = torch.arange(len(position), device=position.device)
+            return ~self.mask.expand(len(position), -1, -1, -1)[rows, :, position][:, :, None]
+        later = torch.arange(self.key.shape[2], device=position.device) > position[:, None]
+        return (later & causal)[:, None, None]
+
+    def for_target(self, position: Tensor, causal: bool) -> Tensor:
+        """(n, 1, heads, head width): the usual output, at the target positions alone."""
+        query = self.query[torch.arange(len(position), device=position.device), :, position][:, :, None]
+        scores = (self.grouped(query) @ self.key.mT).masked_fill(self.blocked(position, causal), -torch.inf)
+        return self.ungrouped(scores.softmax(-1) @ self.value)
+
+
+_handler: ContextVar[Callable[[Call], Tensor]] = ContextVar("handler", default=Call.as_usual)
+
+
+@contextmanager
+def handled(handler: Callable[[Call], Tensor]) -> Iterator[None]:
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    return _handler.get()(Call(module, query, key, value, attention_mask, options)).contiguous(), None
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])

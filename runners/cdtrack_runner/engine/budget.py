@@ -1,0 +1,51 @@
+"""The number of concepts, from the intrinsic dimension of the activations."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_FEWEST_POINTS = 10
+# Equal inputs in different batches give activations that differ by rounding.
+_SAME_POINT = 1e-6
+_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Budget:
+    k: int
+    low: int
+    high: int
+
+
+def twonn(activations: Tensor) -> float | None:
+    """The TwoNN dimension (Facco et al., 2017); None if too few points are distinct."""
+    points = activations.double()
+    tolerance = _SAME_POINT * points.square().sum(1).mean().sqrt()
+    points = points - points.mean(0)
+    repeats = [
+        (torch.cdist(part, points) <= tolerance).tril(index * _ROWS - 1).any(1)
+        for index, part in enumerate(points.split(_ROWS))
+    ]
+    points = points[~torch.cat(repeats)]
+    if len(points) < _FEWEST_POINTS:
+        return None
+    # Each point's nearest is itself.
+    nearest = torch.cat(
+        [torch.cdist(part, points).topk(3, largest=False).values for part in points.split(_ROWS)]
+    )
+    x = (nearest[:, 2] / nearest[:, 1]).log().sort().values[: int(0.9 * len(points))]
+    y = -torch.log1p(-torch.arange(1, len(x) + 1).to(x) / len(points))
+    # Points on a lattice have ratios of 1, and no slope.
+    return float(x @ y / (x @ x)) if x.max() > 1e-6 else None
+
+
+def choose(dimensions: Iterable[float | None], width: int, train_size: int) -> Budget:
+    low = math.ceil(width / 16)
+    high = max(low, width // 4)
+    known = [dimension for dimension in dimensions if dimension is not None]
+    dimension = math.ceil(statistics.median(known)) if known else low
+    return Budget(min(2 * min(max(dimension, low), high), train_size // 2), low, high)

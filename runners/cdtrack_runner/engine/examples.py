@@ -1,0 +1,127 @@
+"""Passages as a model reads them: token ids, a target position and a gold label."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine.errors import EngineError
+
+SPLITS = ("train", "calibration", "test")
+
+
+@dataclass(frozen=True)
+class Batch:
+    input_ids: Tensor  # (n, T), padded on the right
+    attention_mask: Tensor  # (n, T)
+    position: Tensor  # (n,)
+    gold: Tensor  # (n,)
+    document: Tensor  # (n,), which examples come from one document
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def take(self, rows: slice | Tensor, device: torch.device) -> "Batch":
+        """Some examples, without the padding that none of them needs."""
+        longest = int(self.attention_mask[rows].sum(1).max())
+        taken = {name: value[rows] for name, value in self.tensors().items()}
+        return Batch(**{name: (v[:, :longest] if v.ndim == 2 else v).to(device) for name, v in taken.items()})
+
+    def at_target(self, values: Tensor) -> Tensor:
+        """(n, T, ...) -> (n, ...)"""
+        return values[torch.arange(len(self), device=values.device), self.position]
+
+    def with_target(self, values: Tensor, new: Tensor) -> Tensor:
+        """`values` (n, T, d), with `new` (n, d) at each target position."""
+        return values.index_put((torch.arange(len(self), device=values.device), self.position), new)
+
+    def repeated(self, times: int) -> "Batch":
+        return Batch(**{name: value.repeat_interleave(times, 0) for name, value in self.tensors().items()})
+
+
+Examples = Mapping[str, Batch]  # by split
+
+
+def pack(examples: Examples) -> dict[str, Tensor]:
+    return {f"{split}.{name}": v for split, batch in examples.items() for name, v in batch.tensors().items()}
+
+
+def unpack(tensors: Mapping[str, Tensor]) -> Examples:
+    return {split: Batch(*(tensors[f"{split}.{field.name}"] for field in fields(Batch))) for split in SPLITS}
+
+
+def tokenize(
+    tokenizer: Any, texts: Sequence[str], documents: Sequence[int], kind: str, tokens: int, seed: int
+) -> Batch:
+    if kind == "masked" and tokenizer.mask_token_id is None:
+        raise EngineError(
+            "The tokenizer has no mask token. Set `tokenizer` to the one that the model was trained with."
+        )
+    tokenizer.truncation_side = "right"
+    encoded = tokenizer(
+        list(texts),
+        truncation=kind == "masked",
+        max_length=tokens if kind == "masked" else None,
+        padding=False,
+        return_special_tokens_mask=True,
+        # A passage that spells "[MASK]" is still plain text.
+        split_special_tokens=True,
+        verbose=False,
+    )
+    _require_known_tokens(encoded["input_ids"], encoded["special_tokens_mask"], tokenizer.unk_token_id)
+
+    input_ids = torch.full((len(texts), tokens), tokenizer.pad_token_id or 0)
+    attention_mask = torch.zeros_like(input_ids)
+    position, gold = [], []
+    for row, (text, ids, added) in enumerate(
+        zip(texts, encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
+    ):
+        own = [place for place, is_added in enumerate(added) if not is_added]
+        if len(own) < (1 if kind == "masked" else 2):
+            raise EngineError(
+                f"The tokenizer finds too few tokens in {text[:60]!r}. Check `tokenizer` and the text."
+            )
+        # Drawn from the passage, so that no example depends on the others.
+        draw = random.Random(f"{seed}:{text}").random()
+        if kind == "masked":
+            known = [place for place in own if ids[place] != tokenizer.unk_token_id] or own
+            target = known[int(draw * len(known))]
+            label, ids[target] = ids[target], tokenizer.mask_token_id
+        else:
+            cut = _label_place(own, tokens, draw)
+            ids, target, label = ids[:cut], cut - 1, ids[cut]
+        input_ids[row, : len(ids)] = torch.tensor(ids)
+        attention_mask[row, : len(ids)] = 1
+        position.append(target)
+        gold.append(label)
+    return Batch(
+        input_ids, attention_mask, torch.tensor(position), torch.tensor(gold), torch.tensor(documents)
+    )
+
+
+def _label_place(own: list[int], tokens: int, draw: float) -> int:
+    if own[-1] >= tokens:
+        return tokens
+    # The last token of a short passage would nearly always be a full stop.
+    second_half = own[len(own) // 2 :]
+    return second_half[int(draw * len(second_half))]
+
+
+def _require_known_tokens(ids: list[list[int]], added: list[list[int]], unknown: int | None) -> None:
+    own = [
+        i
+        for row, flags in zip(ids, added, strict=True)
+        for i, flag in zip(row, flags, strict=True)
+        if not flag
+    ]
+    if 2 * sum(token != unknown for token in own) <= len(own):
+        raise EngineError(
+            "The tokenizer does not know most of the text. Set `tokenizer` to the one that the model was "
+            "trained with, and use text in the model's language."
+        )

@@ -1,0 +1,36 @@
+"""Linear algebra that several methods share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Relative to the data's Frobenius norm, float32 rounding leaves singular values below this.
+_ROUNDING = 16 * torch.finfo(torch.float32).eps
+_MOST_ITERATIONS = 300
+_CHECK_EVERY = 10
+_TOLERANCE = 2e-4
+
+
+def principal(values: Tensor, k: int, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The top singular values (r,) and right vectors (r, d) of `values - offset`; r is K or the rank if lower."""
+    moved = values if offset is None else values - offset
+    squares, vectors = torch.linalg.eigh(moved.T @ moved)
+    singular, vectors = squares.flip(0).clamp_min(0).sqrt(), vectors.flip(1).T
+    rank = min(k, int((singular > _ROUNDING * values.norm()).sum()))
+    vectors = vectors[:rank]
+    # Each library picks its own signs, and a seeded start should mean the same on any device.
+    return singular[:rank], vectors * vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
+
+
+def iterate(step: Callable[[], None], error: Callable[[], Tensor]) -> tuple[int, bool]:
+    """Step until the squared error stops falling. Gives the iterations made, and whether it did stop."""
+    before = torch.inf
+    for iteration in range(1, _MOST_ITERATIONS + 1):
+        step()
+        if iteration % _CHECK_EVERY == 0:
+            now = float(error())
+            if abs(before - now) <= _TOLERANCE * now + 1e-9:
+                return iteration, True
+            before = now
+    return _MOST_ITERATIONS, False

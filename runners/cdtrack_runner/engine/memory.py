@@ -1,0 +1,50 @@
+"""How much to compute at once, and how much to keep, within a number of bytes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+# Python, torch and the other libraries on a CPU; the context and workspaces on a GPU.
+_RUNTIME = 2**30
+_MOST_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Limits:
+    examples: int  # in one pass over all tokens
+    rows: int  # examples x variants in one resumed pass, with its gradient
+    kept: int  # bytes of recordings
+    recording: int  # bytes of one example's recording, at most
+
+    def halved(self) -> "Limits | None":
+        """None if nothing smaller is possible."""
+        smaller = Limits(
+            max(1, self.examples // 2),
+            max(1, self.rows // 2),
+            0 if self.rows <= 32 else self.kept // 4,
+            self.recording,
+        )
+        return None if smaller == self else smaller
+
+
+def limits(model: Any, tokens: int, one_token_replay: bool, memory: int) -> Limits:
+    """Estimates that err on the large side; running out of memory anyway halves them."""
+    config, unembedding = model.config, model.get_output_embeddings().weight
+    token = config.hidden_size * unembedding.element_size()
+    blocks = config.num_hidden_layers
+    spare = max(0, memory - _RUNTIME - sum(p.nbytes for p in model.parameters()) - unembedding.nbytes)
+    working = spare // 4
+
+    recording = 2 * blocks * tokens * token
+    # Autograd keeps about 24 vectors for each token and block; the measures hold about five float64 tables.
+    row = 24 * blocks * token * (2 if one_token_replay else tokens) + 5 * 8 * len(unembedding)
+    rows = min(max(1, working // row), _MOST_ROWS)
+    examples = min(max(1, working // (recording + 24 * tokens * token)), rows)
+    return Limits(examples, rows, spare // 2, recording)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    )

@@ -1,0 +1,62 @@
+"""Keep what the frozen head reads from the activation through an affine translator."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.masks import Loss
+from cdtrack_runner.engine.subject import BATCH_SIZE, Subject
+
+_RIDGE = 0.1
+_STEPS = 128
+_RATE = 0.001
+
+
+@dataclass(frozen=True)
+class Translator:
+    weight: Tensor  # (d, d)
+    bias: Tensor  # (d,)
+
+    def __call__(self, activations: Tensor) -> Tensor:
+        return activations @ self.weight + self.bias
+
+
+def loss(subject: Subject, layer: int) -> Loss:
+    translator = subject.once(("translator", layer), lambda: fit_translator(subject, layer))
+    anchor = subject.anchor("calibration")
+    return lambda chunk, variants: subject.head.kl(anchor[chunk.rows], translator(variants))
+
+
+def fit_translator(subject: Subject, layer: int, steps: int = _STEPS) -> Translator:
+    x, x_mean, x_scale = _standardised(subject.activation("train", layer))
+    y, y_mean, y_scale = _standardised(subject.final("train"))
+    count, width = x.shape
+    gram = x.double().T @ x.double()
+    ridge = (_RIDGE * gram.trace() / width).clamp_min(1e-12)
+    start = torch.linalg.solve(gram + ridge * torch.eye(width).to(gram), x.double().T @ y.double()).to(x)
+
+    update = torch.zeros_like(start, requires_grad=True)
+    bias = torch.zeros_like(y_mean, requires_grad=True)
+    optimizer = torch.optim.Adam([update, bias], lr=_RATE)
+    anchor, size = subject.anchor("train"), min(BATCH_SIZE, count)
+    for step in range(steps):
+        subject.progress(f"fitting layer {layer}'s translator", step, steps)
+        rows = torch.arange(step * size, (step + 1) * size, device=x.device) % count
+        final = (x[rows] @ (start + update / width**0.5) + bias) * y_scale + y_mean
+        optimizer.zero_grad()
+        subject.head.kl(anchor[rows], final[:, None]).mean().backward()
+        optimizer.step()
+
+    weight = require_finite((start + update.detach() / width**0.5) * (y_scale / x_scale), "the translator")
+    return Translator(weight, bias.detach() * y_scale + y_mean - x_mean @ weight)
+
+
+def _standardised(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Centred, with an overall standard deviation of 1; then the mean and the scale."""
+    mean = values.mean(0)
+    scale = (values - mean).square().mean().sqrt()
+    # A constant activation is left with its rounding errors, which must not be blown up.
+    scale = torch.where(scale > 1e-6 * mean.square().mean().sqrt(), scale, 1)
+    return (values - mean) / scale, mean, scale

@@ -1,0 +1,100 @@
+"""The one checkpoint that a worker has in memory."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+import torch
+
+from cdtrack.db import queue, shared, status, tables
+from cdtrack_runner.engine import loading
+from cdtrack_runner.engine.examples import Examples
+from cdtrack_runner.engine.memory import is_out_of_memory
+from cdtrack_runner.engine.subject import Progress, Subject
+from cdtrack_runner.worker import weights
+from cdtrack_runner.worker.stopping import patiently
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Bench:
+    def __init__(
+        self,
+        engine: sa.Engine,
+        device: torch.device,
+        memory: int,
+        examples: Callable[[str], Examples],
+        progress: Progress,
+    ) -> None:
+        self._engine, self._device, self._memory = engine, device, memory
+        self._examples, self._progress = examples, progress
+        self._model: Any = None
+        self._kind = self._input_id = ""
+        self._subject: Subject | None = None
+        self.loaded: str | None = None
+
+    def run(
+        self, checkpoint_id: str, input_id: str, layers: Iterable[int], work: Callable[[Subject], T]
+    ) -> T:
+        """Out of memory, `work` is called again with smaller chunks."""
+        layers = set(layers)
+        while True:
+            try:
+                return work(self._place(checkpoint_id, input_id, layers))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds on to the tensors.
+            if self._subject is None or not self._subject.shrink():
+                self.clear()
+                raise weights.CannotRunHere(
+                    checkpoint_id, f"The model does not fit in the memory of {self._device}."
+                )
+            log.warning("Out of memory. Trying again with smaller chunks.")
+            self._free()
+
+    def clear(self) -> None:
+        self._model = self._subject = self.loaded = None
+        self._free()
+
+    def _free(self) -> None:
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _place(self, checkpoint_id: str, input_id: str, layers: set[int]) -> Subject:
+        if (
+            self._subject
+            and (self.loaded, self._input_id) == (checkpoint_id, input_id)
+            and layers <= self._subject.layers
+        ):
+            return self._subject
+        self._subject = None
+        examples = self._examples(input_id)
+        kind = patiently(shared.row, self._engine, tables.inputs, input_id).kind
+        if (self.loaded, self._kind) != (checkpoint_id, kind):
+            if self.loaded:
+                self.clear()
+            self._load(checkpoint_id, kind)
+        layers = layers | patiently(queue.waiting_layers, self._engine, input_id, checkpoint_id)
+        self._subject = Subject(self._model, kind, examples, sorted(layers), self._memory, self._progress)
+        self._input_id = input_id
+        return self._subject
+
+    def _load(self, checkpoint_id: str, kind: str) -> None:
+        self._progress("loading the checkpoint", 0, 1)
+        model = weights.load(self._engine, checkpoint_id, kind, self._device)
+        if (needed := sum(weight.nbytes for weight in model.parameters())) > self._memory:
+            raise weights.CannotRunHere(
+                checkpoint_id,
+                f"The weights take {needed / 1e9:.2g} GB, and this worker may use {self._memory / 1e9:.2g} (--memory).",
+            )
+        if patiently(shared.row, self._engine, tables.checkpoints, checkpoint_id).fingerprint is None:
+            patiently(shared.note_fingerprint, self._engine, checkpoint_id, loading.fingerprint(model))
+            for warning in patiently(status.repeated_weights, self._engine, checkpoint_id=checkpoint_id):
+                log.warning("%s", warning)
+        self._model, self._kind, self.loaded = model, kind, checkpoint_id

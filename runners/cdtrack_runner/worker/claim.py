@@ -1,0 +1,167 @@
+"""Running one claim, so that a cell that fails takes no other with it."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+import torch
+
+from cdtrack.artifacts import Damaged, StoreRefuses
+from cdtrack.db import queue, results
+from cdtrack.db.shared import DictionaryKey
+from cdtrack.errors import CdtrackError, first_line
+from cdtrack_runner.engine import cells as engine_cells
+from cdtrack_runner.engine import run as engine_run
+from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.subject import Subject
+from cdtrack_runner.worker.commons import Commons, StoredDictionary
+from cdtrack_runner.worker.stopping import patiently
+from cdtrack_runner.worker.weights import CannotRunHere, Changed
+
+log = logging.getLogger(__name__)
+
+Finished = list[tuple[queue.Cell, engine_cells.Outcome, results.Result]]
+
+
+class LeaseLost(BaseException):
+    """No cell of the claim is still this worker's. It is no failure, so nothing on its way up may catch it."""
+
+
+class Claim:
+    def __init__(
+        self,
+        engine: sa.Engine,
+        commons: Commons,
+        cells: Sequence[queue.Cell],
+        deliver: Callable[[Finished], None],
+        decline: Callable[[Sequence[queue.Cell], CannotRunHere], None],
+    ) -> None:
+        self._engine, self._commons, self._deliver, self._decline = engine, commons, deliver, decline
+        self._first = cells[0]
+        self._layers = {cell.layer for cell in cells}
+        self._dictionaries: dict[DictionaryKey, StoredDictionary] = {}
+        self._k = 0
+        self.open = list(cells)
+
+    def run(self) -> None:
+        with self._failing(self.open):
+            self._k = self._budget()
+        # Each source in turn and the target last, so that no checkpoint is loaded twice.
+        target = self._first.target_id
+        for checkpoint_id in [
+            *dict.fromkeys(c.checkpoint_id for c in self.open if c.checkpoint_id != target),
+            target,
+        ]:
+            self._gather_dictionaries(checkpoint_id)
+        self._compute(self.open)
+
+    def _budget(self) -> int:
+        first = self._first
+        if first.checkpoint_id == first.target_id and self._commons.stored_k(first.budget_id) is None:
+            # Our own reading comes first: by its end, whoever has the pinned checkpoint may have stored K.
+            self._on_target(lambda subject: subject.read("train"))
+        return self._commons.k(first.budget_id, self._layers)
+
+    def _key(self, cell: queue.Cell, checkpoint_id: str) -> DictionaryKey:
+        return DictionaryKey(cell.input_id, checkpoint_id, cell.layer, cell.method, self._k)
+
+    def _gather_dictionaries(self, checkpoint_id: str) -> None:
+        users = [cell for cell in self.open if checkpoint_id in (cell.checkpoint_id, cell.target_id)]
+        keys = list(dict.fromkeys(self._key(cell, checkpoint_id) for cell in users))
+        for place, key in enumerate(keys):
+            try:
+                self._dictionaries[key] = self._commons.dictionary(key, self._layers)
+            except Exception as error:
+                # If the checkpoint itself cannot be had, the remaining dictionaries would fail alike.
+                whole = self._commons.bench.loaded != checkpoint_id and not isinstance(error, Damaged)
+                lost = keys[place:] if whole else [key]
+                self._fail([cell for cell in users if self._key(cell, checkpoint_id) in lost], error)
+                if whole:
+                    return
+
+    def _compute(self, cells: Sequence[queue.Cell]) -> None:
+        """After an error, each half is tried apart, down to the cell that causes it."""
+        if not self._still_open(cells):
+            return
+        try:
+            self._on_target(lambda subject: self._run_engine(subject, self._still_open(cells)))
+            return
+        except Exception as error:
+            cells = self._still_open(cells)
+            if len(cells) == 1 or self._commons.bench.loaded != self._first.target_id or _is_fatal(error):
+                self._fail(cells, error)
+                return
+        self._compute(cells[: len(cells) // 2])
+        self._compute(cells[len(cells) // 2 :])
+
+    def _run_engine(self, subject: Subject, cells: Sequence[queue.Cell]) -> None:
+        stored = {
+            cell: [self._dictionaries[self._key(cell, c)] for c in (cell.checkpoint_id, cell.target_id)]
+            for cell in cells
+        }
+        placed = {one.id: one.dictionary.to(subject.device) for pair in stored.values() for one in pair}
+        asked = {
+            engine_cells.Cell(
+                cell.layer, cell.objective, cell.penalty, placed[source.id], placed[target.id]
+            ): cell
+            for cell, (source, target) in stored.items()
+        }
+        settings = engine_cells.MaskSettings(**self._first.settings)
+        parameters = sum(weight.numel() for weight in subject.network.anatomy.model.parameters())
+        for wave in engine_run.run(subject, list(asked), settings, self._commons.seed(self._first.input_id)):
+            finished: Finished = []
+            for outcome in wave:
+                cell, scores = (
+                    asked[outcome.cell],
+                    {name: values.tolist() for name, values in outcome.scores.items()},
+                )
+                source, target = stored[cell]
+                result = results.Result(
+                    source.id, target.id, subject.network.engine, parameters, outcome.measures, scores
+                )
+                finished.append((cell, outcome, result))
+            self._deliver(finished)
+            self._close([cell for cell, _, _ in finished])
+
+    def _on_target(self, work: Callable[[Subject], None]) -> None:
+        self._commons.bench.run(self._first.target_id, self._first.input_id, self._layers, work)
+
+    def _still_open(self, cells: Sequence[queue.Cell]) -> list[queue.Cell]:
+        return [cell for cell in cells if cell in self.open]
+
+    def _close(self, cells: Sequence[queue.Cell]) -> None:
+        self.open = [cell for cell in self.open if cell not in cells]
+
+    @contextmanager
+    def _failing(self, cells: Sequence[queue.Cell]) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(cells, error)
+
+    def _fail(self, cells: Sequence[queue.Cell], error: Exception) -> None:
+        if isinstance(error, StoreRefuses):
+            raise error
+        cells = self._still_open(cells)
+        self._close(cells)
+        if isinstance(error, CannotRunHere):
+            self._decline(cells, error)
+            return
+        permanent = isinstance(error, EngineError | Changed | Damaged)
+        cause = str(error) if permanent else f"{type(error).__name__}: {first_line(error)}"
+        trace = (
+            "" if permanent else "\n\n" + "".join(traceback.format_exception(error, limit=-6, chain=False))
+        )
+        if patiently(queue.fail, self._engine, cells, cause + trace, permanent):
+            log.warning(
+                "%s failed: %s", f"Cell {cells[0].id}" if len(cells) == 1 else f"{len(cells)} cells", cause
+            )
+        if _is_fatal(error):
+            raise CdtrackError(f"The GPU has failed: {first_line(error)}. Start the worker again.") from error
+
+
+def _is_fatal(error: Exception) -> bool:
+    """After a CUDA error every later call fails too, and this worker would use up each cell's attempts."""
+    return isinstance(error, torch.AcceleratorError | StoreRefuses)

@@ -1,0 +1,123 @@
+"""Token ids, budgets and dictionaries: read if stored, else computed here. No cell waits for another."""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import safetensors.torch
+import sqlalchemy as sa
+import torch
+from torch import Tensor
+
+from cdtrack import artifacts
+from cdtrack.catalogue import SPLITS
+from cdtrack.db import shared, tables
+from cdtrack.db.shared import DictionaryKey
+from cdtrack_runner.engine import budget, dictionary, examples, loading
+from cdtrack_runner.engine.dictionary import Dictionary
+from cdtrack_runner.engine.subject import Progress, Subject
+from cdtrack_runner.worker.bench import Bench
+from cdtrack_runner.worker.stopping import patiently
+
+
+@dataclass(frozen=True)
+class StoredDictionary:
+    id: int
+    dictionary: Dictionary
+
+
+def serialised(tensors: Mapping[str, Tensor]) -> bytes:
+    # Copied, since safetensors refuses views and shared memory.
+    return safetensors.torch.save(
+        {
+            name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in tensors.items()
+        }
+    )
+
+
+class Commons:
+    def __init__(
+        self,
+        engine: sa.Engine,
+        store: artifacts.Store,
+        archive: artifacts.Archive,
+        device: torch.device,
+        memory: int,
+        progress: Progress,
+    ) -> None:
+        self._engine, self._store, self._archive = engine, store, archive
+        self.bench = Bench(engine, device, memory, lru_cache(4)(self._examples), progress)
+
+    def seed(self, input_id: str) -> int:
+        return patiently(shared.row, self._engine, tables.inputs, input_id).seed
+
+    def stored_k(self, budget_id: str) -> int | None:
+        return patiently(shared.row, self._engine, tables.budgets, budget_id).k
+
+    def k(self, budget_id: str, layers: Collection[int]) -> int:
+        """`layers` are read in the same pass, in case the pinned checkpoint is the next to be run."""
+        pinned = patiently(shared.row, self._engine, tables.budgets, budget_id)
+
+        def measure(subject: Subject) -> budget.Budget:
+            found = [
+                self._site(subject, pinned.input_id, pinned.checkpoint_id, layer).twonn
+                for layer in pinned.layers
+            ]
+            train_size, width = subject.activation("train", pinned.layers[0]).shape
+            return budget.choose(found, width, train_size)
+
+        if pinned.k is not None:
+            return pinned.k
+        chosen = self.bench.run(pinned.checkpoint_id, pinned.input_id, {*pinned.layers, *layers}, measure)
+        return patiently(shared.settle_budget, self._engine, budget_id, **asdict(chosen))
+
+    def dictionary(self, key: DictionaryKey, layers: Collection[int]) -> StoredDictionary:
+        """Always the stored one, so that all objectives of a site use the very same, whoever runs them."""
+
+        def fit(subject: Subject) -> None:
+            self._site(subject, key.input_id, key.checkpoint_id, key.layer)
+            activations = {split: subject.activation(split, key.layer) for split in SPLITS}
+            subject.progress(f"fitting {key.method} at layer {key.layer}", 0, 1)
+            fitted, quality = dictionary.fit(key.method, activations, key.k, self.seed(key.input_id))
+            file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack())
+            patiently(shared.add_dictionary, self._engine, key, asdict(quality), file)
+
+        while (found := patiently(shared.dictionary, self._engine, key)) is None:
+            self.bench.run(key.checkpoint_id, key.input_id, layers, fit)
+        return StoredDictionary(found[0], Dictionary.unpack(self._download(found[1])))
+
+    def _site(self, subject: Subject, input_id: str, checkpoint_id: str, layer: int) -> sa.Row:
+        while (site := patiently(shared.site, self._engine, input_id, checkpoint_id, layer)) is None:
+            dimension = budget.twonn(subject.activation("train", layer))
+            module = subject.network.anatomy.site_path(layer)
+            patiently(shared.add_site, self._engine, input_id, checkpoint_id, layer, module, dimension)
+        return site
+
+    def _examples(self, input_id: str) -> examples.Examples:
+        while (file := patiently(shared.token_ids, self._engine, input_id)) is None:
+            made = examples.pack(self._tokenize(patiently(shared.row, self._engine, tables.inputs, input_id)))
+            patiently(shared.add_token_ids, self._engine, input_id, self._upload("token-ids", made))
+        return examples.unpack(self._download(file))
+
+    def _tokenize(self, given: sa.Row) -> examples.Examples:
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, content in patiently(shared.tokenizer_files, self._engine, given.tokenizer_id).items():
+                Path(scratch, Path(name).name).write_bytes(content)
+            tokenizer = loading.load_tokenizer(Path(scratch))
+            made = {}
+            for split in SPLITS:
+                rows = patiently(shared.passages, self._engine, given.dataset_id, split)
+                texts, documents = [row.text for row in rows], [row.document for row in rows]
+                made[split] = examples.tokenize(
+                    tokenizer, texts, documents, given.kind, given.tokens, given.seed
+                )
+        return made
+
+    def _upload(self, name: str, tensors: Mapping[str, Tensor]) -> artifacts.Artifact:
+        return patiently(self._store.put_shared, name, serialised(tensors))
+
+    def _download(self, file: artifacts.Artifact) -> dict[str, Tensor]:
+        return safetensors.torch.load(patiently(self._archive.get, file))

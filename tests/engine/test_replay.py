@@ -1,0 +1,131 @@
+import pytest
+import torch
+
+from cdtrack_runner.engine import hook, network
+from cdtrack_runner.engine.errors import EngineError
+from tests import tiny
+
+CPU = torch.device("cpu")
+
+
+def prepared(family, **settings):
+    examples = tiny.batch(tiny.kind(family), 6)
+    assert len(examples.attention_mask.sum(1).unique()) > 2
+    made = network.prepare(tiny.model(family, **settings).double(), tiny.kind(family), examples)
+    return made, examples.take(slice(None), CPU)
+
+
+def hooked_log_probabilities(model, site, batch, activation):
+    """The hook that a researcher would write, on a model that cdtrack has not touched."""
+    rows = torch.arange(len(batch))
+
+    def replace(_module, _inputs, output):
+        output = output.clone()
+        output[rows, batch.position] = activation
+        return output
+
+    with model.get_submodule(site).register_forward_hook(replace):
+        logits = model(input_ids=batch.input_ids, attention_mask=batch.attention_mask).logits
+    return logits[rows, batch.position].log_softmax(-1)
+
+
+def assert_equals_the_hook(made, batch, model):
+    # 1e-4: even in float64, norms and rotary angles are computed in float32 by several families.
+    recording = made.record(batch, 0)
+    for layer in range(3):
+        variants = torch.randn(6, 3, tiny.WIDTH, generator=torch.Generator().manual_seed(layer)).double()
+        variants.requires_grad_()
+        ours = made.head.log_probabilities(recording.resume(layer, variants))
+        site = made.anatomy.site_path(layer)
+        theirs = torch.stack([hooked_log_probabilities(model, site, batch, v) for v in variants.unbind(1)], 1)
+        assert (theirs[:, 0] - theirs[:, 1]).abs().max() > 0.05
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+        gradients = [torch.autograd.grad(side[..., 7].sum(), variants)[0] for side in (ours, theirs)]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_replay_equals_the_hook_in_values_and_gradients_on_padded_batches(family):
+    made, batch = prepared(family)
+    assert made.engine == "replay"
+    assert made.head.weight is not None
+    assert_equals_the_hook(made, batch, tiny.model(family).double())
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_putting_back_the_true_activation_gives_zero_kl(family):
+    made, batch = prepared(family)
+    recording, plain = made.record(batch, 0), hook.HookRecording(made.anatomy, batch)
+    anchor = made.head.anchor(plain.final)
+    for layer in range(3):
+        torch.testing.assert_close(recording.activations[layer], plain.activations[layer], atol=1e-4, rtol=0)
+        kl = made.head.kl(anchor, recording.resume(layer, plain.activations[layer][:, None]))
+        assert kl.abs().max() < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("family", "site"),
+    [
+        ("gpt_neox", "gpt_neox.layers.1.mlp"),
+        ("olmo2", "model.layers.1.mlp"),
+        ("gpt2", "transformer.h.1.mlp"),
+        ("modernbert", "model.layers.1.mlp"),
+        ("bert", "bert.encoder.layer.1.output.dense"),
+        ("roberta", "roberta.encoder.layer.1.output.dense"),
+    ],
+)
+def test_the_site_is_the_mlps_output_before_any_norm_or_residual_sum(family, site):
+    assert prepared(family)[0].anatomy.site_path(1) == site
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        (
+            "gemma2",
+            {
+                "head_dim": 8,
+                "num_key_value_heads": 2,
+                "attn_logit_softcapping": 0.5,
+                "final_logit_softcapping": 2.0,
+            },
+        ),
+        ("bert", {"attn_implementation": "eager"}),
+    ],
+)
+def test_a_design_that_replay_does_not_match_uses_the_hook_and_says_so(family, settings, caplog):
+    made, batch = prepared(family, **settings)
+    assert made.engine == "hook"
+    assert "Using the hook" in caplog.text
+    assert_equals_the_hook(made, batch, tiny.model(family, **settings).double())
+
+
+def test_the_check_notices_a_replay_that_runs_but_is_wrong():
+    model = tiny.model("llama")
+    # Mixes positions outside attention, as a convolution would.
+    model.model.layers[1].input_layernorm.register_forward_hook(
+        lambda _, __, output: output + 0.1 * output.cumsum(1)
+    )
+    assert network.prepare(model, "causal", tiny.batch("causal", 6)).engine == "hook"
+
+
+def test_an_mlp_that_adds_the_residual_itself_is_refused():
+    with pytest.raises(EngineError, match=r"bloom.*FAMILIES"):
+        prepared("bloom")
+
+
+def test_the_tiled_kl_equals_the_table_in_value_and_gradient():
+    made, _ = prepared("bert", vocab_size=5000)
+    generator = torch.Generator().manual_seed(0)
+    untouched = torch.randn(64, tiny.WIDTH, generator=generator).double()
+    final = torch.randn(64, 9, tiny.WIDTH, generator=generator).double().requires_grad_()
+    p, q = (
+        torch.distributions.Categorical(logits=made.anatomy.model.cls(x)) for x in (untouched[:, None], final)
+    )
+    for ours, theirs in [
+        (made.head.kl(made.head.anchor(untouched), final), torch.distributions.kl_divergence(p, q)),
+        (made.head.reverse_kl(untouched, final), torch.distributions.kl_divergence(q, p)),
+    ]:
+        torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=0)
+        gradients = [torch.autograd.grad(side.sum(), final, retain_graph=True)[0] for side in (ours, theirs)]
+        torch.testing.assert_close(*gradients, atol=1e-10, rtol=0)
