@@ -6,8 +6,8 @@ from cdtrack.errors import CdtrackError
 
 
 def study_id(connection: sa.Connection, name: str) -> int:
-    known = dict(
-        connection.execute(sa.text("SELECT name, id FROM cdtrack.studies ORDER BY name")).tuples().all()
+    known: dict[str, int] = dict(
+        connection.execute(sa.text("SELECT name, id FROM cdtrack.studies ORDER BY name")).all()
     )
     if name not in known:
         others = f"There are: {', '.join(list(known)[:20])}." if known else "Add one with `cdtrack enqueue`."

@@ -76,7 +76,7 @@ def survey(connection: sa.Connection, name: str, identities: list[str]) -> tuple
             WHERE s.name = :name
             EXCEPT SELECT unnest(CAST(:identities AS text[]))
         ) AS others""")
-    return Counter(dict(states.tuples().all())), connection.scalar(dropped, given)
+    return Counter(dict(states.all())), connection.scalar(dropped, given)
 
 
 def save(
@@ -110,7 +110,7 @@ def save(
     grid_before = sa.select(t.study_cells.c.cell_id, t.study_cells.c.steering).where(
         t.study_cells.c.study_id == study_id
     )
-    before = dict(connection.execute(grid_before).tuples().all())
+    before = dict(connection.execute(grid_before).all())
     connection.execute(sa.delete(t.study_models).where(t.study_models.c.study_id == study_id))
     for planned in models:
         _name_model(connection, study_id, planned)

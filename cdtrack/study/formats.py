@@ -138,10 +138,12 @@ def _json(path: Path, source: Source) -> Iterator[Any]:
 def _delimited(default: str) -> Callable[[Path, Source], Iterator[str]]:
     def read(path: Path, source: Source) -> Iterator[str]:
         csv.field_size_limit(LONGEST_DOCUMENT)
-        quoting = csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE
         reader = csv.reader(
-            _lines(path, source), delimiter=source.delimiter or default, quoting=quoting, strict=True
-        )  # type: ignore[arg-type]
+            _lines(path, source),
+            delimiter=source.delimiter or default,
+            quoting=csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE,
+            strict=True,
+        )
         filled = (row for row in reader if any(field.strip() for field in row))
         try:
             if (header := next(filled, None)) is None:

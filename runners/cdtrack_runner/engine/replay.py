@@ -1,5 +1,6 @@
 """Replay: record a batch once, then run only what an intervention can change."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ def _calls(blocks: Sequence[nn.Module]) -> Iterator[list[_BlockCall]]:
         yield calls
 
 
-class _Recording:
+class _Recording(ABC):
     """Two passes: all tokens up to the last attention, then the target alone, given its attention outputs.
 
     Everything after attention acts on each token separately, so the second pass yields the activations,
@@ -106,8 +107,12 @@ class _Recording:
             )
         self.final = finals[0][:, 0]
 
+    @abstractmethod
     def _keep(self, layer: int, block_call: _BlockCall, call: Call) -> None:
-        raise NotImplementedError
+        """Keeps what running this block again will need."""
+
+    @abstractmethod
+    def resume(self, layer: int, variants: Tensor) -> Tensor: ...
 
     def _leave_site(self, layer: int, variants: Tensor) -> Tensor:
         """The site's block's output at the target, (n, m, d). The residual stream broadcasts over m."""
