@@ -24,9 +24,22 @@ def report(database, read, tmp_path):
     return opened
 
 
+def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp_path):
+    page.write(demo.engine, demo.study, tmp_path / "demo.html")
+    reader = read(tmp_path / "demo.html")
+    assert reader.page.locator(".empty").count() == 0
+    assert reader.page.locator("section:not(#paper):not(:has(.figure))").count() == 0
+    reader.check_every_chart()
+    (cells,) = query.run(demo.engine, "SELECT count(*) FROM cell_status WHERE study = %s", [demo.study]).rows[
+        0
+    ]
+    assert len(reader.marks(reader.figure("Occupancy against KL"))) == cells
+
+
 def test_a_half_finished_study_with_zeros_and_failures_draws(report):
     models = (Model("a", steps=(0, 9, 10)), Model("b", steps=(5,), layers=(3,)))
-    reader = report(Study("half", models, pending=0.2, failed=0.05, zero_kl=0.2, empty=0.2, vanishing=0.1))
+    grid = models, ("svd", "nmf"), ("downstream", "transfer")
+    reader = report(Study("half", *grid, pending=0.2, failed=0.05, zero_kl=0.2, empty=0.2, vanishing=0.1))
     reader.check_every_chart()
     scatter = reader.figure("Occupancy against KL")
     done = int(reader.page.locator(".rests strong").inner_text().split()[0])
@@ -34,7 +47,7 @@ def test_a_half_finished_study_with_zeros_and_failures_draws(report):
     assert 0 in {mark["kl"] for mark in reader.marks(scatter)}
     assert "zero included" in scatter.locator("figcaption").inner_text()
     tiles = reader.marks(reader.figure("Checkpoint × layer"))
-    assert len(tiles) == (3 * 3 + 1) * 4
+    assert len(tiles) == (3 * 3 + 1) * 2
     assert 0 in {tile["n"] for tile in tiles}
 
 
