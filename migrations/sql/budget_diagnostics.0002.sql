@@ -1,22 +1,22 @@
 CREATE VIEW cdtrack.budget_diagnostics AS
-WITH places AS (
-    -- The cells of one checkpoint, layer and seed have the same site.
-    SELECT s.name AS study, g.penalty, g.model, m.budget_id, min(g.cell_id) AS cell_id
-    FROM cdtrack.studies s
-    JOIN cdtrack.study_cells g ON g.study_id = s.id
-    JOIN cdtrack.study_models m ON m.study_id = g.study_id AND m.model = g.model
-    GROUP BY s.name, g.penalty, g.model, m.budget_id, g.checkpoint, g.layer, g.seed
-)
-SELECT p.study, p.penalty, p.model, b.k, b.low, b.high,
+SELECT s.name AS study, place.penalty, m.model, b.k, b.low, b.high,
        min(site.twonn) AS twonn_min,
        max(site.twonn) AS twonn_max,
        avg((site.twonn < b.low)::int::float8) AS share_below_low,
        count(site.twonn) AS n
-FROM places p
-JOIN cdtrack.budgets b ON b.id = p.budget_id
-JOIN cdtrack.cells c ON c.id = p.cell_id
+FROM cdtrack.studies s
+JOIN cdtrack.study_models m ON m.study_id = s.id
+JOIN cdtrack.budgets b ON b.id = m.budget_id
+CROSS JOIN LATERAL (
+    -- The cells of one checkpoint, layer and seed have the same site, so any one will do.
+    SELECT penalty, min(cell_id) AS cell_id
+    FROM cdtrack.study_cells g
+    WHERE g.study_id = m.study_id AND g.model = m.model
+    GROUP BY checkpoint, layer, seed, penalty
+) AS place
+JOIN cdtrack.cells c ON c.id = place.cell_id
 LEFT JOIN cdtrack.sites site ON (site.input_id, site.checkpoint_id, site.layer) = (c.input_id, c.checkpoint_id, c.layer)
-GROUP BY p.study, p.penalty, p.model, b.k, b.low, b.high;
+GROUP BY s.name, place.penalty, m.model, b.k, b.low, b.high;
 
 COMMENT ON VIEW cdtrack.budget_diagnostics IS 'A row per model: its K, and whether the TwoNN dimension or a clamp decided it.';
 COMMENT ON COLUMN cdtrack.budget_diagnostics.study IS 'The study''s name.';

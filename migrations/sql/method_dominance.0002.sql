@@ -8,13 +8,17 @@ WITH cells AS (
     FROM cdtrack.cell_results
     WINDOW matched AS (PARTITION BY checkpoint_rank, layer_rank, seed, model, objective, penalty, study)
 )
-SELECT study, penalty, objective, this.method,
-       avg((this.occupancy <= other.occupancy AND this.kl <= other.kl
-            AND (this.occupancy < other.occupancy OR this.kl < other.kl))::int::float8) AS rate,
-       count(*) AS n
-FROM cells this, unnest(methods, occupancies, kls) AS other (method, occupancy, kl)
-WHERE this.method <> other.method
-GROUP BY study, penalty, objective, this.method;
+SELECT study, penalty, objective, method, sum(wins)::float8 / sum(pairs) AS rate, sum(pairs) AS n
+FROM cells this,
+     LATERAL (
+         SELECT count(*) FILTER (WHERE this.occupancy <= other.occupancy AND this.kl <= other.kl
+                                   AND (this.occupancy < other.occupancy OR this.kl < other.kl))::int AS wins,
+                count(*)::int AS pairs
+         FROM unnest(methods, occupancies, kls) AS other (method, occupancy, kl)
+         WHERE other.method <> this.method
+     ) AS contests
+GROUP BY study, penalty, objective, method
+HAVING sum(pairs) > 0;
 
 COMMENT ON VIEW cdtrack.method_dominance IS 'A row per objective and method: how often it beats another method in soft occupancy and KL together. Needs two methods.';
 COMMENT ON COLUMN cdtrack.method_dominance.study IS 'The study''s name.';
