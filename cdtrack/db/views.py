@@ -9,7 +9,7 @@ import pyarrow as pa
 import sqlalchemy as sa
 from psycopg import sql
 
-from cdtrack.db import query
+from cdtrack.db import query, steering
 from cdtrack.errors import CdtrackError
 
 _ARROW = {
@@ -48,10 +48,8 @@ def catalogue(engine: sa.Engine) -> dict[str, View]:
 
 
 def require_study(engine: sa.Engine, name: str) -> None:
-    known = [row[0] for row in query.run(engine, "SELECT name FROM studies ORDER BY name").rows]
-    if name not in known:
-        hint = f"The studies are: {', '.join(known)}." if known else "Add one with `cdtrack enqueue`."
-        raise CdtrackError(f"There is no study named {name!r}. {hint}")
+    with engine.connect() as connection:
+        steering.study_id(connection, name)
 
 
 def select(view: View, filters: Mapping[str, Any]) -> str:

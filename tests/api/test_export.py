@@ -86,7 +86,7 @@ def test_a_failed_export_leaves_the_earlier_one(loaded, tmp_path):
 
 def test_an_unknown_study_is_refused_before_anything_is_written(loaded, cdtrack, tmp_path):
     result = cdtrack("export", "study", "othre", "-o", tmp_path / "tables", status=1)
-    assert "no study named 'othre'" in result.stderr
+    assert "no study called 'othre'" in result.stderr
     assert not (tmp_path / "tables").exists()
 
 
