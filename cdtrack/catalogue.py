@@ -7,7 +7,7 @@ The engine holds one module for each method and each objective, under the same n
 METHOD_VERSION = 1
 
 DEFAULT_METHODS = ("svd", "ica", "nmf", "seminmf")
-METHODS = DEFAULT_METHODS
+METHODS = (*DEFAULT_METHODS, "pca", "nmf_signed")
 
 TRANSFER = "transfer"
 OBJECTIVES = ("reconstruction", "fixed_head", "downstream", TRANSFER)

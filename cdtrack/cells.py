@@ -51,7 +51,7 @@ def export(engine: sa.Engine, cell_id: int) -> Exported:
     own, source, target = files["cell"], files["dictionary"], files["target_dictionary"]
     names = ("input_ids", "attention_mask", "position", "gold", "document")
     tensors = {name: files["token_ids"][f"test.{name}"] for name in names}
-    tensors |= {name: source[name] for name in ("atoms", "offset", "encoder") if name in source}
+    tensors |= {name: source[name] for name in ("atoms", "offset", "encoder", "basis") if name in source}
     tensors |= {"gates": own["gates"], "codes": source["codes.test"], "kl": own["kl"]}
     if "alignment" in own:
         tensors |= {name: own[name] for name in ("alignment", "alignment_bias")}

@@ -306,6 +306,11 @@ def _measures(study, model, cell, progress, gate, random):
         "kl_zero": kl_mean * 1.6, "kl_recovered": recovered,
         "calibration_kl_recovered": recovered and recovered + 0.05 * (1 - recovered),
         "entropy": entropy, "cross_entropy": entropy + 0.1, "accuracy": 5 + 30 * age,
+        "kl_quadratic": kl * (1 - 0.3 * min(lost, 1)), "kl_low": kl * 0.85, "kl_high": kl * 1.17,
+        "kl_mean_low": kl_mean * 0.88, "kl_mean_high": kl_mean * 1.14,
+        "kl_recovered_low": recovered and recovered - 0.1 * (1 - recovered),
+        "kl_recovered_high": recovered and recovered + 0.1 * (1 - recovered),
+        "shuffle_gap_low": kl_mean * 0.4 - kl * 0.4, "shuffle_gap_high": kl_mean * 0.6 - kl * 0.4,
     }  # fmt: skip
     if random.random() < study.vanishing:
         measures["kl"] = measures["nmse"] = 5e-324

@@ -2,10 +2,12 @@
 
 import importlib.util
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from cdtrack.cli.group import main
 from cdtrack.cli.query import CELL_ID
 from cdtrack.errors import CdtrackError
 
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 DEVICE = click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
 
+_DEMO_REPORT = Path("demo-report.html")
 _DEMO_QUERY = """
     SELECT objective, count(*) AS cells,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY soft_occupancy) AS soft_occupancy,
@@ -35,7 +38,7 @@ def require_worker() -> None:
         )
 
 
-@click.command()
+@main.command()
 @DEVICE
 @click.option("--study", help="Take only this study's cells.")
 @click.option(
@@ -96,7 +99,7 @@ def _work(engine: "sa.Engine", options: "Options") -> None:
             sys.exit(1)
 
 
-@click.command()
+@main.command()
 @CELL_ID
 @DEVICE
 def verify(cell_id: int, device: str | None) -> None:
@@ -121,18 +124,19 @@ def verify(cell_id: int, device: str | None) -> None:
     click.echo(f"\nCell {cell_id} agrees with the plain hook.")
 
 
-@click.command()
+@main.command()
 @DEVICE
 @click.option(
     "--quick", is_flag=True, help="A far smaller model and grid, to check an installation in seconds."
 )
 def demo(device: str | None, quick: bool) -> None:
-    """Train a tiny model, run the study `demo` on its checkpoints, and show the results."""
+    """Train a tiny model, run the study `demo` on its checkpoints, and write demo-report.html."""
     require_worker()
     from cdtrack.cli import output
     from cdtrack.cli.enqueue import sentence
     from cdtrack.db import query
     from cdtrack.db.connection import connect
+    from cdtrack.report import page
     from cdtrack.study.enqueue import enqueue
 
     engine = connect()
@@ -148,3 +152,5 @@ def demo(device: str | None, quick: bool) -> None:
     output.show(
         output.heading("Medians by objective, from cell_results"), output.table(medians.columns, medians.rows)
     )
+    page.write(engine, summary.study, _DEMO_REPORT)
+    click.echo(f"\nThe full report is in {_DEMO_REPORT}.")

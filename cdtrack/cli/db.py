@@ -2,8 +2,10 @@
 
 import click
 
+from cdtrack.cli.group import main
 
-@click.group()
+
+@main.group()
 def db() -> None:
     """Set up and reach the database."""
 

@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cdtrack.cli.group import main
+
 if TYPE_CHECKING:
     from cdtrack.study.enqueue import Summary
 
 
-@click.command()
+@main.command()
 @click.argument("study_file", metavar="STUDY.toml", type=click.Path(path_type=Path))
 @click.option("--dry-run", is_flag=True, help="Check the study and show what would be added.")
 @click.option(

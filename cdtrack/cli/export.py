@@ -4,8 +4,10 @@ from pathlib import Path
 
 import click
 
+from cdtrack.cli.group import main
 
-@click.group()
+
+@main.group()
 def export() -> None:
     """Write results to files."""
 

@@ -4,10 +4,12 @@ import sys
 
 import click
 
+from cdtrack.cli.group import main
+
 CELL_ID = click.argument("cell_id", metavar="ID", type=click.IntRange(0, 2**63 - 1))
 
 
-@click.command()
+@main.command()
 @click.argument("query")
 @click.option(
     "--format", "form", type=click.Choice(["table", "csv", "json"], case_sensitive=False), default="table"
@@ -33,7 +35,7 @@ def sql(query: str, form: str) -> None:
         output.echo_json([dict(zip(found.columns, row, strict=True)) for row in found.rows])
 
 
-@click.command()
+@main.command()
 @CELL_ID
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with all digits.")
 def show(cell_id: int, as_json: bool) -> None:

@@ -4,8 +4,10 @@ from pathlib import Path
 
 import click
 
+from cdtrack.cli.group import main
 
-@click.command()
+
+@main.command()
 @click.argument("study")
 @click.option(
     "-o",

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from cdtrack.cli.group import main
+
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 _WATCH_SECONDS = 2
 
 
-@click.command()
+@main.command()
 @click.argument("study", required=False)
 @click.option("--watch", is_flag=True, help="Keep it up to date, until nothing is pending or running.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

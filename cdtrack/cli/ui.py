@@ -5,8 +5,10 @@ import sys
 
 import click
 
+from cdtrack.cli.group import main
 
-@click.command()
+
+@main.command()
 @click.option("--port", type=click.IntRange(1, 65535), default=5000, show_default=True)
 def ui(port: int) -> None:
     """Open MLflow's UI: the team's server, or one on this machine for the local store."""

@@ -9,7 +9,7 @@ from sqlalchemy.dialects.postgresql import insert
 
 from cdtrack.artifacts import Artifact
 from cdtrack.db import tables as t
-from cdtrack.db.statement import execute
+from cdtrack.db.statement import execute, insert_family
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,15 @@ def dictionary(engine: sa.Engine, key: DictionaryKey) -> tuple[int, Artifact] | 
     return (found[0].id, artifact(engine, found[0].artifact_id)) if found else None
 
 
-def add_dictionary(engine: sa.Engine, key: DictionaryKey, quality: Mapping[str, Any], file: Artifact) -> None:
-    _add(engine, t.dictionaries, **asdict(key), **quality, artifact_id=_add_artifact(engine, file))
+def add_dictionary(
+    engine: sa.Engine,
+    key: DictionaryKey,
+    quality: Mapping[str, Any],
+    file: Artifact,
+    strongest: Sequence[Mapping[str, Any]],
+) -> None:
+    values = {**asdict(key), **quality, "artifact_id": _add_artifact(engine, file)}
+    insert_family(engine, t.dictionaries, values, t.concept_passages, strongest)
 
 
 def note_fingerprint(engine: sa.Engine, checkpoint_id: str, fingerprint: str) -> None:

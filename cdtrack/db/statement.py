@@ -1,7 +1,8 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY, insert
 
 
 def execute(engine: sa.Engine, statement: str | sa.Executable, /, **parameters: Any) -> Sequence[sa.Row]:
@@ -11,3 +12,24 @@ def execute(engine: sa.Engine, statement: str | sa.Executable, /, **parameters: 
             sa.text(statement) if isinstance(statement, str) else statement, parameters
         )
         return result.all() if result.returns_rows else []
+
+
+def insert_family(
+    engine: sa.Engine,
+    parents: sa.Table,
+    parent: Mapping[str, Any],
+    table: sa.Table,
+    children: Sequence[Mapping[str, Any]],
+) -> None:
+    """A row and the rows that refer to it, in one statement. If the row exists already, nothing is written."""
+    added = insert(parents).values(**parent).on_conflict_do_nothing()
+    if not children:
+        execute(engine, added)
+        return
+    new = added.returning(*parents.primary_key).cte("new")
+    keys = {key.parent.name: new.c[key.column.name] for key in table.foreign_keys}
+    given = [
+        sa.func.unnest(sa.cast([child[name] for child in children], ARRAY(table.c[name].type)))
+        for name in children[0]
+    ]
+    execute(engine, insert(table).from_select([*keys, *children[0]], sa.select(*keys.values(), *given)))

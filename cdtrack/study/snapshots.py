@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import huggingface_hub
+from huggingface_hub import constants, errors
+
 from cdtrack.errors import CdtrackError, first_line
 
 
@@ -24,8 +27,6 @@ class Snapshot:
 
 
 def download(repo: str, revision: str, name: str) -> Path:
-    import huggingface_hub
-
     return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
 
 
@@ -39,11 +40,9 @@ def of_folder(folder: Path) -> Snapshot:
 
 def of_repository(repo: str, revision: str, anchor: str = "config.json") -> Snapshot:
     """Pins the revision to its commit. `anchor` is a file that it must have."""
-    import huggingface_hub
-
     label = f"{repo} at {revision}"
     with _hub_errors(label):
-        if huggingface_hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             cached = download(repo, revision, anchor).parent
             return Snapshot(f"the cached copy of {label}", repo, _sizes(cached), cached.name)
         info = huggingface_hub.HfApi().model_info(repo, revision=revision, files_metadata=True)
@@ -60,19 +59,14 @@ def _sizes(folder: Path) -> dict[str, int | None]:
 
 def is_out_of_reach(error: BaseException) -> bool:
     """Whether asking again from this machine is pointless. The hub answers alike for private and missing."""
-    import huggingface_hub
-
     statuses = {
         getattr(getattr(one, "response", None), "status_code", None) for one in (error, error.__cause__)
     }
-    return huggingface_hub.constants.HF_HUB_OFFLINE or bool(statuses & {401, 403, 404})
+    return constants.HF_HUB_OFFLINE or bool(statuses & {401, 403, 404})
 
 
 @contextmanager
 def _hub_errors(label: str) -> Iterator[None]:
-    import huggingface_hub
-    from huggingface_hub import errors
-
     try:
         yield
     except errors.HFValidationError:
@@ -84,7 +78,7 @@ def _hub_errors(label: str) -> Iterator[None]:
             f"{label} is gated. Accept its terms on the hub, then run `hf auth login`."
         ) from None
     except Exception as error:
-        if huggingface_hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             cause = "is not in the cache, and HF_HUB_OFFLINE is set. Unset it, or download the model first"
         elif is_out_of_reach(error):
             cause = "does not exist, or is private. Check the name, or run `hf auth login`"

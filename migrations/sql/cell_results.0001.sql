@@ -4,7 +4,9 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        r.soft_occupancy, r.hard_occupancy, r.nmse, r.kl, r.kl_se, r.relative_kl, r.delta_ce, r.accuracy_damage,
        r.kl_hard, r.kl_full, r.kl_centred, r.kl_shuffled, r.kl_mean, r.kl_zero,
        r.kl_recovered, r.calibration_kl_recovered, r.entropy, r.cross_entropy, r.accuracy,
-       r.mlflow_run_id, m.replicate_of, r.dictionary_id
+       r.mlflow_run_id, m.replicate_of, r.dictionary_id, r.kl_quadratic,
+       r.kl_low, r.kl_high, r.kl_mean_low, r.kl_mean_high, r.kl_recovered_low, r.kl_recovered_high,
+       r.shuffle_gap_low, r.shuffle_gap_high
 FROM cdtrack.studies s
 JOIN cdtrack.study_cells g ON g.study_id = s.id
 JOIN cdtrack.results r ON r.cell_id = g.cell_id
@@ -50,3 +52,12 @@ COMMENT ON COLUMN cdtrack.cell_results.accuracy IS 'Top-1 accuracy of the untouc
 COMMENT ON COLUMN cdtrack.cell_results.mlflow_run_id IS 'The cell''s MLflow run.';
 COMMENT ON COLUMN cdtrack.cell_results.replicate_of IS 'The model of which this one is another training run.';
 COMMENT ON COLUMN cdtrack.cell_results.dictionary_id IS 'The cell''s own (source) row of dictionaries.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_quadratic IS 'The second-order estimate of kl: the mean of ½ δᵀGδ, for the residual δ and the Fisher matrix G at the site. NULL if the model has an operation without a forward-mode derivative.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl; NULL with one document.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_mean_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl_mean; NULL with one document.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_mean_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_recovered_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl_recovered; NULL with one document.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_recovered_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.shuffle_gap_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl_shuffled - kl_centred, paired; NULL with one document.';
+COMMENT ON COLUMN cdtrack.cell_results.shuffle_gap_high IS 'Its upper end.';

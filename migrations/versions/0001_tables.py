@@ -25,7 +25,7 @@ def upgrade() -> None:
     op.create_table(
         "checkpoints",
         sa.Column("id", sa.Text(), nullable=False),
-        sa.Column("files", postgresql.JSONB(), nullable=False),
+        sa.Column("files", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
         sa.Column("fingerprint", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
         schema="cdtrack",
@@ -66,8 +66,8 @@ def upgrade() -> None:
         sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("owner_role", sa.Text(), server_default=sa.text("CURRENT_USER"), nullable=False),
         sa.Column("priority", sa.Integer(), nullable=False),
-        sa.Column("definition", postgresql.JSONB(), nullable=False),
-        sa.Column("samples", postgresql.JSONB(), nullable=False),
+        sa.Column("definition", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
+        sa.Column("samples", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
         sa.Column(
             "created_at",
             sa.DateTime(timezone=True),
@@ -81,7 +81,7 @@ def upgrade() -> None:
             nullable=False,
         ),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("name"),
+        sa.UniqueConstraint("name", name=op.f("studies_name_key")),
         schema="cdtrack",
         comment="A named grid. `definition` is its study file, and `samples` has a digest of each source.",
     )
@@ -98,7 +98,7 @@ def upgrade() -> None:
         sa.Column("host", sa.Text(), nullable=False),
         sa.Column("pid", sa.Integer(), nullable=False),
         sa.Column("device", sa.Text(), nullable=False),
-        sa.Column("versions", postgresql.JSONB(), nullable=False),
+        sa.Column("versions", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
         sa.Column("lease_seconds", sa.Double(), nullable=False),
         sa.Column(
             "started_at",
@@ -245,7 +245,7 @@ def upgrade() -> None:
         sa.Column("method", sa.Text(), nullable=False),
         sa.Column("objective", sa.Text(), nullable=False),
         sa.Column("penalty", sa.Double(), nullable=False),
-        sa.Column("settings", postgresql.JSONB(), nullable=False),
+        sa.Column("settings", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
         sa.Column("method_version", sa.Integer(), nullable=False),
         sa.Column("state", sa.Text(), server_default="pending", nullable=False),
         sa.Column("priority", sa.Integer(), nullable=True),
@@ -272,7 +272,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["input_id"], ["cdtrack.inputs.id"]),
         sa.ForeignKeyConstraint(["target_id"], ["cdtrack.checkpoints.id"]),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("identity"),
+        sa.UniqueConstraint("identity", name=op.f("cells_identity_key")),
         schema="cdtrack",
         comment="The unit of work, and the queue.",
     )
@@ -323,7 +323,9 @@ def upgrade() -> None:
             ["cdtrack.sites.input_id", "cdtrack.sites.checkpoint_id", "cdtrack.sites.layer"],
         ),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("input_id", "checkpoint_id", "layer", "method", "k"),
+        sa.UniqueConstraint(
+            "input_id", "checkpoint_id", "layer", "method", "k", name=op.f("dictionaries_input_id_key")
+        ),
         schema="cdtrack",
         comment="A site's atoms and codes under one method.",
     )
@@ -374,6 +376,32 @@ def upgrade() -> None:
         comment="Each time that a worker took a cell, and how that ended.",
     )
     op.create_table(
+        "concept_passages",
+        sa.Column("dictionary_id", sa.BigInteger(), nullable=False),
+        sa.Column("concept", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("place", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("code", sa.Double(), nullable=False),
+        sa.Column("start", sa.Integer(), nullable=False),
+        sa.Column("stop", sa.Integer(), nullable=False),
+        sa.CheckConstraint("code >= 0 AND code < 'Infinity'", name=op.f("concept_passages_code_valid")),
+        sa.CheckConstraint("start BETWEEN 0 AND stop", name=op.f("concept_passages_span_valid")),
+        sa.ForeignKeyConstraint(["dictionary_id"], ["cdtrack.dictionaries.id"]),
+        sa.PrimaryKeyConstraint("dictionary_id", "concept", "place"),
+        schema="cdtrack",
+        comment="The train passages with a concept's largest codes. The target token is characters [start, stop), from 0.",
+    )
+    op.create_table(
+        "matchings",
+        sa.Column("earlier_id", sa.BigInteger(), nullable=False),
+        sa.Column("later_id", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["earlier_id"], ["cdtrack.dictionaries.id"]),
+        sa.ForeignKeyConstraint(["later_id"], ["cdtrack.dictionaries.id"]),
+        sa.PrimaryKeyConstraint("earlier_id", "later_id"),
+        schema="cdtrack",
+        comment="Two dictionaries of one layer and method whose concepts have been matched.",
+    )
+    op.create_table(
         "study_checkpoints",
         sa.Column("study_id", sa.BigInteger(), nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
@@ -389,9 +417,37 @@ def upgrade() -> None:
             ondelete="CASCADE",
         ),
         sa.PrimaryKeyConstraint("study_id", "model", "checkpoint"),
-        sa.UniqueConstraint("study_id", "model", "checkpoint_rank"),
+        sa.UniqueConstraint(
+            "study_id", "model", "checkpoint_rank", name=op.f("study_checkpoints_study_id_key")
+        ),
         schema="cdtrack",
         comment="A model's checkpoints, in training order.",
+    )
+    op.create_table(
+        "matched_concepts",
+        sa.Column("earlier_id", sa.BigInteger(), nullable=False),
+        sa.Column("later_id", sa.BigInteger(), nullable=False),
+        sa.Column("later_concept", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("earlier_concept", sa.Integer(), nullable=False),
+        sa.Column("flipped", sa.Boolean(), nullable=False),
+        sa.Column("train_correlation", sa.Double(), nullable=False),
+        sa.Column("correlation", sa.Double(), nullable=True),
+        sa.CheckConstraint(
+            "correlation >= -1 AND correlation <= 1", name=op.f("matched_concepts_correlation_valid")
+        ),
+        sa.CheckConstraint(
+            "train_correlation >= -1 AND train_correlation <= 1",
+            name=op.f("matched_concepts_train_correlation_valid"),
+        ),
+        sa.ForeignKeyConstraint(
+            ["earlier_id", "later_id"], ["cdtrack.matchings.earlier_id", "cdtrack.matchings.later_id"]
+        ),
+        sa.PrimaryKeyConstraint("earlier_id", "later_id", "later_concept"),
+        sa.UniqueConstraint(
+            "earlier_id", "later_id", "earlier_concept", name=op.f("matched_concepts_earlier_id_key")
+        ),
+        schema="cdtrack",
+        comment="A matching's pairs, chosen on train. `correlation` is on test, after the flip of sign; NULL if a code is constant there.",
     )
     op.create_table(
         "results",
@@ -423,6 +479,15 @@ def upgrade() -> None:
         sa.Column("entropy", sa.Double(), nullable=False),
         sa.Column("cross_entropy", sa.Double(), nullable=False),
         sa.Column("accuracy", sa.Double(), nullable=False),
+        sa.Column("kl_quadratic", sa.Double(), nullable=True),
+        sa.Column("kl_low", sa.Double(), nullable=True),
+        sa.Column("kl_high", sa.Double(), nullable=True),
+        sa.Column("kl_mean_low", sa.Double(), nullable=True),
+        sa.Column("kl_mean_high", sa.Double(), nullable=True),
+        sa.Column("kl_recovered_low", sa.Double(), nullable=True),
+        sa.Column("kl_recovered_high", sa.Double(), nullable=True),
+        sa.Column("shuffle_gap_low", sa.Double(), nullable=True),
+        sa.Column("shuffle_gap_high", sa.Double(), nullable=True),
         sa.CheckConstraint(
             "calibration_kl_recovered > '-Infinity' AND calibration_kl_recovered <= 1",
             name=op.f("results_calibration_kl_recovered_valid"),
@@ -441,9 +506,28 @@ def upgrade() -> None:
         ),
         sa.CheckConstraint("kl_full >= 0 AND kl_full < 'Infinity'", name=op.f("results_kl_full_valid")),
         sa.CheckConstraint("kl_hard >= 0 AND kl_hard < 'Infinity'", name=op.f("results_kl_hard_valid")),
+        sa.CheckConstraint("kl_high >= 0 AND kl_high < 'Infinity'", name=op.f("results_kl_high_valid")),
+        sa.CheckConstraint("kl_low >= 0 AND kl_low < 'Infinity'", name=op.f("results_kl_low_valid")),
         sa.CheckConstraint("kl_mean >= 0 AND kl_mean < 'Infinity'", name=op.f("results_kl_mean_valid")),
         sa.CheckConstraint(
+            "kl_mean_high >= 0 AND kl_mean_high < 'Infinity'", name=op.f("results_kl_mean_high_valid")
+        ),
+        sa.CheckConstraint(
+            "kl_mean_low >= 0 AND kl_mean_low < 'Infinity'", name=op.f("results_kl_mean_low_valid")
+        ),
+        sa.CheckConstraint(
+            "kl_quadratic >= 0 AND kl_quadratic < 'Infinity'", name=op.f("results_kl_quadratic_valid")
+        ),
+        sa.CheckConstraint(
             "kl_recovered > '-Infinity' AND kl_recovered <= 1", name=op.f("results_kl_recovered_valid")
+        ),
+        sa.CheckConstraint(
+            "kl_recovered_high > '-Infinity' AND kl_recovered_high <= 1",
+            name=op.f("results_kl_recovered_high_valid"),
+        ),
+        sa.CheckConstraint(
+            "kl_recovered_low > '-Infinity' AND kl_recovered_low <= 1",
+            name=op.f("results_kl_recovered_low_valid"),
         ),
         sa.CheckConstraint("kl_se >= 0 AND kl_se < 'Infinity'", name=op.f("results_kl_se_valid")),
         sa.CheckConstraint(
@@ -453,6 +537,14 @@ def upgrade() -> None:
         sa.CheckConstraint("nmse >= 0 AND nmse < 'Infinity'", name=op.f("results_nmse_valid")),
         sa.CheckConstraint(
             "relative_kl >= 0 AND relative_kl < 'Infinity'", name=op.f("results_relative_kl_valid")
+        ),
+        sa.CheckConstraint(
+            "shuffle_gap_high > '-Infinity' AND shuffle_gap_high < 'Infinity'",
+            name=op.f("results_shuffle_gap_high_valid"),
+        ),
+        sa.CheckConstraint(
+            "shuffle_gap_low > '-Infinity' AND shuffle_gap_low < 'Infinity'",
+            name=op.f("results_shuffle_gap_low_valid"),
         ),
         sa.CheckConstraint("accuracy >= 0 AND accuracy <= 100", name=op.f("results_accuracy_valid")),
         sa.CheckConstraint(

@@ -41,7 +41,7 @@ FULL = Recipe(
     vocabulary=2048,
     tokens=64,
     modules=200,
-    study="data.train = 1024\ndata.calibration = 256\ndata.test = 256\n",
+    study="penalties = [0.0001, 0.001, 0.01]\ndata.train = 1024\ndata.calibration = 256\ndata.test = 256\n",
 )
 QUICK = Recipe(
     "demo-quick",

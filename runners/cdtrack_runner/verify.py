@@ -71,8 +71,10 @@ def _tolerance(name: str, cell: sa.Row, examples: int) -> float:
     if name.startswith("accuracy"):
         # A near tie may fall the other way for one example.
         return 100 / examples + 1e-9
-    if name == "kl_recovered":
+    if name.startswith("kl_recovered"):
         return 2 * _tolerance("kl", cell, examples) / max(cell.kl_mean, 1e-9)
+    if name.startswith("shuffle_gap"):
+        return _tolerance("kl_shuffled", cell, examples) + _tolerance("kl_centred", cell, examples)
     if name == "delta_ce":
         return _RELATIVE * value + 2e-4
     return _RELATIVE * value + 1e-4 * value**0.5 + 1e-7

@@ -24,6 +24,7 @@ class Fit:
     encoder: Tensor | None = None  # (d, rank) for a linear method; otherwise `encode` gives the codes
     iterations: int = 0
     converged: bool = True
+    basis: Tensor | None = None  # (rank, any): what `encode` solves against, if not the atoms
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,19 @@ class Dictionary:
     offset: Tensor  # (d,)
     encoder: Tensor | None  # (d, K)
     codes: Mapping[str, Tensor]  # by split: (n, K)
+    basis: Tensor | None = None
 
     def pack(self) -> dict[str, Tensor]:
-        linear = {} if self.encoder is None else {"encoder": self.encoder}
+        parts = {"atoms": self.atoms, "offset": self.offset, "encoder": self.encoder, "basis": self.basis}
         codes = {f"codes.{split}": codes for split, codes in self.codes.items()}
-        return {"atoms": self.atoms, "offset": self.offset, **linear, **codes}
+        return {name: part for name, part in parts.items() if part is not None} | codes
 
     @staticmethod
     def unpack(tensors: Mapping[str, Tensor]) -> "Dictionary":
         codes = {split: tensors[f"codes.{split}"] for split in SPLITS}
-        return Dictionary(tensors["atoms"], tensors["offset"], tensors.get("encoder"), codes)
+        return Dictionary(
+            tensors["atoms"], tensors["offset"], tensors.get("encoder"), codes, tensors.get("basis")
+        )
 
     def to(self, device: torch.device) -> "Dictionary":
         return self.unpack({name: tensor.to(device) for name, tensor in self.pack().items()})
@@ -78,6 +82,7 @@ def fit(method: str, activations: Mapping[str, Tensor], k: int, seed: int) -> tu
         fitted.offset.to(train.dtype),
         None if fitted.encoder is None else arranged(fitted.encoder),
         {split: arranged(values) for split, values in codes.items()},
+        None if fitted.basis is None else arranged(fitted.basis.T).T.contiguous(),
     )
     error = nmse(train, codes["train"] @ fitted.atoms + fitted.offset)
     return dictionary, Quality(len(order), fitted.iterations, fitted.converged, error)
@@ -90,8 +95,8 @@ def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor
         return values @ fitted.encoder.double()
     if not len(fitted.atoms):
         return values[:, :0]
-    atoms = fitted.atoms.double()
-    return nnls.solve(atoms @ atoms.T, _method(method).encoded_part(values) @ atoms.T)
+    basis = (fitted.atoms if fitted.basis is None else fitted.basis).double()
+    return nnls.solve(basis @ basis.T, _method(method).encoded_part(values) @ basis.T)
 
 
 def nmse(activations: Tensor, reconstruction: Tensor) -> float:
@@ -108,4 +113,5 @@ def _unit_atoms(fitted: Fit) -> Fit:
     lengths = fitted.atoms.norm(dim=1)
     alive = lengths != 0
     encoder = None if fitted.encoder is None else (fitted.encoder * lengths)[:, alive]
-    return replace(fitted, atoms=(fitted.atoms / lengths[:, None])[alive], encoder=encoder)
+    basis = None if fitted.basis is None else (fitted.basis / lengths[:, None])[alive]
+    return replace(fitted, atoms=(fitted.atoms / lengths[:, None])[alive], encoder=encoder, basis=basis)

@@ -1,13 +1,17 @@
 """What replacing an activation does to each example's prediction."""
 
+import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from cdtrack_runner.engine import fisher
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.subject import Chunk, Subject
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,21 @@ class Survey:
     entropy: Tensor
     effects: dict[Hashable, Effect]
     gradients: dict[Hashable, Tensor]  # (n, d): of each example's cross-entropy by its activation
+    quadratics: dict[Hashable, Tensor]  # (n,): ½ δᵀGδ
 
 
 def survey(
     subject: Subject,
     split: str,
     replacements: Mapping[Hashable, Replacement],
-    differentiated: Mapping[Hashable, Replacement],
+    differentiated: Mapping[Hashable, Replacement] = {},
+    expanded: Sequence[Hashable] = (),
 ) -> Survey:
-    """One pass over the split for all replacements. The `differentiated` ones also get gradients."""
+    """One pass over the split for all replacements.
+
+    The `differentiated` ones also get gradients, and those named in `expanded` the second-order estimate of their KL.
+    """
+    quadratics: dict[Hashable, list[Tensor]] = {key: [] for key in expanded}
     compared: dict[Hashable, list[Tensor]] = {key: [] for key in (*replacements, *differentiated)}
     gradients: dict[Hashable, list[Tensor]] = {key: [] for key in differentiated}
     untouched, entropy = [], []
@@ -66,6 +76,16 @@ def survey(
                         (slopes,) = torch.autograd.grad(_cross_entropy(log_q, gold).sum(), variants)
                         _share_out(gradients, keys, slopes.unbind(1))
                 _share_out(compared, keys, compare(log_p, log_q.detach(), gold).unbind(2))
+        try:
+            for keys, variants, layer in _portions(
+                subject, chunk, {key: replacements[key] for key in quadratics}
+            ):
+                _share_out(
+                    quadratics, keys, _quadratic(subject, chunk, layer, variants, log_p.exp()).unbind(1)
+                )
+        except NotImplementedError as error:
+            log.warning("kl_quadratic stays NULL for this model: %s", str(error).splitlines()[0])
+            quadratics.clear()
 
     def effect(parts: list[Tensor]) -> Effect:
         return Effect(*require_finite(torch.cat(parts, 1), "the model's output"))
@@ -75,7 +95,15 @@ def survey(
         torch.cat(entropy),
         {key: effect(parts) for key, parts in compared.items()},
         {key: require_finite(torch.cat(parts), "the gates' gradients") for key, parts in gradients.items()},
+        {key: require_finite(torch.cat(parts), "kl_quadratic") for key, parts in quadratics.items()},
     )
+
+
+def _quadratic(subject: Subject, chunk: Chunk, layer: int, variants: Tensor, p: Tensor) -> Tensor:
+    true = subject.activation(chunk.split, layer)[chunk.rows, None].expand_as(variants)
+    head = subject.head
+    slopes = fisher.slope(lambda a: head.features(subject.resume(chunk, layer, a)), true, variants - true)
+    return fisher.quadratic(p.to(slopes), slopes if head.weight is None else slopes @ head.weight.T).double()
 
 
 def _cross_entropy(log_q: Tensor, gold: Tensor) -> Tensor:

@@ -20,6 +20,8 @@ class Batch:
     position: Tensor  # (n,)
     gold: Tensor  # (n,)
     document: Tensor  # (n,), which examples come from one document
+    start: Tensor  # (n,): the target token is characters [start, stop) of the passage
+    stop: Tensor
 
     def __len__(self) -> int:
         return len(self.position)
@@ -70,6 +72,7 @@ def tokenize(
         max_length=tokens if kind == "masked" else None,
         padding=False,
         return_special_tokens_mask=True,
+        return_offsets_mapping=tokenizer.is_fast,
         # A passage that spells "[MASK]" is still plain text.
         split_special_tokens=True,
         verbose=False,
@@ -78,7 +81,7 @@ def tokenize(
 
     input_ids = torch.full((len(texts), tokens), tokenizer.pad_token_id or 0)
     attention_mask = torch.zeros_like(input_ids)
-    position, gold = [], []
+    position, gold, spans = [], [], []
     for row, (text, ids, added) in enumerate(
         zip(texts, encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
     ):
@@ -100,8 +103,15 @@ def tokenize(
         attention_mask[row, : len(ids)] = 1
         position.append(target)
         gold.append(label)
+        # Other tokenizers do not say where their tokens lie.
+        spans.append(encoded["offset_mapping"][row][target] if tokenizer.is_fast else (0, 0))
     return Batch(
-        input_ids, attention_mask, torch.tensor(position), torch.tensor(gold), torch.tensor(documents)
+        input_ids,
+        attention_mask,
+        torch.tensor(position),
+        torch.tensor(gold),
+        torch.tensor(documents),
+        *torch.tensor(spans).T,
     )
 
 

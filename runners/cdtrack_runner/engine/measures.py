@@ -10,10 +10,9 @@ from cdtrack_runner.engine.dictionary import nmse
 from cdtrack_runner.engine.effects import Effect, Replacement, survey
 from cdtrack_runner.engine.masks import Mask
 from cdtrack_runner.engine.subject import Subject
+from cdtrack_runner.engine.uncertainty import SMALLEST_KL, clustered_error, intervals
 
 SHUFFLES = ("shuffled_0", "shuffled_1", "shuffled_2")
-# A KL below this is rounding, and a share of it means nothing.
-_SMALLEST_KL = 1e-9
 
 
 def measure(subject: Subject, fitted: Sequence[tuple[Cell, Decoder, Mask]], seed: int) -> list[Outcome]:
@@ -28,8 +27,8 @@ def measure(subject: Subject, fitted: Sequence[tuple[Cell, Decoder, Mask]], seed
         on_test |= {(cell, name): value for name, value in masked(decoder, "test", mask.gates, seed).items()}
         on_calibration[cell, "soft"] = masked(decoder, "calibration", mask.gates, seed)["soft"]
         all_open[decoder] = gated(decoder, "test", torch.ones_like(mask.gates))
-    calibration = survey(subject, "calibration", on_calibration, {}).effects
-    test = survey(subject, "test", on_test, all_open)
+    calibration = survey(subject, "calibration", on_calibration).effects
+    test = survey(subject, "test", on_test, all_open, [(cell, "soft") for cell, _, _ in fitted])
 
     outcomes = []
     for cell, decoder, mask in fitted:
@@ -38,8 +37,10 @@ def measure(subject: Subject, fitted: Sequence[tuple[Cell, Decoder, Mask]], seed
         effects["full"] = test.effects[decoder]
         per_example = kls(effects)
         measures = summary(
-            effects, test.untouched, test.entropy, subject.examples["test"].document, mask.gates
+            effects, test.untouched, test.entropy, subject.examples["test"].document, mask.gates, seed
         )
+        quadratic = test.quadratics.get((cell, "soft"))
+        measures["kl_quadratic"] = None if quadratic is None else float(quadratic.mean())
         measures["nmse"] = nmse(
             subject.activation("test", cell.layer), on_test[cell, "soft"].activations(slice(None))
         )
@@ -88,15 +89,21 @@ def kls(effects: Mapping[str, Effect]) -> dict[str, Tensor]:
 
 
 def summary(
-    effects: Mapping[str, Effect], untouched: Effect, entropy: Tensor, documents: Tensor, gates: Tensor
+    effects: Mapping[str, Effect],
+    untouched: Effect,
+    entropy: Tensor,
+    documents: Tensor,
+    gates: Tensor,
+    seed: int,
 ) -> dict[str, float | None]:
     soft, mean_entropy = effects["soft"], float(entropy.mean())
     return {
         **{name: float(values.mean()) for name, values in kls(effects).items()},
         "soft_occupancy": float(gates.double().mean()),
         "hard_occupancy": float((gates > 0.5).double().mean()),
-        "kl_se": clustered_error(soft.kl.cpu(), documents),
-        "relative_kl": float(soft.kl.mean()) / mean_entropy if mean_entropy > _SMALLEST_KL else None,
+        "kl_se": clustered_error(soft.kl, documents),
+        **intervals(kls(effects), documents, seed),
+        "relative_kl": float(soft.kl.mean()) / mean_entropy if mean_entropy > SMALLEST_KL else None,
         "kl_recovered": recovered(soft, effects["mean"]),
         "delta_ce": float((soft.cross_entropy - untouched.cross_entropy).mean()),
         "accuracy_damage": 100 * float((untouched.correct - soft.correct).mean()),
@@ -108,17 +115,7 @@ def summary(
 
 def recovered(soft: Effect, mean: Effect) -> float | None:
     whole = float(mean.kl.mean())
-    return 1 - float(soft.kl.mean()) / whole if whole >= _SMALLEST_KL else None
-
-
-def clustered_error(values: Tensor, documents: Tensor) -> float | None:
-    """The standard error of the mean, with documents as the independent units."""
-    distinct, cluster = documents.unique(return_inverse=True)
-    count = len(distinct)
-    if count < 2:
-        return None
-    sums = values.new_zeros(count).index_add(0, cluster, values - values.mean())
-    return float((count / (count - 1) * sums.square().sum()).sqrt() / len(values))
+    return 1 - float(soft.kl.mean()) / whole if whole >= SMALLEST_KL else None
 
 
 def gate_gradients(decoder: Decoder, by_activation: Tensor) -> Tensor:

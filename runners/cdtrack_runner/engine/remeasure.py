@@ -1,12 +1,14 @@
 """A finished cell measured again, with the plain hook and the model's own head."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine import hook, measures
+from cdtrack_runner.engine import fisher, hook, measures
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.effects import Effect, compare
 from cdtrack_runner.engine.examples import Batch
@@ -41,13 +43,19 @@ def remeasure(
         "mean": lambda rows: train_mean.expand(len(test), -1)[rows],
         "zero": lambda rows: torch.zeros_like(train_mean).expand(len(test), -1)[rows],
     }
-    compared, entropy, gradients = [], [], []
+    compared, entropy, gradients, quadratics = [], [], [], []
     for rows, batch in _batches(anatomy, test):
         logits = [hook.logits(anatomy, batch)]
         logits += [hook.logits(anatomy, batch, layer, make(rows)) for make in replacements.values()]
         log_all = torch.stack(logits, 1).double().log_softmax(-1)
         compared.append(compare(log_all[:, 0], log_all, batch.gold))
         entropy.append(-(log_all[:, 0].exp() * log_all[:, 0]).sum(-1))
+        true = hook.HookRecording(anatomy, batch).activations[layer]
+        with suppress(NotImplementedError):
+            slopes = fisher.slope(
+                partial(hook.logits, anatomy, batch, layer), true, replacements["soft"](rows) - true
+            )
+            quadratics.append(fisher.quadratic(log_all[:, 0].exp(), slopes[:, None].double()))
         with torch.enable_grad():
             full = replacements["full"](rows).requires_grad_()
             loss = torch.nn.functional.cross_entropy(
@@ -57,5 +65,6 @@ def remeasure(
 
     untouched, *others = (Effect(*part) for part in torch.cat(compared, 1).unbind(2))
     effects = dict(zip(replacements, others, strict=True))
-    summary = measures.summary(effects, untouched, torch.cat(entropy), test.document, gates)
+    summary = measures.summary(effects, untouched, torch.cat(entropy), test.document, gates, seed)
+    summary["kl_quadratic"] = float(torch.cat(quadratics).mean()) if quadratics else None
     return summary, measures.concept_scores(decoder, torch.cat(gradients))

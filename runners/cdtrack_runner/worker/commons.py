@@ -15,7 +15,7 @@ from cdtrack import artifacts
 from cdtrack.catalogue import SPLITS
 from cdtrack.db import shared, tables
 from cdtrack.db.shared import DictionaryKey
-from cdtrack_runner.engine import budget, dictionary, examples, loading
+from cdtrack_runner.engine import budget, concepts, dictionary, examples, loading
 from cdtrack_runner.engine.dictionary import Dictionary
 from cdtrack_runner.engine.subject import Progress, Subject
 from cdtrack_runner.worker.bench import Bench
@@ -83,11 +83,16 @@ class Commons:
             subject.progress(f"fitting {key.method} at layer {key.layer}", 0, 1)
             fitted, quality = dictionary.fit(key.method, activations, key.k, self.seed(key.input_id))
             file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack())
-            patiently(shared.add_dictionary, self._engine, key, asdict(quality), file)
+            strongest = [row._asdict() for row in concepts.strongest(fitted, subject.examples["train"])]
+            patiently(shared.add_dictionary, self._engine, key, asdict(quality), file, strongest)
 
         while (found := patiently(shared.dictionary, self._engine, key)) is None:
             self.bench.run(key.checkpoint_id, key.input_id, layers, fit)
         return StoredDictionary(found[0], Dictionary.unpack(self._download(found[1])))
+
+    def dictionary_by_id(self, dictionary_id: int) -> Dictionary:
+        artifact_id = patiently(shared.row, self._engine, tables.dictionaries, dictionary_id).artifact_id
+        return Dictionary.unpack(self._download(patiently(shared.artifact, self._engine, artifact_id)))
 
     def _site(self, subject: Subject, input_id: str, checkpoint_id: str, layer: int) -> sa.Row:
         while (site := patiently(shared.site, self._engine, input_id, checkpoint_id, layer)) is None:

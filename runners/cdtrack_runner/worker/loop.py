@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from cdtrack import artifacts
 from cdtrack.db import cells as cell_rows
 from cdtrack.db import queue, steering, stores, workers
-from cdtrack_runner.worker import device
+from cdtrack_runner.worker import device, lineage
 from cdtrack_runner.worker.claim import Claim, Finished, LeaseLost
 from cdtrack_runner.worker.commons import Commons
 from cdtrack_runner.worker.delivery import Delivery
@@ -171,6 +171,9 @@ class _Worker:
     def _sweep(self, now: bool = False) -> None:
         if self._store_history and (now or time.monotonic() - self._swept_at > _SWEEP_SECONDS):
             patiently(self._delivery.close_abandoned_runs)
+            lineage.match_missing(
+                self._engine, self._study_id, self._commons.dictionary_by_id, self._progress
+            )
             self._swept_at = time.monotonic()
 
     def _leave(self) -> None:

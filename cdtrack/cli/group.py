@@ -1,0 +1,57 @@
+"""The group that every command joins, and how errors and warnings reach the user."""
+
+import logging
+import os
+from typing import Any
+
+import click
+
+from cdtrack.errors import CdtrackError, first_line, scrub
+
+
+class _Commands(click.Group):
+    """Turns a user's mistake into one message and a non-zero exit."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except CdtrackError as error:
+            raise click.ClickException(scrub(str(error))) from None
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise click.ClickException(scrub(str(error))) from None
+        except Exception as error:
+            raise _explained(error) from None
+
+
+def _explained(error: Exception) -> Exception:
+    import psycopg
+
+    cause = getattr(error, "orig", error)
+    if isinstance(cause, psycopg.errors.InsufficientPrivilege):
+        return click.ClickException(
+            f"The database refused: {first_line(cause)}. Ask its owner for the rights (`cdtrack db grant`)."
+        )
+    if isinstance(cause, psycopg.OperationalError):
+        return click.ClickException(f"The database stopped answering: {first_line(cause)}. Try again.")
+    return error
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + scrub(record.getMessage()), err=True)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="cdtrack")
+def main() -> None:
+    """Track when a language model's concepts become sufficient during training."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # With OpenMP's default, threads that wait by spinning make a worker ten times slower on shared cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    for name in ("cdtrack", "cdtrack_runner"):
+        logger = logging.getLogger(name)
+        logger.handlers = [_Messages()]
+        logger.setLevel(logging.INFO)

@@ -1,0 +1,28 @@
+"""The declared schema. Migrations build it, and a test holds the two equal.
+
+A text `id` is the SHA-256 of everything that decides the row, so equal work gets equal rows in any study.
+"""
+
+from cdtrack.db.tables.columns import SCHEMA, metadata
+from cdtrack.db.tables.commons import (
+    concept_passages,
+    dictionaries,
+    matched_concepts,
+    matchings,
+    sites,
+    token_ids,
+)
+from cdtrack.db.tables.definitions import (
+    budgets,
+    checkpoint_locations,
+    checkpoints,
+    datasets,
+    inputs,
+    passages,
+    tokenizer_files,
+    tokenizers,
+)
+from cdtrack.db.tables.fleet import artifacts, refusals, stores, workers
+from cdtrack.db.tables.grids import studies, study_cells, study_checkpoints, study_models
+from cdtrack.db.tables.outcomes import MEASURES, concept_scores, results
+from cdtrack.db.tables.queue import attempts, cells

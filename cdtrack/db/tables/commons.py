@@ -1,0 +1,87 @@
+"""What cells share. Each row is written once: the first commit wins."""
+
+import sqlalchemy as sa
+
+from cdtrack.db.tables.columns import metadata, number, refers, required, serial
+from cdtrack.db.tables.definitions import (
+    checkpoints,
+    inputs,
+)
+from cdtrack.db.tables.fleet import artifacts
+
+token_ids = sa.Table(
+    "token_ids",
+    metadata,
+    refers("input_id", inputs, primary_key=True),
+    refers("artifact_id", artifacts),
+    comment="The examples that all checkpoints of a model get.",
+)
+
+sites = sa.Table(
+    "sites",
+    metadata,
+    refers("input_id", inputs, primary_key=True),
+    refers("checkpoint_id", checkpoints, primary_key=True),
+    sa.Column("layer", sa.Integer, primary_key=True, autoincrement=False),
+    required("module", sa.Text),
+    number("twonn", 0, nullable=True),
+    comment="One block's MLP output at one checkpoint, with its TwoNN dimension.",
+)
+
+dictionaries = sa.Table(
+    "dictionaries",
+    metadata,
+    serial(),
+    required("input_id", sa.Text),
+    required("checkpoint_id", sa.Text),
+    required("layer", sa.Integer),
+    required("method", sa.Text),
+    required("k", sa.Integer),
+    required("rank", sa.Integer),
+    required("iterations", sa.Integer),
+    required("converged", sa.Boolean),
+    number("train_nmse", 0),
+    refers("artifact_id", artifacts),
+    sa.ForeignKeyConstraint(["input_id", "checkpoint_id", "layer"], list(sites.primary_key)),
+    sa.UniqueConstraint("input_id", "checkpoint_id", "layer", "method", "k"),
+    sa.CheckConstraint("rank BETWEEN 0 AND k", name="rank_within_k"),
+    comment="A site's atoms and codes under one method.",
+)
+
+
+concept_passages = sa.Table(
+    "concept_passages",
+    metadata,
+    refers("dictionary_id", dictionaries, primary_key=True),
+    sa.Column("concept", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("place", sa.Integer, primary_key=True, autoincrement=False),
+    required("position", sa.Integer),
+    number("code", 0),
+    required("start", sa.Integer),
+    required("stop", sa.Integer),
+    sa.CheckConstraint("start BETWEEN 0 AND stop", name="span_valid"),
+    comment="The train passages with a concept's largest codes. The target token is characters [start, stop), from 0.",
+)
+
+matchings = sa.Table(
+    "matchings",
+    metadata,
+    refers("earlier_id", dictionaries, primary_key=True),
+    refers("later_id", dictionaries, primary_key=True),
+    comment="Two dictionaries of one layer and method whose concepts have been matched.",
+)
+
+matched_concepts = sa.Table(
+    "matched_concepts",
+    metadata,
+    sa.Column("earlier_id", sa.BigInteger, primary_key=True),
+    sa.Column("later_id", sa.BigInteger, primary_key=True),
+    sa.Column("later_concept", sa.Integer, primary_key=True, autoincrement=False),
+    required("earlier_concept", sa.Integer),
+    required("flipped", sa.Boolean),
+    number("train_correlation", -1, 1),
+    number("correlation", -1, 1, nullable=True),
+    sa.ForeignKeyConstraint(["earlier_id", "later_id"], list(matchings.primary_key)),
+    sa.UniqueConstraint("earlier_id", "later_id", "earlier_concept"),
+    comment="A matching's pairs, chosen on train. `correlation` is on test, after the flip of sign; NULL if a code is constant there.",
+)

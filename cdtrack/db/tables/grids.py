@@ -1,0 +1,83 @@
+"""What belongs to a study: names, labels, ranks and wishes."""
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
+
+from cdtrack.db.tables.columns import metadata, one_of, refers, required, serial, stamp
+from cdtrack.db.tables.definitions import (
+    budgets,
+    checkpoints,
+    tokenizers,
+)
+from cdtrack.db.tables.queue import cells
+
+studies = sa.Table(
+    "studies",
+    metadata,
+    serial(),
+    required("name", sa.Text, unique=True),
+    required("owner", sa.Text),
+    required("owner_role", sa.Text, server_default=sa.text("CURRENT_USER")),
+    required("priority", sa.Integer),
+    required("definition", JSONB),
+    required("samples", JSONB),
+    stamp("created_at"),
+    stamp("updated_at"),
+    comment="A named grid. `definition` is its study file, and `samples` has a digest of each source.",
+)
+
+study_models = sa.Table(
+    "study_models",
+    metadata,
+    refers("study_id", studies, primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    required("kind", sa.Text),
+    sa.Column("family", sa.Text),
+    sa.Column("replicate_of", sa.Text),
+    sa.Column("origin", sa.Text),
+    required("blocks", sa.Integer),
+    required("width", sa.Integer),
+    refers("tokenizer_id", tokenizers),
+    refers("budget_id", budgets),
+    one_of("kind", "causal", "masked"),
+    comment="A model of a study. `origin` is its repository or folder.",
+)
+
+study_checkpoints = sa.Table(
+    "study_checkpoints",
+    metadata,
+    sa.Column("study_id", sa.BigInteger, primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("checkpoint", sa.Text, primary_key=True),
+    required("checkpoint_rank", sa.Integer),
+    sa.Column("step", sa.BigInteger),
+    refers("checkpoint_id", checkpoints),
+    required("location", sa.Text),
+    sa.ForeignKeyConstraint(["study_id", "model"], list(study_models.primary_key), ondelete="CASCADE"),
+    sa.UniqueConstraint("study_id", "model", "checkpoint_rank"),
+    comment="A model's checkpoints, in training order.",
+)
+
+study_cells = sa.Table(
+    "study_cells",
+    metadata,
+    sa.Column("study_id", sa.BigInteger, primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("checkpoint", sa.Text, primary_key=True),
+    sa.Column("layer", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("method", sa.Text, primary_key=True),
+    sa.Column("objective", sa.Text, primary_key=True),
+    sa.Column("penalty", sa.Double, primary_key=True),
+    sa.Column("seed", sa.Integer, primary_key=True, autoincrement=False),
+    required("checkpoint_rank", sa.Integer),
+    required("layer_rank", sa.Integer),
+    sa.Column("step", sa.BigInteger),
+    refers("cell_id", cells),
+    required("steering", sa.Text, server_default="wanted"),
+    sa.ForeignKeyConstraint(
+        ["study_id", "model", "checkpoint"], list(study_checkpoints.primary_key), ondelete="CASCADE"
+    ),
+    one_of("steering", "wanted", "paused", "cancelled"),
+    sa.Index("study_cells_by_cell", "cell_id"),
+    comment="A study's grid: the cell at each of its coordinates.",
+)

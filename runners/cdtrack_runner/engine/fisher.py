@@ -1,0 +1,21 @@
+"""The local theory: for a small change δ of the activation, KL is ½ δᵀGδ, with G the Fisher matrix at the site."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+def slope(function: Callable[[Tensor], Tensor], at: Tensor, along: Tensor) -> Tensor:
+    """The directional derivative."""
+    # The fused attention kernels have no forward-mode derivative.
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+        output = forward_ad.unpack_dual(function(forward_ad.make_dual(at.contiguous(), along)))
+        return output.primal * 0 if output.tangent is None else output.tangent
+
+
+def quadratic(p: Tensor, logit_slopes: Tensor) -> Tensor:
+    """From p (n, V) and the logits' derivatives along δ (n, m, V): half their variance under p, (n, m)."""
+    centred = logit_slopes - logit_slopes @ p[..., None]
+    return (centred.square_() @ p[..., None])[..., 0] / 2
