@@ -129,6 +129,7 @@ class Mask(_Table):
     steps: Annotated[int, Field(ge=1, le=100_000)] = 128
     batch_size: Annotated[int, Field(ge=1, le=MOST_EXAMPLES)] = 32
     learning_rate: Annotated[float, Field(gt=0, le=100)] = 0.1
+    precision: Annotated[str, _choice("float32", "tf32", "bfloat16")] = "float32"
 
 
 class Checkpoint(_Table):

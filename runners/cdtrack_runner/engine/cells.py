@@ -13,6 +13,7 @@ class MaskSettings:
     steps: int
     batch_size: int
     learning_rate: float
+    precision: str = "float32"  # of the matrix products while fitting; measures are always float32
 
 
 @dataclass(frozen=True, eq=False)
