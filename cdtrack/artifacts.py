@@ -1,20 +1,26 @@
-"""Runs and files in MLflow. No other module knows it."""
+"""Runs and files in MLflow. No other module imports it."""
 
 import hashlib
 import os
 import socket
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from filelock import FileLock
 
-from cdtrack.db.stores import Address, with_credentials
-from cdtrack.errors import CdtrackError, first_line
+from cdtrack.db import sqlite_runs
+from cdtrack.db.sqlite_runs import Run
+from cdtrack.db.stores import Address, sqlite_uri, with_credentials
+from cdtrack.errors import CdtrackError, first_line, scrub
 from cdtrack.home import folder
 
 T = TypeVar("T")
@@ -31,7 +37,7 @@ _ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
 }
-_TRIES = 3
+_REJECTIONS = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "INVALID_STATE")
 
 
 class StoreDown(CdtrackError):
@@ -44,6 +50,10 @@ class StoreRefuses(CdtrackError):
 
 class Damaged(CdtrackError):
     """A file is missing from the store, or is not the one that was recorded."""
+
+
+class _Rejected(CdtrackError):
+    """The store works, and will not do what was asked."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +69,22 @@ def environment() -> dict[str, str]:
 
 
 class Store:
+    """Any call may raise StoreDown, and is then safe to repeat."""
+
     def __init__(self, address: Address) -> None:
         os.environ.update(environment())
         self.address = address
         self._client: Any = None
-        self._experiments: dict[str, str] = {}
-        self._shared_run: str | None = None
+        self._experiments: dict[str, Any] = {}
+        self._direct: Path | None = None
+        self._shared_run: Any = None
+        self._begun: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
+        self._files_of = lru_cache(256)(self._find_files)
 
     def prepare(self) -> None:
         """Makes the experiments, and raises unless teammates can read what is written to them."""
         for name in (CELLS, SHARED):
-            experiment = self._call(lambda client, name=name: self._experiment(client, name))  # type: ignore[misc]
+            experiment = self._call(partial(self._experiment, name))
             if experiment.lifecycle_stage != "active":
                 raise StoreRefuses(
                     f"The MLflow experiment {name!r} was deleted. "
@@ -81,127 +96,171 @@ class Store:
                     "each worker's own disk that the team cannot read. Start the server with "
                     "--artifacts-destination, and rename that experiment."
                 )
-            self._experiments[name] = experiment.experiment_id
+            self._experiments[name] = experiment
+        if file := self.address.sqlite_file:
+            self._direct = file if self._call(lambda _: sqlite_runs.is_known(file)) else None
 
-    def start_run(self, experiment: str, name: str, tags: Mapping[str, str]) -> str:
-        try:
-            return self._call(
-                lambda c: c.create_run(self._experiments[experiment], tags=dict(tags), run_name=name)
-            ).info.run_id
-        except StoreDown:
-            raise
-        except Exception:
-            self.prepare()
-            raise
+    def open_cells(self, runs: Sequence[Run]) -> list[Artifact]:
+        """Writes each run with its file, and leaves it RUNNING."""
+        return self._call(lambda _: self._write_together(runs)) or [self._write(run) for run in runs]
 
-    def log(
-        self, run_id: str, parameters: Mapping[str, object], metrics: Iterable[tuple[str, float, int]]
-    ) -> None:
-        """Each metric is a name, a value and a step."""
-        from mlflow.entities import Metric, Param
+    def end_runs(self, statuses: Mapping[str, str]) -> None:
+        if direct := self._direct:
+            self._call(lambda _: sqlite_runs.end(direct, statuses))
+            return
+        for run_id, status in statuses.items():
+            # Someone may have deleted it.
+            with suppress(_Rejected):
+                self._call(methodcaller("set_terminated", run_id, status))
 
-        now = int(time.time() * 1000)
-        points = [Metric(name, value, now, step) for name, value, step in metrics]
-        named = [Param(name, str(value)) for name, value in parameters.items()]
-        self._call(lambda client: client.log_batch(run_id, points, named))
-
-    def end_run(self, run_id: str, status: str) -> None:
-        self._call(lambda client: client.set_terminated(run_id, status))
-
-    def open_runs(self, tags: Mapping[str, str]) -> dict[str, dict[str, str]]:
-        """The tags of the cells' runs that have these tags and are still RUNNING, by run."""
+    def open_runs(self, tags: Mapping[str, str], experiment: str = CELLS) -> dict[str, dict[str, str]]:
+        """The tags of the runs that have these tags and are still RUNNING, by run."""
         condition = " AND ".join(
             ["attributes.status = 'RUNNING'", *(f"tags.`{k}` = '{v}'" for k, v in tags.items())]
         )
-        runs = self._call(lambda client: client.search_runs([self._experiments[CELLS]], condition))
+        experiment_id = self._experiments[experiment].experiment_id
+        runs = self._call(lambda client: client.search_runs([experiment_id], condition))
         return {run.info.run_id: run.data.tags for run in runs}
-
-    def close_shared_runs(self) -> None:
-        """They only hold files, so none has a reason to be RUNNING."""
-        for run in self._call(
-            lambda c: c.search_runs([self._experiments[SHARED]], "attributes.status = 'RUNNING'")
-        ):
-            self.end_run(run.info.run_id, "FINISHED")
-
-    def put(self, run_id: str, name: str, data: bytes) -> Artifact:
-        """The path holds the hash, so no upload can replace another's file."""
-        sha256 = hashlib.sha256(data).hexdigest()
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, f"{name}-{sha256}.safetensors")
-            path.write_bytes(data)
-            self._call(lambda client: client.log_artifact(run_id, str(path)))
-        return Artifact(run_id, path.name, sha256)
 
     def put_shared(self, name: str, data: bytes) -> Artifact:
         """A file that belongs to no one cell. Each worker keeps its own in one run."""
         if self._shared_run is None:
-            run_id = self.start_run(SHARED, f"shared files from {socket.gethostname()}", {})
-            self.end_run(run_id, "FINISHED")
-            self._shared_run = run_id
-        return self.put(self._shared_run, name, data)
+            run = self._start(SHARED, f"shared files from {socket.gethostname()}", {})
+            self.end_runs({run.run_id: "FINISHED"})
+            self._shared_run = run
+        return self._call(
+            lambda _: self._put(self._shared_run.run_id, self._shared_run.artifact_uri, name, data)
+        )
 
     def get(self, artifact: Artifact) -> bytes:
-        def download(client: Any) -> bytes:
+        def download(_: Any) -> bytes:
+            files = self._files_of(artifact.run_id)
             with tempfile.TemporaryDirectory() as scratch:
-                data = Path(client.download_artifacts(artifact.run_id, artifact.path, scratch)).read_bytes()
+                try:
+                    data = Path(files.download_artifacts(artifact.path, scratch)).read_bytes()
+                except Exception:
+                    # MLflow raises alike for a file that is missing and for a server that is down.
+                    if any(file.path == artifact.path for file in files.list_artifacts()):
+                        raise
+                    raise _Rejected("it is not there") from None
             if hashlib.sha256(data).hexdigest() != artifact.sha256:
-                raise ValueError("its SHA-256 is not the one recorded")
+                raise _Rejected("its SHA-256 is not the one recorded")
             return data
 
         try:
             return self._call(download)
-        except CdtrackError:
-            raise
-        except Exception as error:
+        except _Rejected as error:
             raise Damaged(
                 f"The artifact {artifact.path} of MLflow run {artifact.run_id} cannot be used: {first_line(error)}. "
                 "Restore the store from a backup, or raise the study's `generation` to compute afresh."
             ) from error
 
-    def _call(self, call: Callable[[Any], T]) -> T:
-        """MLflow raises alike for a server that is down and for a bad request, so a failure is followed by a probe."""
-        for _ in range(_TRIES - 1):
-            try:
-                return call(self._connected())
-            except Exception:
-                self._probe()
-        return call(self._connected())
+    def _write_together(self, runs: Sequence[Run]) -> list[Artifact] | None:
+        if not self._direct:
+            return None
+        experiment, ids = self._experiments[CELLS], [uuid.uuid4().hex for _ in runs]
+        rows = [
+            (run_id, f"{experiment.artifact_location}/{run_id}/artifacts", run)
+            for run_id, run in zip(ids, runs, strict=True)
+        ]
+        files = [self._put(run_id, uri, "cell", run.file) for run_id, uri, run in rows]
+        return files if sqlite_runs.add(self._direct, experiment.experiment_id, rows) else None
 
-    def _probe(self) -> None:
+    def _write(self, run: Run) -> Artifact:
+        from mlflow.entities import Metric, Param
+
+        if run not in self._begun:
+            self._begun[run] = self._start(CELLS, run.name, run.tags, run.started_at)
+        begun = self._begun[run]
+        # With one timestamp, a repeated call adds no points.
+        points = [Metric(name, value, run.started_at, step) for name, value, step in run.metrics]
+        parameters = [Param(*parameter) for parameter in run.parameters.items()]
+        self._call(lambda client: client.log_batch(begun.run_id, points, parameters))
+        return self._call(lambda _: self._put(begun.run_id, begun.artifact_uri, "cell", run.file))
+
+    def _start(self, experiment: str, name: str, tags: Mapping[str, str], at: int | None = None) -> Any:
+        def create(client: Any) -> Any:
+            return client.create_run(self._experiments[experiment].experiment_id, at, dict(tags), name).info
+
         try:
-            self._connected().search_experiments(max_results=1)
+            return self._call(create)
+        except _Rejected:
+            self.prepare()
+            return self._call(create)
+
+    def _put(self, run_id: str, uri: str, name: str, data: bytes) -> Artifact:
+        """The path holds the hash, so no upload can replace another's file."""
+        sha256 = hashlib.sha256(data).hexdigest()
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, f"{name}-{sha256}.safetensors")
+            path.write_bytes(data)
+            self._files_at(uri).log_artifact(str(path))
+        return Artifact(run_id, path.name, sha256)
+
+    def _find_files(self, run_id: str) -> Any:
+        return self._files_at(self._client.get_run(run_id).info.artifact_uri)
+
+    def _files_at(self, uri: str) -> Any:
+        """The client's own upload and download look the whole run up again for each file."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        return get_artifact_repository(uri, self.address.uri)
+
+    def _call(self, call: Callable[[Any], T]) -> T:
+        """Sorts failures by who can mend them. One that is not clearly the request's fault is an outage."""
+        try:
+            return call(self._connected())
+        except CdtrackError:
+            raise
         except Exception as error:
-            status = getattr(error, "get_http_status_code", lambda: None)()
-            if status in (401, 403) or isinstance(error, PermissionError):
+            response = getattr(error, "response", None)
+            status = getattr(response, "status_code", None) or getattr(error, "get_http_status_code", int)()
+            if status in (401, 403) or isinstance(error, PermissionError | ImportError):
                 raise StoreRefuses(
-                    f"MLflow at {self.address.uri} refuses this machine: {first_line(error)}. Check the credentials; "
+                    f"MLflow at {self._shown} refuses this machine: {first_line(error)}. Check the credentials; "
                     "a server that is reached by name needs --allowed-hosts."
                 ) from error
-            raise StoreDown(f"MLflow at {self.address.uri} does not answer: {first_line(error)}.") from error
+            if getattr(error, "error_code", None) in _REJECTIONS:
+                raise _Rejected(first_line(error)) from error
+            raise StoreDown(f"MLflow at {self._shown} does not answer: {first_line(error)}.") from error
+
+    @property
+    def _shown(self) -> str:
+        return scrub(self.address.uri)
 
     def _connected(self) -> Any:
         if self._client is None:
             from mlflow import MlflowClient
 
-            if self.address.host:
-                self._folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-                # Workers would race to create a new store's tables.
-                with FileLock(self._folder() / "mlflow.lock"):
-                    self._client = MlflowClient(self.address.uri)
-            else:
+            if not self.address.host:
+                self._client = MlflowClient(self.address.uri)
+                return self._client
+            self._folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Workers would race to create a new store's tables.
+            with FileLock(self._folder() / "mlflow.lock"):
+                if (file := self.address.sqlite_file) and not file.exists():
+                    # Built aside, since MLflow cannot finish tables that an interrupted start left half made.
+                    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+                        MlflowClient(sqlite_uri(Path(scratch, file.name)))
+                        Path(scratch, file.name).rename(file)
                 self._client = MlflowClient(self.address.uri)
         return self._client
 
     def _folder(self) -> Path:
         return self.address.sqlite_file.parent if self.address.sqlite_file else folder("mlflow")
 
-    def _experiment(self, client: Any, name: str) -> Any:
-        """If another worker creates it first, this raises, and the next try finds it."""
+    def _experiment(self, name: str, client: Any) -> Any:
         if found := client.get_experiment_by_name(name):
             return found
         # Without a location, a database store would use ./mlruns of whoever came first.
         location = (self._folder() / "artifacts" / name).as_uri() if self.address.host else None
-        return client.get_experiment(client.create_experiment(name, location))
+        try:
+            return client.get_experiment(client.create_experiment(name, location))
+        except Exception:
+            # Another worker may have been first.
+            if found := client.get_experiment_by_name(name):
+                return found
+            raise
 
 
 class Archive:
@@ -217,11 +276,17 @@ class Archive:
         for store in self._stores:
             try:
                 return store.get(artifact)
-            except (Damaged, StoreDown) as error:
+            except (Damaged, StoreDown, StoreRefuses) as error:
                 errors.append(error)
-        if self._elsewhere and not (errors and isinstance(errors[0], StoreDown)):
+        if errors and not isinstance(errors[0], Damaged):
+            raise errors[0]
+        if silent := [error for error in errors if not isinstance(error, Damaged)]:
+            # It may have been shut down for good, so nobody should wait for it.
+            raise CdtrackError(f"The artifact {artifact.path} may be in an earlier store. {silent[0]}")
+        if self._elsewhere:
             raise Damaged(
-                f"The artifact {artifact.path} is in a store on the disk of {self._elsewhere[0]}. Read it there."
+                f"The artifact {artifact.path} is damaged, or in the store on the disk of {self._elsewhere[0]}. "
+                "Read it there."
             )
         raise errors[0]
 

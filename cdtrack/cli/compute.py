@@ -1,6 +1,7 @@
 """The commands that compute. Only these load the runner, and with it torch."""
 
 import importlib.util
+import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -59,6 +60,20 @@ def require_worker() -> None:
     metavar="GB",
     help="The device's memory to plan for.  [default: 90% of what is free on a GPU, 50% on a CPU]",
 )
+@click.option(
+    "--disk",
+    type=click.FloatRange(0, 1e6),
+    default=50,
+    show_default=True,
+    metavar="GB",
+    help="The space for downloaded checkpoints, which workers with one CDTRACK_HOME share.",
+)
+@click.option(
+    "--trust-remote-code", is_flag=True, help="Run the Python code that any study's model comes with."
+)
+@click.option(
+    "--trust-pickles", is_flag=True, help="Load any study's pickled weights, even if they run code."
+)
 def work(
     device: str | None,
     study: str | None,
@@ -66,6 +81,9 @@ def work(
     max_cells: int | None,
     lease: float,
     memory: float | None,
+    disk: float,
+    trust_remote_code: bool,
+    trust_pickles: bool,
 ) -> None:
     """Claim cells and run them."""
     require_worker()
@@ -74,17 +92,18 @@ def work(
     engine = connect()
     from cdtrack_runner.worker.loop import Options
 
-    _work(engine, Options(device, study, drain, max_cells, lease, int(memory * 1e9) if memory else None))
+    room = math.ceil(memory * 1e9) if memory else None, int(disk * 1e9)
+    _work(engine, Options(device, study, drain, max_cells, lease, *room, trust_remote_code, trust_pickles))
 
 
 def _work(engine: "sa.Engine", options: "Options") -> None:
     from cdtrack.cli import output
     from cdtrack.cli.status import problems
     from cdtrack.db.status import status
-    from cdtrack_runner.worker import loop
+    from cdtrack_runner.worker import loop, timesheet
 
     shift = loop.work(engine, options)
-    click.echo(f"This worker finished {shift.done:,} cells.", err=True)
+    click.echo(f"This worker finished {shift.done:,} cells in {timesheet.summary(shift.seconds)}.", err=True)
     if shift.signal:
         sys.exit(128 + shift.signal)
     if shift.drained:

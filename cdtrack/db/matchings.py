@@ -1,6 +1,11 @@
-"""The pairs of dictionaries whose concepts are to be matched. As with all shared work, the first commit wins."""
+"""The pairs of dictionaries whose concepts are to be matched. As with all shared work, the first commit wins.
+
+A pair becomes due when a cell finishes or a study's grid changes. Only those are looked at, and each is ticked
+off after its pairs are stored, so a worker that dies in between leaves them due.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,30 +14,100 @@ from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db import tables as t
 from cdtrack.db.statement import execute, insert_family
 
+_MOST_CELLS = 2000
 
-def missing(engine: sa.Engine, study_id: int | None) -> Sequence[sa.Row]:
+
+@dataclass(frozen=True)
+class Due:
+    cell_ids: list[int]
+    studies: dict[int, Any]  # each with the time of its last change
+
+
+def due(engine: sa.Engine, study_id: int | None) -> Due | None:
+    cells = execute(
+        engine,
+        f"""SELECT cell_id FROM cdtrack.unmatched_cells u
+            WHERE (SELECT method_version FROM cdtrack.cells WHERE id = u.cell_id) = {METHOD_VERSION}
+              AND (CAST(:study_id AS bigint) IS NULL OR :study_id = ANY(ARRAY(
+                  SELECT study_id FROM cdtrack.study_cells WHERE cell_id = u.cell_id)))
+            ORDER BY cell_id LIMIT {_MOST_CELLS}""",
+        study_id=study_id,
+    )
+    studies = execute(
+        engine,
+        f"""SELECT id, updated_at FROM cdtrack.studies WHERE id = coalesce(:study_id, id)
+            EXCEPT SELECT study_id, updated_at FROM cdtrack.matched_studies WHERE method_version = {METHOD_VERSION}""",
+        study_id=study_id,
+    )
+    if not cells and not studies:
+        return None
+    return Due([row.cell_id for row in cells], {row.id: row.updated_at for row in studies})
+
+
+def missing(engine: sa.Engine, due: Due) -> Sequence[sa.Row]:
     """Each checkpoint goes with the one before it, and with the first as a yardstick.
 
-    Workers that ask together get different orders, and so rarely repeat each other's work.
+    The pairs of a layer and method come together, since they share dictionaries. Workers that ask at the same time
+    get different orders, and so rarely repeat each other's work.
     """
     return execute(
         engine,
         f"""
-        WITH used AS (
-            SELECT DISTINCT g.study_id, g.model, g.seed, g.layer, g.method, g.checkpoint_rank, r.dictionary_id AS id
-            FROM cdtrack.study_cells g JOIN cdtrack.results r USING (cell_id)
-            WHERE g.study_id = coalesce(:study_id, g.study_id)
+        WITH changed AS MATERIALIZED (
+            SELECT DISTINCT ON (g.study_id, g.model, g.seed, g.layer, g.method, g.checkpoint_rank)
+                   g.study_id, g.model, g.seed, g.layer, g.method, g.checkpoint_rank, r.dictionary_id AS id
+            FROM cdtrack.study_cells g,
+                 LATERAL (SELECT dictionary_id FROM cdtrack.results WHERE cell_id = g.cell_id LIMIT 1) AS r
+            WHERE g.cell_id = ANY(CAST(:cell_ids AS bigint[])) OR g.study_id = ANY(CAST(:study_ids AS bigint[]))
         ), wanted AS (
-            SELECT DISTINCT earlier.id AS earlier_id, later.id AS later_id
-            FROM used earlier JOIN used later USING (study_id, model, seed, layer, method)
-            WHERE later.checkpoint_rank > 0 AND earlier.checkpoint_rank IN (0, later.checkpoint_rank - 1)
-            EXCEPT SELECT earlier_id, later_id FROM cdtrack.matchings
+            SELECT DISTINCT
+                   CASE WHEN one.checkpoint_rank < held.checkpoint_rank THEN one.id ELSE other.id END AS earlier_id,
+                   CASE WHEN one.checkpoint_rank < held.checkpoint_rank THEN other.id ELSE one.id END AS later_id
+            FROM changed one
+            CROSS JOIN LATERAL (
+                SELECT checkpoint, checkpoint_rank FROM cdtrack.study_checkpoints
+                WHERE study_id = one.study_id AND model = one.model AND checkpoint_rank <> one.checkpoint_rank
+                  AND checkpoint_rank = ANY(ARRAY[0, one.checkpoint_rank - 1, one.checkpoint_rank + 1])
+                UNION
+                SELECT checkpoint, checkpoint_rank FROM cdtrack.study_checkpoints
+                WHERE study_id = one.study_id AND model = one.model AND checkpoint_rank > 0 AND one.checkpoint_rank = 0
+            ) AS held
+            CROSS JOIN LATERAL (
+                SELECT r.dictionary_id AS id FROM cdtrack.study_cells g,
+                     LATERAL (SELECT dictionary_id FROM cdtrack.results WHERE cell_id = g.cell_id LIMIT 1) AS r
+                WHERE (g.study_id, g.model, g.checkpoint, g.layer, g.method, g.seed)
+                    = (one.study_id, one.model, held.checkpoint, one.layer, one.method, one.seed)
+                LIMIT 1
+            ) AS other
         )
         SELECT earlier_id, later_id FROM wanted
         JOIN cdtrack.dictionaries d ON d.id = later_id
         JOIN cdtrack.inputs i ON i.id = d.input_id AND i.method_version = {METHOD_VERSION}
-        ORDER BY random()""",
-        study_id=study_id,
+        WHERE NOT EXISTS (
+            SELECT FROM cdtrack.matchings m WHERE (m.earlier_id, m.later_id) = (wanted.earlier_id, wanted.later_id))
+        ORDER BY md5(concat(d.input_id, d.layer, d.method, now())), later_id""",
+        cell_ids=due.cell_ids,
+        study_ids=list(due.studies),
+    )
+
+
+def tick_off(engine: sa.Engine, due: Due) -> None:
+    execute(
+        engine,
+        f"""
+        WITH own AS MATERIALIZED (
+            SELECT cell_id FROM cdtrack.unmatched_cells WHERE cell_id = ANY(CAST(:cell_ids AS bigint[]))
+            ORDER BY cell_id FOR UPDATE
+        ), gone AS (
+            DELETE FROM cdtrack.unmatched_cells WHERE cell_id = ANY(ARRAY(SELECT cell_id FROM own))
+        )
+        INSERT INTO cdtrack.matched_studies AS m (study_id, method_version, updated_at)
+        SELECT id, {METHOD_VERSION}, at
+        FROM unnest(CAST(:study_ids AS bigint[]), CAST(:times AS timestamptz[])) AS seen (id, at) ORDER BY id
+        ON CONFLICT (study_id, method_version) DO UPDATE SET updated_at = excluded.updated_at""",
+        cell_ids=due.cell_ids,
+        study_ids=list(due.studies),
+        times=list(due.studies.values()),
     )
 
 

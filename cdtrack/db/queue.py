@@ -4,13 +4,14 @@ Each change is one statement that commits by itself, so a worker that freezes ne
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db.statement import execute
+from cdtrack.db.workers import ALIVE
 from cdtrack.errors import scrub
 
 MOST_FAILURES = 3
@@ -19,7 +20,9 @@ GROUP_SIZE = 192
 _BACKOFF = 5
 _LONGEST_ERROR = 4000
 # How far down the queue a worker looks for a checkpoint that nobody has.
-_WINDOW = 1024
+_WINDOW = 8192
+# A try is lost when another worker takes the same group first.
+_CLAIM_TRIES = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,12 @@ class Scope:
 
     study_id: int | None = None
     refused: Sequence[str] = ()  # checkpoints that it cannot run
+    passed_over: str | None = None  # a checkpoint
+
+    def claimable(self) -> str:
+        return (
+            f"c.state = 'pending' AND (c.not_before IS NULL OR c.not_before <= now()) AND {self.condition()}"
+        )
 
     def condition(self) -> str:
         """On `cells c`. Only the filters in use, so that the planner sees a plain scan of the queue's index."""
@@ -55,10 +64,12 @@ class Scope:
         if self.refused:
             parts.append("""c.checkpoint_id <> ALL(:refused) AND c.target_id <> ALL(:refused) AND c.budget_id NOT IN (
                 SELECT id FROM cdtrack.budgets WHERE k IS NULL AND checkpoint_id = ANY(:refused))""")
+        if self.passed_over:
+            parts.append("c.target_id <> :passed_over")
         return " AND ".join(parts)
 
     def parameters(self) -> dict[str, Any]:
-        return {"study_id": self.study_id, "refused": list(self.refused)}
+        return {"study_id": self.study_id, "refused": list(self.refused), "passed_over": self.passed_over}
 
 
 def claim(
@@ -70,61 +81,88 @@ def claim(
     limit: int = GROUP_SIZE,
 ) -> list[Cell]:
     """Cells that can share work: on the checkpoint that is loaded if possible, else on one that nobody has."""
-    claimable = (
-        f"c.state = 'pending' AND (c.not_before IS NULL OR c.not_before <= now()) AND {scope.condition()}"
-    )
-    front = (
-        f"SELECT id, group_key, target_id, priority, objective, alone FROM cdtrack.cells c WHERE {claimable}"
-    )
-    leaders = execute(
+    for _ in range(_CLAIM_TRIES):
+        leaders = execute(
+            engine, _leader(scope), worker_id=worker_id, loaded=loaded or "", **scope.parameters()
+        )
+        if not leaders:
+            break
+        if cells := _take(engine, worker_id, lease, scope, leaders[0], limit):
+            return cells
+    return []
+
+
+def reserve_next(engine: sa.Engine, worker_id: int, scope: Scope, loaded: str) -> str | None:
+    """The checkpoint that this worker's claims will turn to after `loaded`, and that others' will avoid."""
+    elsewhere = replace(scope, passed_over=loaded)
+    return execute(
         engine,
-        f"""
-        SELECT * FROM (
-            SELECT DISTINCT ON (group_key COLLATE "C") * FROM (
-                ({front} ORDER BY priority DESC, id LIMIT {_WINDOW})
-                UNION ALL ({front} AND target_id = :loaded ORDER BY priority DESC, id LIMIT 1)
-            ) AS seen
-            ORDER BY group_key COLLATE "C", priority DESC, id
+        f"""UPDATE cdtrack.workers SET next_checkpoint_id = (
+                SELECT target_id FROM ({_leader(elsewhere)}) AS best WHERE NOT taken OR objective = 'transfer')
+            WHERE id = :worker_id RETURNING next_checkpoint_id""",
+        worker_id=worker_id,
+        loaded="",
+        **elsewhere.parameters(),
+    )[0][0]
+
+
+def _leader(scope: Scope) -> str:
+    """The first cell of the group that the worker would best take. Each candidate is a short walk of an index."""
+    front = f"""SELECT id, group_key, target_id, priority, objective, alone FROM cdtrack.cells c
+                WHERE {scope.claimable()}"""
+    first = "ORDER BY priority DESC, id LIMIT"
+    return f"""
+        WITH others AS MATERIALIZED (
+            SELECT target_id FROM cdtrack.cells WHERE state = 'running'
+            UNION SELECT next_checkpoint_id FROM cdtrack.workers w
+            WHERE id <> :worker_id AND next_checkpoint_id IS NOT NULL AND {ALIVE}
+        ), own AS (SELECT next_checkpoint_id FROM cdtrack.workers WHERE id = :worker_id)
+        SELECT *, target_id IN (TABLE others) AS taken FROM (
+            ({front} {first} 1)
+            UNION ALL ({front} AND target_id = :loaded {first} 1)
+            UNION ALL ({front} AND target_id = (TABLE own) {first} 1)
+            UNION ALL (SELECT * FROM ({front} {first} {_WINDOW}) AS near
+                       WHERE objective <> 'transfer' AND target_id NOT IN (TABLE others) LIMIT 1)
         ) AS leader
         -- Transfer comes last, when others have stored the dictionaries that it needs.
-        ORDER BY priority DESC, objective = 'transfer', target_id IS DISTINCT FROM :loaded,
-                 EXISTS (SELECT FROM cdtrack.cells c WHERE state = 'running' AND c.target_id = leader.target_id), id""",
-        loaded=loaded or "",
-        **scope.parameters(),
-    )
-    for leader in leaders:
-        rows = execute(
-            engine,
-            f"""
-            -- MATERIALIZED: inlined, the planner may run the LIMIT again for each row and claim too many.
-            WITH chosen AS MATERIALIZED (
-                SELECT id FROM cdtrack.cells c
-                WHERE {claimable} AND target_id = :target_id AND priority = :priority AND id >= :id
-                  AND group_key = :group_key AND alone = :alone
-                  -- Two workers that arrive together would each get half of the group.
-                  AND (SELECT pg_try_advisory_xact_lock(hashtext(:group_key)))
-                ORDER BY priority DESC, id LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED
-            ), claimed AS (
-                UPDATE cdtrack.cells c
-                SET state = 'running', attempt = attempt + 1, not_before = NULL,
-                    lease_ends_at = clock_timestamp() + :lease * interval '1 second'
-                WHERE id = ANY(ARRAY(SELECT id FROM chosen))
-                RETURNING id, attempt, input_id, budget_id, checkpoint_id, target_id, layer, method, objective,
-                          penalty, settings
-            ), noted AS (
-                INSERT INTO cdtrack.attempts (cell_id, attempt, worker_id, group_size)
-                SELECT id, attempt, :worker_id, count(*) OVER () FROM claimed
-            )
-            SELECT * FROM claimed ORDER BY id""",
-            **leader._asdict(),
-            **scope.parameters(),
-            limit=1 if leader.alone else limit,
-            lease=lease,
-            worker_id=worker_id,
+        ORDER BY priority DESC, objective = 'transfer', target_id <> :loaded,
+                 target_id IS DISTINCT FROM (TABLE own), taken, id
+        LIMIT 1"""
+
+
+def _take(
+    engine: sa.Engine, worker_id: int, lease: float, scope: Scope, leader: sa.Row, limit: int
+) -> list[Cell]:
+    rows = execute(
+        engine,
+        f"""
+        -- MATERIALIZED: inlined, the planner may run the LIMIT again for each row and claim too many.
+        WITH chosen AS MATERIALIZED (
+            SELECT id FROM cdtrack.cells c
+            WHERE {scope.claimable()} AND target_id = :target_id AND priority = :priority AND id >= :id
+              AND group_key = :group_key AND alone = :alone
+              -- Two workers that arrive together would each get half of the group.
+              AND (SELECT pg_try_advisory_xact_lock(hashtext(:group_key)))
+            ORDER BY priority DESC, id LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED
+        ), claimed AS (
+            UPDATE cdtrack.cells c
+            SET state = 'running', attempt = attempt + 1, not_before = NULL,
+                lease_ends_at = clock_timestamp() + :lease * interval '1 second'
+            WHERE id = ANY(ARRAY(SELECT id FROM chosen))
+            RETURNING id, attempt, input_id, budget_id, checkpoint_id, target_id, layer, method, objective,
+                      penalty, settings
+        ), noted AS (
+            INSERT INTO cdtrack.attempts (cell_id, attempt, worker_id, group_size)
+            SELECT id, attempt, :worker_id, count(*) OVER () FROM claimed
         )
-        if rows:
-            return [Cell(*row) for row in rows]
-    return []
+        SELECT * FROM claimed ORDER BY id""",
+        **leader._asdict(),
+        **scope.parameters(),
+        limit=1 if leader.alone else limit,
+        lease=lease,
+        worker_id=worker_id,
+    )
+    return [Cell(*row) for row in rows]
 
 
 _RUNNING = """
@@ -165,6 +203,11 @@ def fail(engine: sa.Engine, cells: Sequence[Cell], error: str, permanent: bool) 
     return _end(engine, _THESE, "error", error, counts="true", permanent=permanent, **_these(cells))
 
 
+def crash(engine: sa.Engine, cells: Sequence[Cell], error: str) -> int:
+    """For an error that ends the worker. As after a lost lease, the cells run alone, and only then does it count."""
+    return _end(engine, _THESE, "error", error, counts=_RAN_ALONE, alone=True, **_these(cells))
+
+
 def reap(engine: sa.Engine, connected_for: float) -> int:
     """Takes back cells whose lease has ended.
 
@@ -174,9 +217,10 @@ def reap(engine: sa.Engine, connected_for: float) -> int:
     expired = """c.lease_ends_at < clock_timestamp() AND (SELECT lease_seconds FROM cdtrack.workers WHERE id = a.worker_id)
                  <= least(:connected_for, extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()))"""
     cause = "The worker stopped renewing its lease: it was killed, ran out of memory, froze or was cut off."
-    return _end(engine, expired, "lost", cause, counts="a.group_size = 1", connected_for=connected_for)
+    return _end(engine, expired, "lost", cause, counts=_RAN_ALONE, alone=True, connected_for=connected_for)
 
 
+_RAN_ALONE = "a.group_size = 1"
 _THESE = "(c.id, c.attempt) IN (SELECT * FROM unnest(CAST(:ids AS bigint[]), CAST(:attempts AS integer[])))"
 
 
@@ -191,6 +235,7 @@ def _end(
     error: str | None,
     counts: str,
     permanent: bool = False,
+    alone: bool = False,
     **parameters: Any,
 ) -> int:
     """Ends the running attempts that the SQL condition `chosen` picks; `counts` says which are failures."""
@@ -204,9 +249,9 @@ def _end(
             SET state = CASE WHEN counts AND (:permanent OR failures + 1 >= {MOST_FAILURES}) THEN 'failed' ELSE 'pending' END,
                 failures = failures + counts::integer,
                 error = CASE WHEN counts THEN :error ELSE c.error END,
-                not_before = CASE WHEN :outcome = 'error'
+                not_before = CASE WHEN :outcome = 'error' AND counts AND NOT :permanent
                                   THEN clock_timestamp() + {_BACKOFF} * 4 ^ failures * interval '1 second' END,
-                alone = alone OR :outcome = 'lost',
+                alone = alone OR :alone,
                 lease_ends_at = NULL
             FROM ending WHERE c.id = ending.id
         )
@@ -215,6 +260,7 @@ def _end(
         outcome=outcome,
         error=error and scrub(error)[:_LONGEST_ERROR],
         permanent=permanent,
+        alone=alone,
         **parameters,
     )
     return len(rows)

@@ -1,7 +1,9 @@
-"""Committing a cell's result."""
+"""Committing results."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -24,50 +26,87 @@ class Result:
     scores: Mapping[str, Sequence[float]]  # K values under each name of SCORES
 
 
+_COLUMNS = ", ".join(("dictionary_id", "target_dictionary_id", "engine", "parameters", "k", *MEASURES))
 _COMMIT = f"""
-    WITH own AS (
+    WITH given AS MATERIALIZED (
+        -- json hands a number's text straight to its column, so that floats arrive exactly.
+        SELECT * FROM json_to_recordset(CAST(:rows AS json)) AS given (
+            cell_id bigint, attempt integer, run_id text, path text, sha256 text, dictionary_id bigint,
+            target_dictionary_id bigint, engine text, parameters bigint, k integer,
+            {", ".join([*(f"{name} float8" for name in MEASURES), *(f"{name} float8[]" for name in SCORES)])})
+    ), own AS MATERIALIZED (
+        SELECT given.* FROM cdtrack.cells c JOIN given ON given.cell_id = c.id AND given.attempt = c.attempt
+        WHERE c.id = ANY(:ids) AND c.state = 'running' ORDER BY c.id FOR NO KEY UPDATE OF c
+    ), done AS (
         UPDATE cdtrack.cells SET state = 'done', lease_ends_at = NULL, error = NULL
-        WHERE id = :cell_id AND attempt = :attempt AND state = 'running' RETURNING id, attempt
+        WHERE id = ANY(ARRAY(SELECT cell_id FROM own))
     ), ended AS (
         UPDATE cdtrack.attempts a SET ended_at = clock_timestamp(), outcome = 'done'
-        FROM own WHERE a.cell_id = own.id AND a.attempt = own.attempt
+        FROM own WHERE a.cell_id = ANY(:ids) AND a.cell_id = own.cell_id AND a.attempt = own.attempt
     ), artifact AS (
-        INSERT INTO cdtrack.artifacts (run_id, path, sha256) SELECT :run_id, :path, :sha256 FROM own RETURNING id
+        INSERT INTO cdtrack.artifacts (run_id, path, sha256) SELECT run_id, path, sha256 FROM own RETURNING id, run_id
     ), result AS (
-        INSERT INTO cdtrack.results (cell_id, attempt, artifact_id, mlflow_run_id, dictionary_id,
-                                     target_dictionary_id, engine, parameters, k, {", ".join(MEASURES)})
-        SELECT own.id, own.attempt, artifact.id, :run_id, :dictionary_id,
-               :target_dictionary_id, :engine, :parameters, :k, {", ".join(f":{name}" for name in MEASURES)}
-        FROM own, artifact
+        INSERT INTO cdtrack.results (cell_id, attempt, artifact_id, mlflow_run_id, {_COLUMNS})
+        SELECT cell_id, attempt, artifact.id, run_id, {_COLUMNS} FROM own JOIN artifact USING (run_id)
     ), scores AS (
         INSERT INTO cdtrack.concept_scores (cell_id, concept, {", ".join(SCORES)})
-        SELECT own.id, place - 1, {", ".join(SCORES)}
-        FROM own, unnest({", ".join(f"CAST(:{name} AS float8[])" for name in SCORES)})
-             WITH ORDINALITY AS given ({", ".join(SCORES)}, place)
+        SELECT cell_id, place - 1, {", ".join(f"score.{name}" for name in SCORES)}
+        FROM own, unnest({", ".join(f"own.{name}" for name in SCORES)})
+             WITH ORDINALITY AS score ({", ".join(SCORES)}, place)
+    ), noted AS (
+        INSERT INTO cdtrack.unmatched_cells (cell_id) SELECT cell_id FROM own
     )
-    SELECT id FROM own"""
+    SELECT cell_id FROM own"""
 
 
-def commit(engine: sa.Engine, cell: Cell, result: Result, artifact: Artifact) -> bool:
-    """Result, concept rows and state, all or nothing. False if the attempt is no longer the worker's own.
+def commit(engine: sa.Engine, finished: Sequence[tuple[Cell, Result, Artifact]]) -> set[int]:
+    """Results, concept rows and states, all or nothing. Gives the cells whose attempt was still the worker's own.
 
-    Repeating a commit that succeeded changes nothing, and is true again.
+    Repeating a commit that succeeded changes nothing, and gives the same cells.
     """
-    committed = execute(
+    rows = [
+        {
+            "cell_id": cell.id,
+            "attempt": cell.attempt,
+            "dictionary_id": result.dictionary_id,
+            "target_dictionary_id": result.target_dictionary_id,
+            "engine": result.engine,
+            "parameters": result.parameters,
+            "k": len(result.scores["gate"]),
+            **vars(artifact),
+            **{name: result.measures[name] for name in MEASURES},
+            **result.scores,
+        }
+        for cell, result, artifact in finished
+    ]
+    ids = [cell.id for cell, _, _ in finished]
+    committed = {row.cell_id for row in execute(engine, _COMMIT, rows=json.dumps(rows), ids=ids)}
+    return committed | {
+        cell.id
+        for cell, _, artifact in finished
+        if cell.id not in committed
+        and run_status(engine, cell.id, cell.attempt, artifact.run_id) == "FINISHED"
+    }
+
+
+def places(engine: sa.Engine, cells: Sequence[Cell]) -> dict[int, dict[str, Any]]:
+    """Each cell's coordinates, under the names of the oldest study that has it."""
+    rows = execute(
         engine,
-        _COMMIT,
-        cell_id=cell.id,
-        attempt=cell.attempt,
-        dictionary_id=result.dictionary_id,
-        target_dictionary_id=result.target_dictionary_id,
-        engine=result.engine,
-        parameters=result.parameters,
-        k=len(result.scores["gate"]),
-        **asdict(artifact),
-        **result.measures,
-        **result.scores,
+        """SELECT c.id AS cell_id, named.study, coalesce(named.model, '(no study)') AS model,
+                  coalesce(named.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
+                  c.layer, c.method, c.objective, c.penalty, i.seed
+           FROM cdtrack.cells c
+           JOIN cdtrack.inputs i ON i.id = c.input_id
+           LEFT JOIN LATERAL (
+               SELECT s.name AS study, g.model, g.checkpoint
+               FROM cdtrack.study_cells g JOIN cdtrack.studies s ON s.id = g.study_id
+               WHERE g.cell_id = c.id ORDER BY s.id, g.checkpoint_rank LIMIT 1
+           ) AS named ON true
+           WHERE c.id = ANY(:ids)""",
+        ids=[cell.id for cell in cells],
     )
-    return bool(committed) or run_status(engine, cell.id, cell.attempt, artifact.run_id) == "FINISHED"
+    return {row.cell_id: row._asdict() for row in rows}
 
 
 def run_status(engine: sa.Engine, cell_id: int, attempt: int, run_id: str) -> str:

@@ -49,6 +49,14 @@ def locations(engine: sa.Engine, checkpoint_id: str) -> Sequence[sa.Row]:
     return execute(engine, found.order_by(t.checkpoint_locations.c.created_at.desc()))
 
 
+def neighbours(engine: sa.Engine, host: str, folder: str) -> Sequence[sa.Row]:
+    """The location and files of the checkpoints that were enqueued from under this folder of that host."""
+    place = t.checkpoint_locations.c
+    found = sa.select(place.location, t.checkpoints.c.files).join_from(t.checkpoint_locations, t.checkpoints)
+    under = place.location.startswith(f"{folder}/", autoescape=True)
+    return execute(engine, found.where(place.host == host, under).order_by(place.created_at.desc()))
+
+
 def token_ids(engine: sa.Engine, input_id: str) -> Artifact | None:
     found = execute(engine, sa.select(t.token_ids).filter_by(input_id=input_id))
     return artifact(engine, found[0].artifact_id) if found else None
@@ -86,8 +94,10 @@ def settle_budget(engine: sa.Engine, budget_id: str, k: int, low: int, high: int
 
 
 def dictionary(engine: sa.Engine, key: DictionaryKey) -> tuple[int, Artifact] | None:
-    found = execute(engine, sa.select(t.dictionaries).filter_by(**asdict(key)))
-    return (found[0].id, artifact(engine, found[0].artifact_id)) if found else None
+    file = t.artifacts.c
+    query = sa.select(t.dictionaries.c.id, file.run_id, file.path, file.sha256).select_from(t.dictionaries)
+    found = execute(engine, query.filter_by(**asdict(key)).join(t.artifacts))
+    return (found[0].id, Artifact(*found[0][1:])) if found else None
 
 
 def add_dictionary(

@@ -31,10 +31,10 @@ class Address:
 
 def address(uri: str | None) -> Address:
     """As it is recorded: without credentials. None stands for the store under CDTRACK_HOME."""
-    uri = (uri or "").strip() or _sqlite(home() / "mlflow" / "mlflow.db")
+    uri = (uri or "").strip() or sqlite_uri(home() / "mlflow" / "mlflow.db")
     scheme = uri.partition("://")[0].partition("+")[0]
     if scheme == "sqlite" and sa.make_url(uri).database:
-        return Address(_sqlite(Path(str(sa.make_url(uri).database)).resolve()), socket.gethostname())
+        return Address(sqlite_uri(Path(str(sa.make_url(uri).database)).resolve()), socket.gethostname())
     if scheme not in ("http", "https", *_DATABASES[1:]):
         raise CdtrackError(
             f"The MLflow store ({VARIABLE}) must be a server, as in http://host:5000, "
@@ -50,7 +50,7 @@ def address(uri: str | None) -> Address:
     return Address(bare, socket.gethostname() if scheme in _DATABASES else None)
 
 
-def _sqlite(path: Path) -> str:
+def sqlite_uri(path: Path) -> str:
     return sa.URL.create("sqlite", database=str(path)).render_as_string()
 
 

@@ -44,6 +44,8 @@ def refuse(engine: sa.Engine, worker_id: int, checkpoint_id: str, reason: str) -
         worker_id=worker_id, checkpoint_id=checkpoint_id, reason=scrub(reason)
     )
     execute(engine, refusal.on_conflict_do_nothing())
+    unreserved = sa.update(t.workers).filter_by(id=worker_id, next_checkpoint_id=checkpoint_id)
+    execute(engine, unreserved.values(next_checkpoint_id=None))
 
 
 def database_mark(engine: sa.Engine) -> str:

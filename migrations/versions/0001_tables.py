@@ -93,28 +93,6 @@ def upgrade() -> None:
         comment="A tokenizer, known by its files.",
     )
     op.create_table(
-        "workers",
-        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
-        sa.Column("host", sa.Text(), nullable=False),
-        sa.Column("pid", sa.Integer(), nullable=False),
-        sa.Column("device", sa.Text(), nullable=False),
-        sa.Column("versions", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
-        sa.Column("lease_seconds", sa.Double(), nullable=False),
-        sa.Column(
-            "started_at",
-            sa.DateTime(timezone=True),
-            server_default=sa.text("clock_timestamp()"),
-            nullable=False,
-        ),
-        sa.Column(
-            "seen_at", sa.DateTime(timezone=True), server_default=sa.text("clock_timestamp()"), nullable=False
-        ),
-        sa.Column("stopped_at", sa.DateTime(timezone=True), nullable=True),
-        sa.PrimaryKeyConstraint("id"),
-        schema="cdtrack",
-        comment="Every worker that has ever started.",
-    )
-    op.create_table(
         "checkpoint_locations",
         sa.Column("checkpoint_id", sa.Text(), nullable=False),
         sa.Column("location", sa.Text(), nullable=False),
@@ -148,6 +126,16 @@ def upgrade() -> None:
         comment="A sample of text as one model reads it.",
     )
     op.create_table(
+        "matched_studies",
+        sa.Column("study_id", sa.BigInteger(), nullable=False),
+        sa.Column("method_version", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("updated_at", sa.DateTime(timezone=True), nullable=False),
+        sa.ForeignKeyConstraint(["study_id"], ["cdtrack.studies.id"]),
+        sa.PrimaryKeyConstraint("study_id", "method_version"),
+        schema="cdtrack",
+        comment="The state of each study's grid for which a worker last looked at all of its matchings.",
+    )
+    op.create_table(
         "passages",
         sa.Column("dataset_id", sa.Text(), nullable=False),
         sa.Column("split", sa.Text(), nullable=False),
@@ -162,23 +150,6 @@ def upgrade() -> None:
         comment="The sampled text, in its fixed order, so that workers need no copy of the sources.",
     )
     op.create_table(
-        "refusals",
-        sa.Column("worker_id", sa.BigInteger(), nullable=False),
-        sa.Column("checkpoint_id", sa.Text(), nullable=False),
-        sa.Column("reason", sa.Text(), nullable=False),
-        sa.Column(
-            "created_at",
-            sa.DateTime(timezone=True),
-            server_default=sa.text("clock_timestamp()"),
-            nullable=False,
-        ),
-        sa.ForeignKeyConstraint(["checkpoint_id"], ["cdtrack.checkpoints.id"]),
-        sa.ForeignKeyConstraint(["worker_id"], ["cdtrack.workers.id"]),
-        sa.PrimaryKeyConstraint("worker_id", "checkpoint_id"),
-        schema="cdtrack",
-        comment="Checkpoints that a worker cannot run, and leaves to others.",
-    )
-    op.create_table(
         "tokenizer_files",
         sa.Column("tokenizer_id", sa.Text(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
@@ -187,6 +158,30 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("tokenizer_id", "name"),
         schema="cdtrack",
         comment="Kept here because the folder that a tokenizer came from may be deleted.",
+    )
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.BigInteger(), sa.Identity(always=False), nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("pid", sa.Integer(), nullable=False),
+        sa.Column("device", sa.Text(), nullable=False),
+        sa.Column("versions", postgresql.JSONB(astext_type=sa.Text()), nullable=False),
+        sa.Column("lease_seconds", sa.Double(), nullable=False),
+        sa.Column(
+            "started_at",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("clock_timestamp()"),
+            nullable=False,
+        ),
+        sa.Column(
+            "seen_at", sa.DateTime(timezone=True), server_default=sa.text("clock_timestamp()"), nullable=False
+        ),
+        sa.Column("stopped_at", sa.DateTime(timezone=True), nullable=True),
+        sa.Column("next_checkpoint_id", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["next_checkpoint_id"], ["cdtrack.checkpoints.id"]),
+        sa.PrimaryKeyConstraint("id"),
+        schema="cdtrack",
+        comment="Every worker that has ever started. Others avoid the checkpoint that it means to run next.",
     )
     op.create_table(
         "budgets",
@@ -207,6 +202,23 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
         schema="cdtrack",
         comment="K: chosen by the user, or written once by the first worker to measure the pinned sites.",
+    )
+    op.create_table(
+        "refusals",
+        sa.Column("worker_id", sa.BigInteger(), nullable=False),
+        sa.Column("checkpoint_id", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column(
+            "created_at",
+            sa.DateTime(timezone=True),
+            server_default=sa.text("clock_timestamp()"),
+            nullable=False,
+        ),
+        sa.ForeignKeyConstraint(["checkpoint_id"], ["cdtrack.checkpoints.id"]),
+        sa.ForeignKeyConstraint(["worker_id"], ["cdtrack.workers.id"]),
+        sa.PrimaryKeyConstraint("worker_id", "checkpoint_id"),
+        schema="cdtrack",
+        comment="Checkpoints that a worker cannot run, and leaves to others.",
     )
     op.create_table(
         "sites",
@@ -422,6 +434,14 @@ def upgrade() -> None:
         ),
         schema="cdtrack",
         comment="A model's checkpoints, in training order.",
+    )
+    op.create_table(
+        "unmatched_cells",
+        sa.Column("cell_id", sa.BigInteger(), nullable=False),
+        sa.ForeignKeyConstraint(["cell_id"], ["cdtrack.cells.id"]),
+        sa.PrimaryKeyConstraint("cell_id"),
+        schema="cdtrack",
+        comment="Finished cells whose dictionary may still lack its matchings. Workers add and delete these rows.",
     )
     op.create_table(
         "matched_concepts",

@@ -8,9 +8,11 @@ from cdtrack.db.tables.commons import (
     concept_passages,
     dictionaries,
     matched_concepts,
+    matched_studies,
     matchings,
     sites,
     token_ids,
+    unmatched_cells,
 )
 from cdtrack.db.tables.definitions import (
     budgets,

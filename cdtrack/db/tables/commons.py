@@ -2,12 +2,14 @@
 
 import sqlalchemy as sa
 
-from cdtrack.db.tables.columns import metadata, number, refers, required, serial
+from cdtrack.db.tables.columns import Time, metadata, number, refers, required, serial
 from cdtrack.db.tables.definitions import (
     checkpoints,
     inputs,
 )
 from cdtrack.db.tables.fleet import artifacts
+from cdtrack.db.tables.grids import studies
+from cdtrack.db.tables.queue import cells
 
 token_ids = sa.Table(
     "token_ids",
@@ -84,4 +86,20 @@ matched_concepts = sa.Table(
     sa.ForeignKeyConstraint(["earlier_id", "later_id"], list(matchings.primary_key)),
     sa.UniqueConstraint("earlier_id", "later_id", "earlier_concept"),
     comment="A matching's pairs, chosen on train. `correlation` is on test, after the flip of sign; NULL if a code is constant there.",
+)
+
+unmatched_cells = sa.Table(
+    "unmatched_cells",
+    metadata,
+    refers("cell_id", cells, primary_key=True),
+    comment="Finished cells whose dictionary may still lack its matchings. Workers add and delete these rows.",
+)
+
+matched_studies = sa.Table(
+    "matched_studies",
+    metadata,
+    refers("study_id", studies, primary_key=True),
+    sa.Column("method_version", sa.Integer, primary_key=True, autoincrement=False),
+    required("updated_at", Time),
+    comment="The state of each study's grid for which a worker last looked at all of its matchings.",
 )

@@ -20,7 +20,8 @@ workers = sa.Table(
     stamp("started_at"),
     stamp("seen_at"),
     sa.Column("stopped_at", Time),
-    comment="Every worker that has ever started.",
+    refers("next_checkpoint_id", checkpoints, nullable=True),
+    comment="Every worker that has ever started. Others avoid the checkpoint that it means to run next.",
 )
 
 refusals = sa.Table(

@@ -1,8 +1,10 @@
-"""Models and tokenizers from folders, in float32, without running any code that came with them."""
+"""Models and tokenizers from folders, in float32, running no code that came with them unless it is trusted."""
 
 import hashlib
+import json
 import os
 import pickle
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +21,51 @@ transformers.logging.disable_progress_bar()
 _CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
 
 
-def load_model(folder: Path, kind: str, device: torch.device) -> Any:
+@dataclass(frozen=True)
+class Trust:
+    """What a checkpoint may run on this machine."""
+
+    remote_code: bool = False
+    pickles: bool = False
+
+
+class Untrusted(EngineError):
+    def __init__(self, needs: str, reason: str) -> None:
+        super().__init__(reason)
+        self.needs = needs  # a field of Trust
+
+
+def needs_own_code(config: Path) -> bool:
+    """Where transformers has the architecture, every worker uses that, so that trust changes no result."""
+    settings = json.loads(config.read_bytes())
+    return "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING
+
+
+def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | None = None) -> Any:
+    trust = trust or Trust()
+    own_code = needs_own_code(folder / "config.json")
+    if own_code and not trust.remote_code:
+        raise Untrusted("remote_code", "The model needs Python code that came with it.")
     try:
         model, info = getattr(transformers, _CLASSES[kind]).from_pretrained(
             folder,
             dtype=torch.float32,
-            # Said outright, since a config may name an attention kernel to download and run.
+            # Said outright, since a config may name kernels to download and run.
             attn_implementation=None,
-            trust_remote_code=False,
-            weights_only=True,
+            trust_remote_code=own_code,
+            weights_only=not trust.pickles,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
     except pickle.UnpicklingError as error:
-        raise EngineError(
-            "The weights are a pickle that holds more than tensors, and could run code. Save them as safetensors."
+        if trust.pickles:
+            raise EngineError(f"The weights are damaged: {error}. Save them again.") from error
+        raise Untrusted(
+            "pickles", "The weights are a pickle that holds more than tensors, and could run code."
         ) from error
     except (ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
-        raise EngineError(
-            f"transformers cannot load this as a {kind} language model with its own code: {cause}"
-        ) from error
+        raise EngineError(f"transformers cannot load this as a {kind} language model: {cause}") from error
     # transformers fills these with random numbers, and goes on.
     absent = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
     if absent:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -14,11 +15,20 @@ from cdtrack_runner.engine.examples import Examples
 from cdtrack_runner.engine.memory import is_out_of_memory
 from cdtrack_runner.engine.subject import Progress, Subject
 from cdtrack_runner.worker import weights
-from cdtrack_runner.worker.stopping import patiently
+from cdtrack_runner.worker.services import database
+from cdtrack_runner.worker.timesheet import spent_on
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Input:
+    id: str
+    kind: str
+    seed: int
+    examples: Examples
 
 
 class Bench:
@@ -26,25 +36,23 @@ class Bench:
         self,
         engine: sa.Engine,
         device: torch.device,
-        memory: int,
-        examples: Callable[[str], Examples],
+        allowance: weights.Allowance,
         progress: Progress,
+        on_load: Callable[[str], None],
     ) -> None:
-        self._engine, self._device, self._memory = engine, device, memory
-        self._examples, self._progress = examples, progress
+        self._engine, self._device, self._allowance = engine, device, allowance
+        self._progress, self._on_load = progress, on_load
         self._model: Any = None
         self._kind = self._input_id = ""
         self._subject: Subject | None = None
         self.loaded: str | None = None
 
-    def run(
-        self, checkpoint_id: str, input_id: str, layers: Iterable[int], work: Callable[[Subject], T]
-    ) -> T:
+    def run(self, checkpoint_id: str, given: Input, layers: Iterable[int], work: Callable[[Subject], T]) -> T:
         """Out of memory, `work` is called again with smaller chunks."""
         layers = set(layers)
         while True:
             try:
-                return work(self._place(checkpoint_id, input_id, layers))
+                return work(self._place(checkpoint_id, given, layers))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
@@ -66,35 +74,33 @@ class Bench:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    def _place(self, checkpoint_id: str, input_id: str, layers: set[int]) -> Subject:
+    def _place(self, checkpoint_id: str, given: Input, layers: set[int]) -> Subject:
         if (
             self._subject
-            and (self.loaded, self._input_id) == (checkpoint_id, input_id)
+            and (self.loaded, self._input_id) == (checkpoint_id, given.id)
             and layers <= self._subject.layers
         ):
             return self._subject
         self._subject = None
-        examples = self._examples(input_id)
-        kind = patiently(shared.row, self._engine, tables.inputs, input_id).kind
-        if (self.loaded, self._kind) != (checkpoint_id, kind):
-            if self.loaded:
-                self.clear()
-            self._load(checkpoint_id, kind)
-        layers = layers | patiently(queue.waiting_layers, self._engine, input_id, checkpoint_id)
-        self._subject = Subject(self._model, kind, examples, sorted(layers), self._memory, self._progress)
-        self._input_id = input_id
+        if (self.loaded, self._kind) != (checkpoint_id, given.kind):
+            self._progress("loading the checkpoint", 0, 1)
+            with spent_on("loading"):
+                if self.loaded:
+                    self.clear()
+                self._load(checkpoint_id, given.kind)
+        layers = layers | database(queue.waiting_layers, self._engine, given.id, checkpoint_id)
+        self._progress("checking replay", 0, 1)
+        self._subject = Subject(
+            self._model, given.kind, given.examples, sorted(layers), self._allowance.memory, self._progress
+        )
+        self._input_id = given.id
         return self._subject
 
     def _load(self, checkpoint_id: str, kind: str) -> None:
-        self._progress("loading the checkpoint", 0, 1)
-        model = weights.load(self._engine, checkpoint_id, kind, self._device)
-        if (needed := sum(weight.nbytes for weight in model.parameters())) > self._memory:
-            raise weights.CannotRunHere(
-                checkpoint_id,
-                f"The weights take {needed / 1e9:.2g} GB, and this worker may use {self._memory / 1e9:.2g} (--memory).",
-            )
-        if patiently(shared.row, self._engine, tables.checkpoints, checkpoint_id).fingerprint is None:
-            patiently(shared.note_fingerprint, self._engine, checkpoint_id, loading.fingerprint(model))
-            for warning in patiently(status.repeated_weights, self._engine, checkpoint_id=checkpoint_id):
+        model = weights.load(self._engine, checkpoint_id, kind, self._device, self._allowance)
+        self._on_load(checkpoint_id)
+        if database(shared.row, self._engine, tables.checkpoints, checkpoint_id).fingerprint is None:
+            database(shared.note_fingerprint, self._engine, checkpoint_id, loading.fingerprint(model))
+            for warning in database(status.repeated_weights, self._engine, checkpoint_id=checkpoint_id):
                 log.warning("%s", warning)
         self._model, self._kind, self.loaded = model, kind, checkpoint_id

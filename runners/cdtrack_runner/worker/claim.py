@@ -1,14 +1,14 @@
 """Running one claim, so that a cell that fails takes no other with it."""
 
 import logging
+import math
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import sqlalchemy as sa
 import torch
 
-from cdtrack.artifacts import Damaged, StoreRefuses
+from cdtrack.artifacts import Damaged
 from cdtrack.db import queue, results
 from cdtrack.db.shared import DictionaryKey
 from cdtrack.errors import CdtrackError, first_line
@@ -17,16 +17,19 @@ from cdtrack_runner.engine import run as engine_run
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.subject import Subject
 from cdtrack_runner.worker.commons import Commons, StoredDictionary
-from cdtrack_runner.worker.stopping import patiently
+from cdtrack_runner.worker.delivery import Finished
+from cdtrack_runner.worker.services import REFUSALS, database
 from cdtrack_runner.worker.weights import CannotRunHere, Changed
 
 log = logging.getLogger(__name__)
 
-Finished = list[tuple[queue.Cell, engine_cells.Outcome, results.Result]]
-
 
 class LeaseLost(BaseException):
     """No cell of the claim is still this worker's. It is no failure, so nothing on its way up may catch it."""
+
+
+class DeviceFailed(CdtrackError):
+    """After a CUDA error every later call fails too, and this worker would use up each cell's attempts."""
 
 
 class Claim:
@@ -35,7 +38,7 @@ class Claim:
         engine: sa.Engine,
         commons: Commons,
         cells: Sequence[queue.Cell],
-        deliver: Callable[[Finished], None],
+        deliver: Callable[[Sequence[Finished]], None],
         decline: Callable[[Sequence[queue.Cell], CannotRunHere], None],
     ) -> None:
         self._engine, self._commons, self._deliver, self._decline = engine, commons, deliver, decline
@@ -46,8 +49,10 @@ class Claim:
         self.open = list(cells)
 
     def run(self) -> None:
-        with self._failing(self.open):
+        try:
             self._k = self._budget()
+        except Exception as error:
+            self._fail(self.open, error)
         # Each source in turn and the target last, so that no checkpoint is loaded twice.
         target = self._first.target_id
         for checkpoint_id in [
@@ -90,7 +95,7 @@ class Claim:
             return
         except Exception as error:
             cells = self._still_open(cells)
-            if len(cells) == 1 or self._commons.bench.loaded != self._first.target_id or _is_fatal(error):
+            if len(cells) <= 1 or self._commons.bench.loaded != self._first.target_id or _is_fatal(error):
                 self._fail(cells, error)
                 return
         self._compute(cells[: len(cells) // 2])
@@ -110,23 +115,27 @@ class Claim:
         }
         settings = engine_cells.MaskSettings(**self._first.settings)
         parameters = sum(weight.numel() for weight in subject.network.anatomy.model.parameters())
-        for wave in engine_run.run(subject, list(asked), settings, self._commons.seed(self._first.input_id)):
-            finished: Finished = []
+        seed = self._commons.input(self._first.input_id).seed
+        for wave in engine_run.run(subject, list(asked), settings, seed):
+            finished = []
             for outcome in wave:
-                cell, scores = (
-                    asked[outcome.cell],
-                    {name: values.tolist() for name, values in outcome.scores.items()},
-                )
+                cell = asked[outcome.cell]
+                if name := _not_finite(outcome):
+                    self._fail([cell], EngineError(f"The cell's {name} came out non-finite."))
+                    continue
+                scores = {name: values.tolist() for name, values in outcome.scores.items()}
                 source, target = stored[cell]
                 result = results.Result(
                     source.id, target.id, subject.network.engine, parameters, outcome.measures, scores
                 )
-                finished.append((cell, outcome, result))
-            self._deliver(finished)
-            self._close([cell for cell, _, _ in finished])
+                finished.append(Finished(cell, outcome, result))
+            if finished:
+                self._deliver(finished)
+            self._close([one.cell for one in finished])
 
     def _on_target(self, work: Callable[[Subject], None]) -> None:
-        self._commons.bench.run(self._first.target_id, self._first.input_id, self._layers, work)
+        given = self._commons.input(self._first.input_id)
+        self._commons.bench.run(self._first.target_id, given, self._layers, work)
 
     def _still_open(self, cells: Sequence[queue.Cell]) -> list[queue.Cell]:
         return [cell for cell in cells if cell in self.open]
@@ -134,15 +143,8 @@ class Claim:
     def _close(self, cells: Sequence[queue.Cell]) -> None:
         self.open = [cell for cell in self.open if cell not in cells]
 
-    @contextmanager
-    def _failing(self, cells: Sequence[queue.Cell]) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._fail(cells, error)
-
     def _fail(self, cells: Sequence[queue.Cell], error: Exception) -> None:
-        if isinstance(error, StoreRefuses):
+        if isinstance(error, REFUSALS):
             raise error
         cells = self._still_open(cells)
         self._close(cells)
@@ -150,18 +152,23 @@ class Claim:
             self._decline(cells, error)
             return
         permanent = isinstance(error, EngineError | Changed | Damaged)
-        cause = str(error) if permanent else f"{type(error).__name__}: {first_line(error)}"
-        trace = (
-            "" if permanent else "\n\n" + "".join(traceback.format_exception(error, limit=-6, chain=False))
-        )
-        if patiently(queue.fail, self._engine, cells, cause + trace, permanent):
-            log.warning(
-                "%s failed: %s", f"Cell {cells[0].id}" if len(cells) == 1 else f"{len(cells)} cells", cause
-            )
-        if _is_fatal(error):
-            raise CdtrackError(f"The GPU has failed: {first_line(error)}. Start the worker again.") from error
+        cause = told = str(error)
+        if not permanent and not isinstance(error, CdtrackError):
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            told = cause + "\n\n" + "".join(traceback.format_exception(error, limit=-6, chain=False))
+        if isinstance(error, torch.AcceleratorError):
+            database(queue.crash, self._engine, cells, told)
+            raise DeviceFailed(f"The GPU has failed: {first_line(error)}. Start the worker again.") from error
+        if database(queue.fail, self._engine, cells, told, permanent):
+            which = f"Cell {cells[0].id}" if len(cells) == 1 else f"{len(cells)} cells"
+            log.warning("%s failed: %s", which, cause)
 
 
 def _is_fatal(error: Exception) -> bool:
-    """After a CUDA error every later call fails too, and this worker would use up each cell's attempts."""
-    return isinstance(error, torch.AcceleratorError | StoreRefuses)
+    return isinstance(error, (*REFUSALS, torch.AcceleratorError))
+
+
+def _not_finite(outcome: engine_cells.Outcome) -> str | None:
+    bad = [name for name, value in outcome.measures.items() if not math.isfinite(value or 0)]
+    tensors = outcome.scores | {name: outcome.artifacts[name] for name in ("loss_curve", "occupancy_curve")}
+    return next(iter(bad or [name for name, values in tensors.items() if not values.isfinite().all()]), None)

@@ -1,56 +1,73 @@
-"""A finished cell's way into MLflow and the database."""
+"""Finished cells' way into MLflow and the database."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from cdtrack import artifacts
-from cdtrack.db import cells, queue, results, workers
+from cdtrack.db import queue, results, workers
+from cdtrack.db.sqlite_runs import Run
 from cdtrack_runner.engine.cells import Outcome
 from cdtrack_runner.worker.commons import serialised
-from cdtrack_runner.worker.stopping import patiently
+from cdtrack_runner.worker.services import database, mlflow
+from cdtrack_runner.worker.timesheet import spent_on
 
 # The artifact has every step. MLflow's charts get this many, since each is a row in its database.
 _CURVE_POINTS = 16
+# Cells to a commit: few enough that a worker told to stop gets them through a slow server in time.
+_PORTION = 16
 
 
-@dataclass(frozen=True)
+class Finished(NamedTuple):
+    cell: queue.Cell
+    outcome: Outcome
+    result: results.Result
+
+
 class Delivery:
-    engine: sa.Engine
-    store: artifacts.Store
+    def __init__(self, engine: sa.Engine, store: artifacts.Store) -> None:
+        self._engine, self._store = engine, store
+        self._mark = {"cdtrack.database": database(workers.database_mark, engine)}
 
-    def deliver(self, cell: queue.Cell, outcome: Outcome, result: results.Result) -> bool:
-        """Files first, so that no result ever lacks them. False if the cell is no longer this worker's."""
-        place = patiently(cells.coordinates, self.engine, cell.id)
-        name = "{model} {checkpoint} layer {layer} {method} {objective}".format(**place)
-        tags = self._mark() | {"cdtrack.cell_id": str(cell.id), "cdtrack.attempt": str(cell.attempt)}
+    def deliver(self, finished: Sequence[Finished], places: Mapping[int, dict[str, Any]]) -> Iterator[int]:
+        """Files first, so that no result ever lacks them. Yields how many each commit kept."""
+        for start in range(0, len(finished), _PORTION):
+            portion = finished[start : start + _PORTION]
+            with spent_on("MLflow"):
+                runs = [self._run(one, places[one.cell.id]) for one in portion]
+            files = mlflow(self._store.open_cells, runs)
+            rows = [(one.cell, one.result, file) for one, file in zip(portion, files, strict=True)]
+            kept = database(results.commit, self._engine, rows)
+            yield len(kept)
+            ends = {file.run_id: "FINISHED" if cell.id in kept else "KILLED" for cell, _, file in rows}
+            mlflow(self._store.end_runs, ends)
+
+    def close_abandoned_runs(self) -> None:
+        """A worker may die between opening a run and closing it. The database knows how its attempt ended."""
+        # Shared runs only hold files, so none has a reason to be RUNNING.
+        ends = dict.fromkeys(mlflow(self._store.open_runs, {}, artifacts.SHARED), "FINISHED")
+        for run_id, tags in mlflow(self._store.open_runs, self._mark).items():
+            cell_id, attempt = int(tags["cdtrack.cell_id"]), int(tags["cdtrack.attempt"])
+            if (status := database(results.run_status, self._engine, cell_id, attempt, run_id)) != "RUNNING":
+                ends[run_id] = status
+        mlflow(self._store.end_runs, ends)
+
+    def _run(self, finished: Finished, place: dict[str, Any]) -> Run:
+        cell, outcome, _ = finished
         parameters = {
             **place,
             **cell.settings,
             "k": len(outcome.scores["gate"]),
             "checkpoint_id": cell.checkpoint_id,
         }
-
-        run_id = patiently(self.store.start_run, artifacts.CELLS, name, tags)
-        patiently(self.store.log, run_id, parameters, list(_metrics(outcome)))
-        file = patiently(self.store.put, run_id, "cell", serialised(outcome.artifacts))
-        committed = patiently(results.commit, self.engine, cell, result, file)
-        patiently(self.store.end_run, run_id, "FINISHED" if committed else "KILLED")
-        return committed
-
-    def close_abandoned_runs(self) -> None:
-        """A worker may die between opening a run and closing it. The database knows how its attempt ended."""
-        for run_id, tags in self.store.open_runs(self._mark()).items():
-            status = results.run_status(
-                self.engine, int(tags["cdtrack.cell_id"]), int(tags["cdtrack.attempt"]), run_id
-            )
-            if status != "RUNNING":
-                self.store.end_run(run_id, status)
-        self.store.close_shared_runs()
-
-    def _mark(self) -> dict[str, str]:
-        return {"cdtrack.database": patiently(workers.database_mark, self.engine)}
+        return Run(
+            "{model} {checkpoint} layer {layer} {method} {objective}".format(**place),
+            self._mark | {"cdtrack.cell_id": str(cell.id), "cdtrack.attempt": str(cell.attempt)},
+            {name: str(value) for name, value in parameters.items()},
+            list(_metrics(outcome)),
+            serialised(outcome.artifacts),
+        )
 
 
 def _metrics(outcome: Outcome) -> Iterator[tuple[str, float, int]]:

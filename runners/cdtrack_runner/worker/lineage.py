@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable
+from functools import lru_cache
 
 import sqlalchemy as sa
 
-from cdtrack.artifacts import Damaged
 from cdtrack.db import matchings
+from cdtrack.errors import first_line
 from cdtrack_runner.engine import concepts
 from cdtrack_runner.engine.dictionary import Dictionary
 from cdtrack_runner.engine.subject import Progress
-from cdtrack_runner.worker.stopping import patiently
+from cdtrack_runner.worker.services import REFUSALS, database
 
 log = logging.getLogger(__name__)
 
@@ -18,14 +19,23 @@ log = logging.getLogger(__name__)
 def match_missing(
     engine: sa.Engine, study_id: int | None, dictionary: Callable[[int], Dictionary], progress: Progress
 ) -> None:
-    missing = patiently(matchings.missing, engine, study_id)
-    for done, (earlier_id, later_id) in enumerate(missing):
-        progress("matching concepts between checkpoints", done, len(missing))
-        if patiently(matchings.exists, engine, earlier_id, later_id):
-            continue
-        try:
-            pairs = concepts.match(dictionary(earlier_id), dictionary(later_id))
-        except Damaged as error:
-            log.warning("Two checkpoints' concepts stay unmatched. %s", error)
-            continue
-        patiently(matchings.add, engine, earlier_id, later_id, [pair._asdict() for pair in pairs])
+    recent = lru_cache(8)(dictionary)
+    while due := database(matchings.due, engine, study_id):
+        missing = database(matchings.missing, engine, due)
+        for done, (earlier_id, later_id) in enumerate(missing):
+            progress("matching concepts between checkpoints", done, len(missing))
+            if database(matchings.exists, engine, earlier_id, later_id):
+                continue
+            try:
+                pairs = concepts.match(recent(earlier_id), recent(later_id))
+            except REFUSALS:
+                raise
+            except Exception as error:
+                # Left due, this pair would stop every worker in turn.
+                log.warning(
+                    "Two checkpoints' concepts stay unmatched until their study is enqueued again. %s.",
+                    first_line(error),
+                )
+                continue
+            database(matchings.add, engine, earlier_id, later_id, [pair._asdict() for pair in pairs])
+        database(matchings.tick_off, engine, due)

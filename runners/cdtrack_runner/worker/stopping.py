@@ -1,26 +1,11 @@
-"""Stopping on SIGTERM or Ctrl-C, and waiting out a service that is down."""
+"""Stopping on SIGTERM or Ctrl-C."""
 
-import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
 
-import sqlalchemy.exc
-import tenacity
-
-from cdtrack.artifacts import StoreDown
-from cdtrack.errors import first_line
-
-log = logging.getLogger(__name__)
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-OUTAGES = (sqlalchemy.exc.OperationalError, sqlalchemy.exc.InterfaceError, StoreDown)
-_LONGEST_PAUSE = 5
-# Seconds that a stopping worker has to commit what it has finished.
+# Seconds that a stopping worker has to commit what it has finished, and again to hand back the rest.
 _GRACE = 8
 
 
@@ -38,7 +23,8 @@ class Stopping:
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        before = {number: signal.signal(number, self._handle) for number in (signal.SIGTERM, signal.SIGINT)}
+        handlers = {signal.SIGTERM: self._handle, signal.SIGINT: self._handle, signal.SIGALRM: self._give_up}
+        before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         try:
             yield
         finally:
@@ -52,17 +38,16 @@ class Stopping:
         if self.signal:
             return
         self.signal = number
-        if not self._shielded:
-            raise Stopped
-        signal.signal(signal.SIGALRM, self._give_up)
         signal.alarm(_GRACE)
+        self.check()
 
     def _give_up(self, _number: int, _frame: object) -> None:
-        if self._shielded:
+        if self.signal:
+            signal.alarm(1)
             raise Stopped
 
     def check(self) -> None:
-        """For the case that a library swallowed the exception."""
+        """Also for the case that a library swallowed the exception."""
         if self.signal and not self._shielded:
             raise Stopped
 
@@ -70,23 +55,10 @@ class Stopping:
     def shielded(self) -> Iterator[None]:
         """A signal lets this block finish first, if it does so within a few seconds."""
         self._shielded = True
+        if self.signal:
+            signal.alarm(_GRACE)
         try:
             yield
         finally:
             self._shielded = False
         self.check()
-
-
-def patiently(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Waits for PostgreSQL or MLflow for as long as it takes. The call must be safe to repeat."""
-
-    def note(state: tenacity.RetryCallState) -> None:
-        if state.attempt_number % 60 == 1 and state.outcome and (error := state.outcome.exception()):
-            service = "MLflow" if isinstance(error, StoreDown) else "the database"
-            log.warning("Waiting for %s: %s.", service, first_line(getattr(error, "orig", error)))
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(OUTAGES),
-        wait=tenacity.wait_exponential(0.25, _LONGEST_PAUSE),
-        before_sleep=note,
-    )(call, *args, **kwargs)

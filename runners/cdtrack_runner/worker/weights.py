@@ -1,22 +1,31 @@
 """Loading exactly the checkpoint that was enqueued."""
 
 import logging
+import os
 import socket
+import sys
 import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import sqlalchemy as sa
 import torch
 
 from cdtrack.db import shared, tables
 from cdtrack.errors import CdtrackError, first_line
-from cdtrack.study import snapshots
 from cdtrack.study.identity import file_digest
 from cdtrack_runner.engine import loading
-from cdtrack_runner.worker.stopping import patiently
+from cdtrack_runner.worker.downloads import Downloads
+from cdtrack_runner.worker.services import database
 
 log = logging.getLogger(__name__)
+
+# Each is hashed in full.
+_MOST_WITNESSES = 3
 
 
 class CannotRunHere(CdtrackError):
@@ -36,66 +45,145 @@ class Changed(CdtrackError):
         )
 
 
-def load(engine: sa.Engine, checkpoint_id: str, kind: str, device: torch.device) -> Any:
+@dataclass(frozen=True)
+class Allowance:
+    """What this worker's owner lets a checkpoint take."""
+
+    trust: loading.Trust = field(default_factory=loading.Trust)
+    downloads: Downloads = field(default_factory=Downloads)
+    memory: int = sys.maxsize  # bytes
+
+
+def load(
+    engine: sa.Engine, checkpoint_id: str, kind: str, device: torch.device, allowance: Allowance | None = None
+) -> Any:
     """From the first of its known places that has it."""
-    files = patiently(shared.row, engine, tables.checkpoints, checkpoint_id).files
+    loader = _Loader(engine, checkpoint_id, kind, device, allowance or Allowance())
+    files = database(shared.row, engine, tables.checkpoints, checkpoint_id).files
     errors: list[Exception] = []
-    for place in patiently(shared.locations, engine, checkpoint_id):
-        log.debug("Loading %s", place.location)
+    for place in database(shared.locations, engine, checkpoint_id):
         try:
             if place.host:
-                return _from_folder(checkpoint_id, Path(place.location), place.host, files, kind, device)
-            return _load(_downloaded(checkpoint_id, place.location, files), kind, device)
+                model = loader.from_folder(Path(place.location), place.host, files)
+            else:
+                model = loader.from_hub(place.location, list(files))
         except (Changed, CannotRunHere) as error:
             errors.append(error)
+            continue
+        log.info("Loaded %s.", place.location if place.host else f"{place.location} at {checkpoint_id[:12]}")
+        return model
     # It has failed only if no other machine could have it.
     raise max(errors, key=lambda error: isinstance(error, CannotRunHere))
 
 
-def _downloaded(commit: str, repo: str, files: dict[str, None]) -> dict[str, Path]:
-    try:
-        return {name: snapshots.download(repo, commit, name) for name in files}
-    except Exception as error:
-        if snapshots.is_out_of_reach(error):
-            reason = f"{repo} at {commit[:12]} cannot be fetched here: {first_line(error)}. Check HF_TOKEN and HF_HUB_OFFLINE."
-            raise CannotRunHere(commit, reason) from error
-        raise
+def fetch_ahead(engine: sa.Engine, checkpoint_id: str, downloads: Downloads) -> None:
+    place = database(shared.locations, engine, checkpoint_id)[0]
+    if not place.host:
+        files = database(shared.row, engine, tables.checkpoints, checkpoint_id).files
+        downloads.fetch_ahead(place.location, checkpoint_id, list(files))
 
 
-def _from_folder(
-    checkpoint_id: str, folder: Path, host: str, files: dict[str, str], kind: str, device: torch.device
-) -> Any:
-    paths = {name: folder / name for name in files}
+@dataclass(frozen=True)
+class _Loader:
+    engine: sa.Engine
+    checkpoint_id: str
+    kind: str
+    device: torch.device
+    allowance: Allowance
 
-    def stamps() -> list[tuple[int, int]]:
-        return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths.values())]
+    def from_hub(self, repo: str, names: list[str]) -> Any:
+        commit, downloads = self.checkpoint_id, self.allowance.downloads
+        with ExitStack() as stack:
+            try:
+                paths = stack.enter_context(downloads.fetched(repo, commit, names))
+                if self._runs_own_code(paths):
+                    paths = stack.enter_context(
+                        downloads.fetched(repo, commit, names + _modules(repo, commit))
+                    )
+            except Exception as error:
+                # Whatever the cause. A worker with no network or a full disk must not fail the team's cells.
+                raise CannotRunHere(
+                    commit,
+                    f"{repo} at {commit[:12]} cannot be fetched here: {first_line(error)}. "
+                    "Check the network, the disk, HF_TOKEN and HF_HUB_OFFLINE.",
+                ) from error
+            return self._load(paths)
 
-    def changed(path: Path, what: str) -> Exception:
-        if host == socket.gethostname() or shared_disk:
-            return Changed(path, what)
-        return CannotRunHere(checkpoint_id, f"{folder} is on {host}, and cannot be seen from here.")
+    def from_folder(self, folder: Path, host: str, files: Mapping[str, str]) -> Any:
+        paths = {name: folder / name for name in files}
 
-    # On another host, the same path may be something else altogether. Other checkpoints beside it say that it is not.
-    shared_disk = folder.name.startswith("checkpoint-") and any(folder.parent.glob("checkpoint-*"))
-    try:
-        before = stamps()
-        for name, path in paths.items():
-            if file_digest(path) != files[name]:
-                raise changed(path, "changed")
+        def stamps() -> list[tuple[int, int]]:
+            return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, paths.values())]
+
+        def changed(path: Path, what: str) -> Exception:
+            if host == socket.gethostname() or self._is_shared_disk(folder, host):
+                return Changed(path, what)
+            return CannotRunHere(
+                self.checkpoint_id, f"{folder} was enqueued on {host}, and is missing or different here."
+            )
+
         try:
-            return _load(paths, kind, device)
-        finally:
-            if stamps() != before:
-                raise changed(folder, "changed")
-    except (FileNotFoundError, NotADirectoryError):
-        raise changed(folder, "vanished") from None
-    except PermissionError:
-        raise CannotRunHere(checkpoint_id, f"This worker's user may not read {folder}.") from None
+            before = stamps()
+            for name, path in paths.items():
+                if file_digest(path) != files[name]:
+                    raise changed(path, "changed")
+            modules = folder.glob("*.py") if self._runs_own_code(paths) else ()
+            try:
+                return self._load(paths | {path.name: path for path in modules})
+            finally:
+                if stamps() != before:
+                    raise changed(folder, "changed")
+        except (FileNotFoundError, NotADirectoryError):
+            raise changed(folder, "vanished") from None
+        except OSError as error:
+            reason = f"This worker cannot read {folder}: {error.strerror or first_line(error)}."
+            raise CannotRunHere(self.checkpoint_id, reason) from error
+
+    def _is_shared_disk(self, folder: Path, host: str) -> bool:
+        """On another host, the same path may be something else. An intact checkpoint beside it says that it is not."""
+        beside = database(shared.neighbours, self.engine, host, str(folder.parent))
+        present = [
+            (Path(location), files)
+            for location, files in beside
+            if Path(location) != folder
+            and Path(location).parent == folder.parent
+            and all(os.access(Path(location, name), os.R_OK) for name in files)
+        ]
+        return any(
+            all(file_digest(place / name) == digest for name, digest in files.items())
+            for place, files in present[:_MOST_WITNESSES]
+        )
+
+    def _runs_own_code(self, paths: Mapping[str, Path]) -> bool:
+        return self.allowance.trust.remote_code and loading.needs_own_code(paths["config.json"])
+
+    def _load(self, paths: Mapping[str, Path]) -> Any:
+        """Through links, so that transformers sees no file but these."""
+        # Asked first too, since on a CPU the kernel would kill the worker rather than raise.
+        self._require_room(sum(path.stat().st_size for path in paths.values()))
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, path in paths.items():
+                Path(scratch, Path(name).name).symlink_to(path)
+            try:
+                model = loading.load_model(Path(scratch), self.kind, self.device, self.allowance.trust)
+            except loading.Untrusted as error:
+                flag = "--trust-" + error.needs.replace("_", "-")
+                reason = f"{error} If you trust its author, start a worker with {flag}."
+                raise CannotRunHere(self.checkpoint_id, reason) from error
+        self._require_room(sum(weight.nbytes for weight in model.parameters()))
+        return model
+
+    def _require_room(self, needed: int) -> None:
+        if needed > (memory := self.allowance.memory):
+            raise CannotRunHere(
+                self.checkpoint_id,
+                f"The weights take at least {needed / 1e9:.2g} GB, and this worker may use {memory / 1e9:.2g} (--memory).",
+            )
 
 
-def _load(paths: dict[str, Path], kind: str, device: torch.device) -> Any:
-    """Through links, so that transformers sees no file but those that were enqueued."""
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, path in paths.items():
-            Path(scratch, Path(name).name).symlink_to(path)
-        return loading.load_model(Path(scratch), kind, device)
+def _modules(repo: str, commit: str) -> list[str]:
+    if huggingface_hub.is_offline_mode():
+        config = Path(huggingface_hub.hf_hub_download(repo, "config.json", revision=commit))
+        return [path.name for path in config.parent.glob("*.py")]
+    names = huggingface_hub.HfApi().list_repo_files(repo, revision=commit)
+    return [name for name in names if name.endswith(".py") and "/" not in name]

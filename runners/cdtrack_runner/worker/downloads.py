@@ -1,0 +1,136 @@
+"""Checkpoints from the hub, in a folder of cdtrack's own that keeps to a budget and that workers can share.
+
+Each commit has a subfolder. A worker that needs one holds a shared lock on the file `size` in it, and the others
+are deleted, least recently used first. The user's Hugging Face cache is only read.
+"""
+
+import fcntl
+import logging
+import shutil
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from filelock import FileLock
+
+from cdtrack.errors import first_line
+from cdtrack.home import folder
+
+log = logging.getLogger(__name__)
+
+DEFAULT_BUDGET = 50 * 10**9
+
+
+class NoRoom(Exception):
+    pass
+
+
+class Downloads:
+    def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
+        self._budget = budget
+        self._ahead: tuple[str, threading.Event] | None = None
+
+    @contextmanager
+    def fetched(
+        self, repo: str, commit: str, names: Collection[str], may_exceed: bool = True
+    ) -> Iterator[dict[str, Path]]:
+        """The files stay in place within the block. What is needed now may exceed the budget for that long."""
+        cached = {name: huggingface_hub.try_to_load_from_cache(repo, name, revision=commit) for name in names}
+        paths = {name: Path(path) for name, path in cached.items() if isinstance(path, str)}
+        others = [name for name in names if name not in paths]
+        if not others:
+            yield paths
+            return
+        place = folder("checkpoints") / commit
+        try:
+            with self._held(place):
+                with FileLock(place / "download.lock"):
+                    self._download(repo, place, others, may_exceed)
+                yield paths | {name: place / "files" / name for name in others}
+        finally:
+            with _turn():
+                self._trim(self._budget)
+
+    def fetch_ahead(self, repo: str, commit: str, names: Collection[str]) -> None:
+        """Downloads in the background if the budget allows, and keeps the files until the next call."""
+        if self._ahead and self._ahead[0] == commit:
+            return
+        self.let_go()
+        unwanted = threading.Event()
+        self._ahead = commit, unwanted
+
+        def fetch() -> None:
+            try:
+                with self.fetched(repo, commit, names, may_exceed=False):
+                    unwanted.wait()
+            except Exception as error:
+                # It is tried again when it is needed, and then the error has cells to belong to.
+                log.debug("%s was not downloaded ahead: %s", repo, first_line(error))
+
+        threading.Thread(target=fetch, name="download", daemon=True).start()
+
+    def let_go(self) -> None:
+        if self._ahead:
+            self._ahead[1].set()
+            self._ahead = None
+
+    def _download(self, repo: str, place: Path, names: list[str], may_exceed: bool) -> None:
+        files = place / "files"
+        if not (absent := [name for name in names if not (files / name).exists()]):
+            return
+        # What a killed worker left half downloaded.
+        shutil.rmtree(files / ".cache", ignore_errors=True)
+        needed = sum(path.stat().st_size for path in files.glob("*"))
+        for name in absent:
+            url = huggingface_hub.hf_hub_url(repo, name, revision=place.name)
+            needed += huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
+        with _turn():
+            growth = needed - _size(place / "size")
+            if not may_exceed and needed > self._budget:
+                raise NoRoom("it is larger than the disk budget")
+            if not self._trim(self._budget - growth) and not may_exceed:
+                raise NoRoom("the disk budget is taken")
+            (place / "size").write_text(str(needed))
+        log.debug("Downloading %.2g GB of %s at %s.", needed / 1e9, repo, place.name[:12])
+        for name in absent:
+            huggingface_hub.hf_hub_download(repo, name, revision=place.name, local_dir=files)
+
+    @contextmanager
+    def _held(self, place: Path) -> Iterator[None]:
+        with ExitStack() as stack:
+            with _turn():
+                place.mkdir(exist_ok=True)
+                size = stack.enter_context((place / "size").open("a+"))
+                fcntl.flock(size, fcntl.LOCK_SH)
+                (place / "size").touch()
+            yield
+
+    def _trim(self, room: int) -> bool:
+        """Whether what stays takes no more than `room`."""
+        markers = sorted(folder("checkpoints").glob("*/size"), key=lambda marker: marker.stat().st_mtime_ns)
+        sizes = {marker: _size(marker) for marker in markers}
+        taken = sum(sizes.values())
+        for marker in markers:
+            if taken <= room:
+                break
+            with marker.open("a") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+            # The files go before their marker, so that an interruption leaves none uncounted.
+            shutil.rmtree(marker.parent / "files", ignore_errors=True)
+            shutil.rmtree(marker.parent, ignore_errors=True)
+            taken -= sizes[marker]
+        return taken <= room
+
+
+def _size(marker: Path) -> int:
+    return int(marker.read_text() or 0)
+
+
+def _turn() -> FileLock:
+    """Held to take a subfolder, to count and to delete."""
+    return FileLock(folder("checkpoints") / "folder.lock")
