@@ -33,8 +33,8 @@ def assert_equals_the_hook(made, batch, model):
     # 1e-4: even in float64, norms and rotary angles are computed in float32 by several families.
     recording = made.record(batch, 0)
     for layer in range(3):
-        variants = torch.randn(6, 3, tiny.WIDTH, generator=torch.Generator().manual_seed(layer)).double()
-        variants.requires_grad_()
+        variants = torch.randn(6, 3, tiny.WIDTH, generator=torch.Generator().manual_seed(layer))
+        variants = variants.to(model.dtype).requires_grad_()
         ours = made.head.log_probabilities(recording.resume(layer, variants))
         site = made.anatomy.site_path(layer)
         theirs = torch.stack([hooked_log_probabilities(model, site, batch, v) for v in variants.unbind(1)], 1)
@@ -48,7 +48,7 @@ def assert_equals_the_hook(made, batch, model):
 def test_replay_equals_the_hook_in_values_and_gradients_on_padded_batches(family):
     made, batch = prepared(family)
     assert made.engine == "replay"
-    assert made.head.weight is not None
+    assert made.head.output is not None
     assert_equals_the_hook(made, batch, tiny.model(family).double())
 
 
@@ -124,8 +124,20 @@ def test_the_tiled_kl_equals_the_table_in_value_and_gradient():
     )
     for ours, theirs in [
         (made.head.kl(made.head.anchor(untouched), final), torch.distributions.kl_divergence(p, q)),
-        (made.head.reverse_kl(untouched, final), torch.distributions.kl_divergence(q, p)),
+        (
+            made.head.reverse_kl(made.head.log_probabilities(untouched), final),
+            torch.distributions.kl_divergence(q, p),
+        ),
     ]:
         torch.testing.assert_close(ours, theirs, atol=1e-10, rtol=0)
         gradients = [torch.autograd.grad(side.sum(), final, retain_graph=True)[0] for side in (ours, theirs)]
         torch.testing.assert_close(*gradients, atol=1e-10, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
+def test_the_fast_float32_products_equal_the_hook_too(family, monkeypatch):
+    monkeypatch.setattr("cdtrack_runner.engine.products._SMALL", 0)
+    examples = tiny.batch(tiny.kind(family), 6)
+    made = network.prepare(tiny.model(family), tiny.kind(family), examples)
+    assert made.engine == "replay"
+    assert_equals_the_hook(made, examples.take(slice(None), CPU), tiny.model(family))

@@ -9,9 +9,13 @@ from torch import Tensor
 
 from cdtrack_runner.engine import fisher
 from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.head import in_cache
 from cdtrack_runner.engine.subject import Chunk, Subject
 
 log = logging.getLogger(__name__)
+
+# Keeps q / p within float32.
+_LOG_FLOOR = -80
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,24 @@ class Effect:
     correct: Tensor
 
 
-def compare(log_p: Tensor, log_q: Tensor, gold: Tensor) -> Tensor:
-    """From log-probabilities (n, V) and (n, m, V) to the fields of `Effect`, as (3, n, m)."""
-    p = log_p.exp()
-    # Rounding can leave a true zero just below it.
-    kl = ((p * log_p).sum(-1, keepdim=True) - (log_q @ p[..., None])[..., 0]).clamp_min(0)
-    return torch.stack([kl, _cross_entropy(log_q, gold), (log_q.argmax(-1) == gold[:, None]).to(kl)])
+def compare(logits: Tensor, log_p: Tensor, gold: Tensor) -> Tensor:
+    """From q's logits (n, m, V) and log p (n, V) to the fields of `Effect`, as (3, n, m).
+
+    With r = log(q / p), KL is summed as p (e^r - 1 - r). No term is negative and errors in normalising p or q
+    count only in second order, so float32 resolves a KL of 1e-9, where the usual sum stops near 1e-6.
+    """
+    parts = []
+    for block, floored, labels in in_cache(logits, log_p.clamp_min(_LOG_FLOOR), gold):
+        log_q = block.log_softmax(-1)
+        cross_entropy = _cross_entropy(log_q, labels)
+        # Finding where the maximum lies is slow, and matters only if the gold label may be tied for it.
+        correct = log_q.amax(-1) == -cross_entropy
+        if correct.any():
+            correct = block.max(-1).indices == labels[:, None]
+        ratio = log_q.sub_(floored[:, None])
+        kl = ratio.expm1().sub_(ratio).mul_(floored.exp()[:, None]).sum(-1)
+        parts.append(torch.stack([kl.clamp_min(0), cross_entropy, correct.to(kl)]))
+    return torch.cat(parts, 1).double()
 
 
 @dataclass(frozen=True)
@@ -65,17 +81,18 @@ def survey(
         subject.progress(f"measuring on {split}", chunk.start, subject.size(split))
         gold = subject.examples[split].gold[chunk.rows].to(subject.device)
         log_p = subject.head.log_probabilities(subject.final(split)[chunk.rows])
-        untouched.append(compare(log_p, log_p[:, None], gold)[..., 0])
-        entropy.append(-(log_p.exp() * log_p).sum(-1))
+        untouched.append(compare(log_p[:, None], log_p, gold)[..., 0])
+        entropy.append(-(log_p.exp() * log_p).sum(-1).double())
         for group in (replacements, differentiated):
             for keys, variants, layer in _portions(subject, chunk, group):
                 with torch.set_grad_enabled(group is differentiated):
                     variants.requires_grad_(group is differentiated)
-                    log_q = subject.head.log_probabilities(subject.resume(chunk, layer, variants))
+                    logits = subject.head.logits(subject.resume(chunk, layer, variants))
                     if group is differentiated:
-                        (slopes,) = torch.autograd.grad(_cross_entropy(log_q, gold).sum(), variants)
+                        loss = _cross_entropy(logits.log_softmax(-1), gold).sum()
+                        (slopes,) = torch.autograd.grad(loss, variants)
                         _share_out(gradients, keys, slopes.unbind(1))
-                _share_out(compared, keys, compare(log_p, log_q.detach(), gold).unbind(2))
+                _share_out(compared, keys, compare(logits.detach(), log_p, gold).unbind(2))
         try:
             for keys, variants, layer in _portions(
                 subject, chunk, {key: replacements[key] for key in quadratics}
@@ -103,7 +120,7 @@ def _quadratic(subject: Subject, chunk: Chunk, layer: int, variants: Tensor, p: 
     true = subject.activation(chunk.split, layer)[chunk.rows, None].expand_as(variants)
     head = subject.head
     slopes = fisher.slope(lambda a: head.features(subject.resume(chunk, layer, a)), true, variants - true)
-    return fisher.quadratic(p.to(slopes), slopes if head.weight is None else slopes @ head.weight.T).double()
+    return torch.cat([fisher.quadratic(*block) for block in in_cache(head.logit_slopes(slopes), p)]).double()
 
 
 def _cross_entropy(log_q: Tensor, gold: Tensor) -> Tensor:

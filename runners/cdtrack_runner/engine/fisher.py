@@ -15,7 +15,7 @@ def slope(function: Callable[[Tensor], Tensor], at: Tensor, along: Tensor) -> Te
         return output.primal * 0 if output.tangent is None else output.tangent
 
 
-def quadratic(p: Tensor, logit_slopes: Tensor) -> Tensor:
-    """From p (n, V) and the logits' derivatives along δ (n, m, V): half their variance under p, (n, m)."""
-    centred = logit_slopes - logit_slopes @ p[..., None]
-    return (centred.square_() @ p[..., None])[..., 0] / 2
+def quadratic(logit_slopes: Tensor, p: Tensor) -> Tensor:
+    """From the logits' derivatives along δ (n, m, V) and p (n, V): half their variance under p, (n, m)."""
+    centred = logit_slopes - (logit_slopes * p[:, None]).sum(-1, keepdim=True)
+    return centred.square_().mul_(p[:, None]).sum(-1) / 2

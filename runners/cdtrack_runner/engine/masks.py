@@ -72,7 +72,12 @@ def fit(subject: Subject, problems: Sequence[Problem], settings: MaskSettings) -
 
 
 def _variants(problems: Sequence[Problem], chunk: Chunk, gates: Tensor) -> Tensor:
-    decoders = (problem.decoder for problem in problems)
-    return torch.stack(
-        [d.decode(z * d.codes[chunk.split][chunk.rows]) for d, z in zip(decoders, gates, strict=True)], 1
+    """(n, m, d). Neighbours with the same decoder, such as a cell's penalties, share one product."""
+    runs = [(decoder, len(list(same))) for decoder, same in groupby(problem.decoder for problem in problems)]
+    return torch.cat(
+        [
+            decoder.decode(z * decoder.codes[chunk.split][chunk.rows, None])
+            for (decoder, _), z in zip(runs, gates.split([count for _, count in runs]), strict=True)
+        ],
+        1,
     )

@@ -8,6 +8,8 @@ import torch
 # Python, torch and the other libraries on a CPU; the context and workspaces on a GPU.
 _RUNTIME = 2**30
 _MOST_ROWS = 4096
+# More are no faster there.
+_MOST_CPU_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,14 @@ def limits(model: Any, tokens: int, one_token_replay: bool, memory: int) -> Limi
     spare = max(0, memory - _RUNTIME - sum(p.nbytes for p in model.parameters()) - unembedding.nbytes)
     working = spare // 4
 
-    recording = 2 * blocks * tokens * token
-    # Autograd keeps about 24 vectors for each token and block; the measures hold about five float64 tables.
-    row = 24 * blocks * token * (2 if one_token_replay else tokens) + 5 * 8 * len(unembedding)
-    rows = min(max(1, working // row), _MOST_ROWS)
+    # Keys and values, or the stream, of each block after the first. Other designs are taken to share no heads.
+    heads = getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or config.hidden_size / heads
+    keys = (getattr(config, "num_key_value_heads", None) or heads) * head_width / config.hidden_size
+    recording = int(((2 * keys if one_token_replay else 1) * (blocks - 1) * tokens + 4 * blocks) * token)
+    # Autograd keeps about 24 vectors for each token and block; the measures hold about five tables of logits.
+    row = 24 * blocks * token * (2 if one_token_replay else tokens) + 5 * unembedding[:, 0].nbytes
+    rows = min(max(1, working // row), _MOST_CPU_ROWS if unembedding.is_cpu else _MOST_ROWS)
     examples = min(max(1, working // (recording + 24 * tokens * token)), rows)
     return Limits(examples, rows, spare // 2, recording)
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine import attention, hook
+from cdtrack_runner.engine import attention, hook, products
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.families import Anatomy, dissect, unknown_design
@@ -47,9 +47,10 @@ class Network:
     @torch.no_grad()
     def record(self, batch: Batch, first_layer: int | None) -> Recording:
         """It can resume from `first_layer` or later; with None, it only holds the activations."""
-        if self.engine == "hook":
-            return hook.HookRecording(self.anatomy, batch)
-        return _REPLAYS[self.kind](self.anatomy, batch, first_layer)
+        with products.precision("float32"):
+            if self.engine == "hook":
+                return hook.HookRecording(self.anatomy, batch)
+            return _REPLAYS[self.kind](self.anatomy, batch, first_layer)
 
 
 def freeze(model: Any) -> Anatomy:
@@ -76,11 +77,11 @@ def prepare(model: Any, kind: str, examples: Batch) -> Network:
 
     head = heads[0] if _holds(head_agrees) else whole_model_head(anatomy)
 
+    trials = [
+        _trial(reference, layer) for layer in sorted({0, len(anatomy.blocks) // 2, len(anatomy.blocks) - 1})
+    ]
+    products.adopt(model)
     if model.config._attn_implementation in ("sdpa", attention.NAME):
-        trials = [
-            _trial(reference, layer)
-            for layer in sorted({0, len(anatomy.blocks) // 2, len(anatomy.blocks) - 1})
-        ]
         model.config._attn_implementation = attention.NAME
         network = Network(anatomy, head, kind, "replay")
         if _holds(lambda: _replay_agrees(network.record(probe, 0), reference, trials)):

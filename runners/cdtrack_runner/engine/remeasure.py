@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cdtrack_runner.engine import fisher, hook, measures
 from cdtrack_runner.engine.cells import Decoder
-from cdtrack_runner.engine.effects import Effect, compare
+from cdtrack_runner.engine.effects import Effect
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.families import Anatomy
 from cdtrack_runner.engine.network import freeze
@@ -48,14 +48,17 @@ def remeasure(
         logits = [hook.logits(anatomy, batch)]
         logits += [hook.logits(anatomy, batch, layer, make(rows)) for make in replacements.values()]
         log_all = torch.stack(logits, 1).double().log_softmax(-1)
-        compared.append(compare(log_all[:, 0], log_all, batch.gold))
-        entropy.append(-(log_all[:, 0].exp() * log_all[:, 0]).sum(-1))
+        log_p, gold = log_all[:, :1], batch.gold[:, None].expand(-1, len(logits))
+        kl = (log_p.exp() * (log_p - log_all)).sum(-1).clamp_min(0)
+        cross_entropy = -log_all.gather(-1, gold[..., None])[..., 0]
+        compared.append(torch.stack([kl, cross_entropy, (log_all.argmax(-1) == gold).double()]))
+        entropy.append(-(log_p.exp() * log_p).sum((1, 2)))
         true = hook.HookRecording(anatomy, batch).activations[layer]
         with suppress(NotImplementedError):
             slopes = fisher.slope(
                 partial(hook.logits, anatomy, batch, layer), true, replacements["soft"](rows) - true
             )
-            quadratics.append(fisher.quadratic(log_all[:, 0].exp(), slopes[:, None].double()))
+            quadratics.append(fisher.quadratic(slopes[:, None].double(), log_all[:, 0].exp()))
         with torch.enable_grad():
             full = replacements["full"](rows).requires_grad_()
             loss = torch.nn.functional.cross_entropy(

@@ -115,8 +115,10 @@ class Subject:
         size = max(1, self.limits.rows // len(chunk))
         return (items[start : start + size] for start in range(0, len(items), size))
 
-    def can_keep(self, examples: int) -> bool:
-        return examples * self.limits.recording <= self.limits.kept
+    @property
+    def keeps_recordings(self) -> bool:
+        """Whether those of the calibration and test splits all fit in memory."""
+        return (self.size("calibration") + self.size("test")) * self.limits.recording <= self.limits.kept
 
     def shrink(self) -> bool:
         """After running out of memory: compute less at once. False if that is not possible."""

@@ -27,8 +27,11 @@ def edited(module: nn.Module, edit: Callable[[Tensor], Tensor | None]) -> Iterat
 @contextmanager
 def bypassed(module: nn.Module, instead: Callable[..., Any]) -> Iterator[None]:
     """The module does none of its own work."""
-    module.forward = instead
+    before, module.forward = vars(module).get("forward"), instead
     try:
         yield
     finally:
-        del module.forward
+        if before is None:
+            del module.forward
+        else:
+            module.forward = before

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.head import Anchor, Head
 from cdtrack_runner.engine.masks import Loss
 from cdtrack_runner.engine.subject import BATCH_SIZE, Subject
 
 _RIDGE = 0.1
 _STEPS = 128
 _RATE = 0.001
+_LARGE_HEAD = 2**20
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,23 @@ class Translator:
         return activations @ self.weight + self.bias
 
 
-def loss(subject: Subject, layer: int) -> Loss:
+def loss(subject: Subject, decoder: Decoder) -> Loss:
+    layer, anchor = decoder.layer, subject.anchor("calibration")
     translator = subject.once(("translator", layer), lambda: fit_translator(subject, layer))
-    anchor = subject.anchor("calibration")
-    return lambda chunk, variants: subject.head.kl(anchor[chunk.rows], translator(variants))
+
+    def through(head: Head, anchor: Anchor) -> Loss:
+        return lambda chunk, variants: head.kl(anchor[chunk.rows], translator(variants))
+
+    # Each decoder gets a table of its own, which pays only for a large head, and if memory is not short.
+    if subject.keeps_recordings and subject.head.size >= _LARGE_HEAD:
+        spanning = torch.cat([decoder.matrix @ translator.weight, translator(decoder.offset[None])])
+        sample = translator(decoder.decode(decoder.codes["calibration"]))
+        if narrowed := subject.head.narrowed(spanning, sample, anchor):
+            return through(*narrowed)
+    return subject.once(("fixed_head", layer), lambda: through(subject.head, anchor))
 
 
-def fit_translator(subject: Subject, layer: int, steps: int = _STEPS) -> Translator:
+def fit_translator(subject: Subject, layer: int) -> Translator:
     x, x_mean, x_scale = _standardised(subject.activation("train", layer))
     y, y_mean, y_scale = _standardised(subject.final("train"))
     count, width = x.shape
@@ -41,8 +54,8 @@ def fit_translator(subject: Subject, layer: int, steps: int = _STEPS) -> Transla
     bias = torch.zeros_like(y_mean, requires_grad=True)
     optimizer = torch.optim.Adam([update, bias], lr=_RATE)
     anchor, size = subject.anchor("train"), min(BATCH_SIZE, count)
-    for step in range(steps):
-        subject.progress(f"fitting layer {layer}'s translator", step, steps)
+    for step in range(_STEPS):
+        subject.progress(f"fitting layer {layer}'s translator", step, _STEPS)
         rows = torch.arange(step * size, (step + 1) * size, device=x.device) % count
         final = (x[rows] @ (start + update / width**0.5) + bias) * y_scale + y_mean
         optimizer.zero_grad()

@@ -6,6 +6,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from cdtrack_runner.engine import products
 from cdtrack_runner.engine.batches import batch
 from cdtrack_runner.engine.cells import Cell, Decoder
 from cdtrack_runner.engine.errors import require_finite
@@ -41,12 +42,13 @@ class Alignment:
         return weight, self.bias * self._target_scale + self._target_mean - self._source_mean @ weight
 
 
-def decoders(subject: Subject, cells: Sequence[Cell]) -> list[Decoder]:
+def decoders(subject: Subject, cells: Sequence[Cell], precision: str) -> list[Decoder]:
     """Penalties share an alignment."""
     pairs = list({(cell.layer, id(cell.source), id(cell.target)): cell for cell in cells}.items())
     pairs.sort(key=lambda pair: pair[1].layer)
     aligned = [(cell, Alignment(cell.source.codes["train"], cell.target.codes["train"])) for _, cell in pairs]
-    _refine(subject, aligned)
+    with products.precision(precision):
+        _refine(subject, aligned)
     made = {key: _decoder(*pair) for (key, _), pair in zip(pairs, aligned, strict=True)}
     return [made[cell.layer, id(cell.source), id(cell.target)] for cell in cells]
 
@@ -60,19 +62,17 @@ def _refine(subject: Subject, aligned: list[tuple[Cell, Alignment]]) -> None:
         subject.progress("fitting alignments", step, _STEPS)
         optimizer.zero_grad()
         for chunk, weights in batch(subject, chunks, BATCH_SIZE, step):
+            log_p = subject.head.log_probabilities(subject.final("train")[chunk.rows])
             for layer, group in by_layer:
                 for portion in subject.portions(group, chunk):
-                    losses = _reverse_kl(subject, chunk, layer, portion)
+                    losses = subject.head.reverse_kl(log_p, _final(subject, chunk, layer, portion))
                     (weights.to(losses) @ losses).sum().backward()
         optimizer.step()
 
 
-def _reverse_kl(
-    subject: Subject, chunk: Chunk, layer: int, aligned: Sequence[tuple[Cell, Alignment]]
-) -> Tensor:
+def _final(subject: Subject, chunk: Chunk, layer: int, aligned: Sequence[tuple[Cell, Alignment]]) -> Tensor:
     variants = [a.on_train(chunk.rows) @ cell.target.atoms + cell.target.offset for cell, a in aligned]
-    final = subject.resume(chunk, layer, torch.stack(variants, 1))
-    return subject.head.reverse_kl(subject.final("train")[chunk.rows], final)
+    return subject.resume(chunk, layer, torch.stack(variants, 1))
 
 
 def _decoder(cell: Cell, alignment: Alignment) -> Decoder:

@@ -1,0 +1,83 @@
+"""Products with frozen weights, where most of the time goes: the kernel that does them, and their precision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+# torch sends float32 products to MKL, which runs at little over half of oneDNN's speed on AMD processors.
+_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkl.is_available() else None
+# Below this many multiplications, calling oneDNN costs more than it saves.
+_SMALL = 2**21
+
+_in_bfloat16: ContextVar[bool] = ContextVar("in_bfloat16", default=False)
+
+
+@contextmanager
+def precision(name: str) -> Iterator[None]:
+    """float32, tf32 or bfloat16. A CPU has no TF32, and stays in float32."""
+    before, token = torch.backends.cuda.matmul.allow_tf32, _in_bfloat16.set(name == "bfloat16")
+    torch.backends.cuda.matmul.allow_tf32 = name != "float32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+        _in_bfloat16.reset(token)
+
+
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`values @ weight.T + bias` in the weight's type, returned in that of `values`. Not differentiable."""
+    given, own_bias = values.to(weight.dtype), bias if weight.dtype == values.dtype else None
+    if _ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and values.numel() * len(weight) >= _SMALL:
+        product = _ONEDNN(given, weight, own_bias, "none", [], "")
+    else:
+        product = nn.functional.linear(given, weight, own_bias).to(values.dtype)
+    return product if own_bias is bias else product + bias
+
+
+class Linear:
+    """A frozen linear layer."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self.bias = weight, bias
+        self._rounded: Tensor | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        """(outputs, inputs), in the precision that is in force."""
+        if not _in_bfloat16.get():
+            return self._weight
+        if self._rounded is None:
+            self._rounded = self._weight.bfloat16()
+        return self._rounded
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return _Product.apply(values, self.weight, self.bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.weight = weight
+        return linear(values, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return linear(gradient, ctx.weight.T), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: Tensor | None) -> Tensor:
+        return linear(tangent, ctx.weight)
+
+
+def adopt(model: nn.Module) -> None:
+    """From now on the model's linear layers multiply here."""
+    for module in model.modules():
+        if type(module) in (nn.Linear, Conv1D):
+            weight: Any = module.weight
+            bias: Any = module.bias
+            module.forward = Linear(weight if type(module) is nn.Linear else weight.T, bias)

@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from cdtrack_runner.engine import concepts
+from cdtrack_runner.engine.dictionary import Dictionary
+from tests import tiny
+
+K = 24
+
+
+def with_codes(codes, linear):
+    split = {"train": codes[:400], "test": codes[400:]}
+    return Dictionary(torch.eye(K), torch.zeros(K), torch.eye(K) if linear else None, split)
+
+
+def noise(seed):
+    return torch.randn(600, K, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_permuted_flipped_and_noised_codes_give_that_permutation(seed):
+    order = torch.randperm(K, generator=torch.Generator().manual_seed(seed))
+    signs = torch.where(torch.arange(K) % 3 == 0, -1, 1)
+    earlier = noise(seed)
+    later = (earlier[:, order] + 0.7 * noise(seed + 100)) * signs * torch.logspace(-3, 3, K) + 5
+    pairs = concepts.match(with_codes(earlier, True), with_codes(later, True))
+    assert {pair.later_concept: pair.earlier_concept for pair in pairs} == dict(enumerate(order.tolist()))
+    for pair in pairs:
+        assert pair.flipped == (pair.later_concept % 3 == 0)
+        on_test = np.corrcoef(earlier[400:, pair.earlier_concept], later[400:, pair.later_concept])[0, 1]
+        assert pair.correlation == pytest.approx(abs(on_test))
+
+
+def test_independent_codes_give_no_link_and_their_test_correlations_are_unbiased():
+    pairs = concepts.match(with_codes(noise(0), True), with_codes(noise(1), True))
+    on_test = np.array([pair.correlation for pair in pairs])
+    assert len(pairs) == K
+    assert on_test.max() < 0.3
+    assert abs(on_test.mean()) < 0.04 < np.mean([pair.train_correlation for pair in pairs])
+
+
+def test_where_the_sign_is_not_free_an_opposite_code_is_no_match():
+    pairs = concepts.match(with_codes(noise(0), False), with_codes(-noise(0), False))
+    assert not any(pair.flipped or pair.earlier_concept == pair.later_concept for pair in pairs)
+
+
+def test_the_assignment_is_optimal_where_the_greedy_one_is_not():
+    u = torch.linalg.qr(noise(0)[:400] - noise(0)[:400].mean(0)).Q
+    earlier, later = torch.zeros(2, 600, K)
+    earlier[:400, :2] = u[:, :2]
+    later[:400, 0], later[:400, 1] = 0.7 * u[:, 0] + 0.6 * u[:, 1], 0.6 * u[:, 0] + 0.8 * u[:, 2]
+    pairs = concepts.match(with_codes(earlier, False), with_codes(later + 0.25, False))
+    assert [(pair.earlier_concept, pair.later_concept, pair.correlation) for pair in pairs] == [
+        (0, 1, None),
+        (1, 0, None),
+    ]
+
+
+def test_dead_dictionaries_have_no_pairs():
+    assert concepts.match(with_codes(noise(0) * 0, True), with_codes(noise(0), True)) == []
+
+
+def test_the_strongest_passages_have_the_largest_positive_codes():
+    train = replace(tiny.batch("causal", 8), start=torch.arange(8), stop=torch.arange(8) + 10)
+    codes = torch.zeros(8, K)
+    codes[:, 0], codes[3, 2], codes[4, 2] = torch.tensor([1.0, 7, 2, 6, 3, 5, 4, 0]), 0.5, -9
+    found = concepts.strongest(with_codes(codes, True), train)
+    assert [(row.concept, row.place, row.position) for row in found] == [
+        (0, 0, 1), (0, 1, 3), (0, 2, 5), (0, 3, 6), (0, 4, 4), (2, 0, 3),
+    ]  # fmt: skip
+    assert found[-1][3:] == (0.5, 3, 13)

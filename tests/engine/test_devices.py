@@ -1,0 +1,101 @@
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cdtrack.catalogue import METHODS, OBJECTIVES
+from cdtrack_runner.engine import budget, concepts
+from cdtrack_runner.engine.objectives import fixed_head, transfer
+from cdtrack_runner.engine.subject import Subject
+from tests import tiny
+from tests.engine.common import SETTINGS, cell, fitted, outcomes
+from tests.engine.elsewhere import DEVICE, elsewhere
+
+GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
+
+
+@pytest.fixture(autouse=True)
+def few_steps(monkeypatch):
+    monkeypatch.setattr(transfer, "_STEPS", 3)
+    monkeypatch.setattr(fixed_head, "_STEPS", 3)
+    monkeypatch.setattr(fixed_head, "_LARGE_HEAD", 0)
+
+
+def on(device, family="gpt_neox", progress=lambda *_: None):
+    kind = tiny.kind(family)
+    return Subject(tiny.model(family).to(device), kind, tiny.splits(kind), [1], 4 * 2**30, progress)
+
+
+def within(device):
+    return elsewhere() if device == "meta" else nullcontext()
+
+
+def everything(device, family, settings=SETTINGS):
+    with within(device):
+        subject = on(device, family)
+        assert subject.network.engine == "replay"
+        atoms = fitted(subject)
+        found = outcomes(subject, [cell(atoms, name, penalty=0.003) for name in OBJECTIVES], settings)
+        return [(one.measures, {name: v.cpu() for name, v in one.scores.items()}) for one in found]
+
+
+@pytest.mark.parametrize("device", ["meta", GPU])
+@pytest.mark.parametrize("family", ["gpt_neox", "llama", "bert"])
+def test_another_device_gives_the_cpus_cells(family, device):
+    settings = replace(SETTINGS, steps=3)
+    for here, there in zip(
+        everything("cpu", family, settings), everything(device, family, settings), strict=True
+    ):
+        assert there[0] == pytest.approx(here[0], rel=2e-3, abs=1e-5)
+        torch.testing.assert_close(there[1], here[1], rtol=2e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["meta", GPU])
+@pytest.mark.parametrize("method", METHODS)
+def test_another_device_gives_the_cpus_dictionary(method, device, monkeypatch):
+    monkeypatch.setattr("cdtrack_runner.engine.factors._MOST_ITERATIONS", 10)
+    monkeypatch.setattr("cdtrack_runner.engine.methods.ica._MOST_ITERATIONS", 5)
+
+    def fit(where):
+        with within(where):
+            subject = on(where)
+            made = fitted(subject, method=method, k=4)
+            assert made.atoms.device.type == where
+            assert concepts.strongest(made, subject.examples["train"])
+            return made.to("cpu").pack(), budget.twonn(subject.activation("train", 1))
+
+    torch.testing.assert_close(fit(device), fit("cpu"), rtol=1e-2, atol=1e-2)
+
+
+def test_the_stand_in_notices_a_tensor_left_on_the_cpu():
+    with elsewhere(), pytest.raises(AssertionError, match="left on the CPU"):
+        torch.ones(2, device=DEVICE) + torch.ones(2)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "bert"])
+def test_no_step_of_a_fit_waits_for_the_device(family):
+    reads = {}
+    with elsewhere() as device:
+        subject = on(DEVICE, family, lambda stage, *_: reads.setdefault(stage, []).append(device.reads))
+        atoms = fitted(subject)
+        outcomes(subject, [cell(atoms, name) for name in OBJECTIVES], replace(SETTINGS, steps=5))
+    assert device.reads > 0
+    # By then, the first steps have recorded each batch.
+    for stage in ("fitting masks", "fitting layer 1's translator"):
+        assert reads[stage][-1] == reads[stage][-2]
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_bfloat16_moves_gates_a_little_and_never_the_measuring(device):
+    exact, rounded = (
+        everything(device, "llama", replace(SETTINGS, precision=p)) for p in ("float32", "bfloat16")
+    )
+    for (measures, scores), (rounded_measures, rounded_scores) in zip(exact, rounded, strict=True):
+        torch.testing.assert_close(rounded_scores["gate"], scores["gate"], atol=0.05, rtol=0)
+        assert rounded_measures["kl"] == pytest.approx(measures["kl"], rel=0.05)
+        assert rounded_measures["kl_mean"] == pytest.approx(measures["kl_mean"], rel=1e-6)
+    downstream = OBJECTIVES.index("downstream")
+    assert not torch.equal(exact[downstream][1]["gate"], rounded[downstream][1]["gate"])
+    assert rounded[downstream][0]["kl_full"] == pytest.approx(exact[downstream][0]["kl_full"], rel=1e-6)
+    assert not torch.backends.cuda.matmul.allow_tf32
