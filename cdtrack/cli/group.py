@@ -2,6 +2,8 @@
 
 import logging
 import os
+import sys
+import traceback
 from typing import Any
 
 import click
@@ -17,25 +19,37 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except CdtrackError as error:
             raise click.ClickException(scrub(str(error))) from None
-        except BrokenPipeError:
+        except (BrokenPipeError, click.ClickException, click.Abort, click.exceptions.Exit):
             raise
-        except OSError as error:
-            raise click.ClickException(scrub(str(error))) from None
+        except KeyboardInterrupt:
+            sys.exit(130)
         except Exception as error:
-            raise _explained(error) from None
+            if message := _explained(error):
+                raise click.ClickException(scrub(message)) from None
+            # A fault of ours keeps its traceback, but a library's message may quote a URL.
+            sys.excepthook = lambda *raised: click.echo(
+                scrub("".join(traceback.format_exception(*raised))), err=True, nl=False
+            )
+            raise
 
 
-def _explained(error: Exception) -> Exception:
+def _explained(error: Exception) -> str | None:
     import psycopg
 
     cause = getattr(error, "orig", error)
+    if isinstance(cause, OSError):
+        return str(cause)
+    if isinstance(cause, UnicodeDecodeError | UnicodeEncodeError):
+        return f"Some text is not valid {cause.encoding}, at position {cause.start}. Use UTF-8."
     if isinstance(cause, psycopg.errors.InsufficientPrivilege):
-        return click.ClickException(
+        return (
             f"The database refused: {first_line(cause)}. Ask its owner for the rights (`cdtrack db grant`)."
         )
+    if isinstance(cause, psycopg.errors.ReadOnlySqlTransaction):
+        return f"The database refused: {first_line(cause)}. Connect to the primary server, not to a replica."
     if isinstance(cause, psycopg.OperationalError):
-        return click.ClickException(f"The database stopped answering: {first_line(cause)}. Try again.")
-    return error
+        return f"The database could not answer: {first_line(cause)}. Try again."
+    return None
 
 
 class _Messages(logging.Handler):

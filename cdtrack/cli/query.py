@@ -12,21 +12,28 @@ CELL_ID = click.argument("cell_id", metavar="ID", type=click.IntRange(0, 2**63 -
 @main.command()
 @click.argument("query")
 @click.option(
-    "--format", "form", type=click.Choice(["table", "csv", "json"], case_sensitive=False), default="table"
+    "--format",
+    "form",
+    type=click.Choice(["table", "csv", "json"], case_sensitive=False),
+    default="table",
+    help="A table rounds to 4 digits; csv and json keep all.",
 )
 def sql(query: str, form: str) -> None:
-    """Run a read-only query, with the cdtrack schema on the search path. With - it is read from standard input."""
+    """Run a read-only query.
+
+    The cdtrack schema is on the search path. With - as QUERY, it is read from standard input.
+    """
     from cdtrack import spreadsheet
     from cdtrack.cli import output
     from cdtrack.db.connection import connect
     from cdtrack.db.query import run
     from cdtrack.errors import CdtrackError
 
-    found = run(connect(), sys.stdin.read() if query == "-" else query)
+    found = run(connect(), sys.stdin.buffer.read().decode("utf-8-sig") if query == "-" else query)
     if form == "csv":
         spreadsheet.write_csv(sys.stdout, found.columns, found.rows)
     elif form == "table":
-        output.show(output.table(found.columns, found.rows))
+        click.echo("\n".join(output.listing(found.columns, found.rows)))
     elif repeated := [name for name in found.columns if found.columns.count(name) > 1]:
         raise CdtrackError(
             f"Two columns are called {repeated[0]!r}, and JSON would keep only one. Rename one with AS."
@@ -64,6 +71,6 @@ def show(cell_id: int, as_json: bool) -> None:
         shown = [
             (name, value)
             for name, value in values.items()
-            if name != "attempt" and (value or name != "error")
+            if name != "attempt" and (value is not None or name not in ("error", "study", "studies"))
         ]
         output.show(output.heading(title.capitalize()), output.table(("", ""), shown, header=False))

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import platformdirs
@@ -53,16 +54,28 @@ def _install(major: int) -> Path:
     base = Path(platformdirs.site_cache_dir("cdtrack")) if os.geteuid() == 0 else home()
     prefix = base / f"postgresql-{major}"
     complete = prefix / ".complete"
-    if not complete.exists():
-        log.info("Installing PostgreSQL %d from conda-forge into %s", major, prefix)
-        try:
-            asyncio.run(_download(major, prefix))
-        except Exception as error:
-            raise CdtrackError(
-                f"This machine has no PostgreSQL {major}, and installing it from conda-forge failed: "
-                f"{first_line(error)}. Install PostgreSQL, or set CDTRACK_DATABASE_URL."
-            ) from error
-        complete.touch()
+    if complete.exists():
+        return prefix / "bin"
+    from filelock import FileLock
+
+    # The server's account must be able to read the programs, whatever root's umask.
+    umask = os.umask(0o022)
+    try:
+        base.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{prefix}.lock"):
+            if not complete.exists():
+                log.info("Installing PostgreSQL %d from conda-forge into %s", major, prefix)
+                # In a thread, since a notebook's own event loop is already running in this one.
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(asyncio.run, _download(major, prefix)).result()
+                complete.touch()
+    except Exception as error:
+        raise CdtrackError(
+            f"This machine has no PostgreSQL {major}, and installing it from conda-forge failed: "
+            f"{first_line(error)}. Install PostgreSQL, or set CDTRACK_DATABASE_URL."
+        ) from error
+    finally:
+        os.umask(umask)
     return prefix / "bin"
 
 

@@ -39,8 +39,8 @@ def provenance(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
                   i.kind, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
-           JOIN cdtrack.checkpoint_locations here ON here.checkpoint_id = c.checkpoint_id
-           JOIN cdtrack.checkpoint_locations there ON there.checkpoint_id = c.target_id
+           LEFT JOIN cdtrack.checkpoint_locations here ON here.checkpoint_id = c.checkpoint_id
+           LEFT JOIN cdtrack.checkpoint_locations there ON there.checkpoint_id = c.target_id
            WHERE c.id = :id ORDER BY here.created_at DESC, there.created_at DESC LIMIT 1""",
         id=cell_id,
     )[0]._asdict()
@@ -55,7 +55,7 @@ def result(engine: sa.Engine, cell_id: int) -> sa.Row | None:
            FROM cdtrack.results r
            JOIN cdtrack.cells c ON c.id = r.cell_id
            JOIN cdtrack.inputs i ON i.id = c.input_id
-           JOIN cdtrack.token_ids ids ON ids.input_id = c.input_id
+           LEFT JOIN cdtrack.token_ids ids ON ids.input_id = c.input_id
            JOIN cdtrack.dictionaries d ON d.id = r.dictionary_id
            JOIN cdtrack.dictionaries target ON target.id = r.target_dictionary_id
            JOIN cdtrack.sites s ON (s.input_id, s.checkpoint_id, s.layer) = (d.input_id, d.checkpoint_id, d.layer)

@@ -1,6 +1,7 @@
 """Reaching the team's database, or the local one."""
 
 import os
+from urllib.parse import quote, urlencode
 
 import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, DBAPIError
@@ -34,7 +35,8 @@ def team_url(text: str | None = None) -> sa.URL | None:
         raise CdtrackError(f"{VARIABLE} is not a URL. Write it as {_EXAMPLE}.") from None
     if url.drivername not in _SCHEMES:
         raise CdtrackError(f"{VARIABLE} must name a PostgreSQL database, as in {_EXAMPLE}.")
-    if "@" in (url.host or "") + (url.database or ""):
+    # Otherwise a part of the password would be taken for the host, and shown.
+    if text.partition("://")[2].partition(":")[2].count("@") > 1 or "password=" in (url.password or ""):
         raise CdtrackError(f"{VARIABLE} has more than one @. Write an @ in the password as %40.")
     return url
 
@@ -42,26 +44,47 @@ def team_url(text: str | None = None) -> sa.URL | None:
 def shown(url: sa.URL) -> str:
     """The URL as psql takes it, without any password."""
     query = {key: value for key, value in url.query.items() if "password" not in key}
-    return sa.URL.create(
-        "postgresql", url.username, None, url.host, url.port, url.database, query
-    ).render_as_string()
+    bare = sa.URL.create("postgresql", url.username, None, url.host, url.port, url.database)
+    # SQLAlchemy would write a space as +, which libpq takes literally.
+    options = urlencode(query, doseq=True, quote_via=quote, safe="/")
+    return bare.render_as_string() + (f"?{options}" if options else "")
+
+
+def _engine(url: sa.URL) -> sa.Engine:
+    return sa.create_engine(
+        url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query}),
+        # Older PgBouncers in transaction mode have no prepared statements.
+        connect_args={
+            "prepare_threshold": None,
+            "client_encoding": "utf8",
+            "fallback_application_name": "cdtrack",
+        },
+        pool_pre_ping=True,
+        hide_parameters=True,
+    )
 
 
 def open_engine(url: sa.URL) -> sa.Engine:
     """An engine that is known to connect; its schema is not checked."""
-    engine = sa.create_engine(
-        url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query}),
-        # Older PgBouncers in transaction mode have no prepared statements.
-        connect_args={"prepare_threshold": None, "client_encoding": "utf8"},
-        pool_pre_ping=True,
-        hide_parameters=True,
-    )
     try:
+        engine = _engine(url)
         engine.connect().close()
-    except DBAPIError as error:
+    except (ArgumentError, UnicodeError) as error:
         raise CdtrackError(
-            f"Cannot reach the database at {shown(url)}: {first_line(error.orig or error)}. "
-            f"Check {VARIABLE}, and that the server is running."
+            f"{VARIABLE} cannot be used: {first_line(error)}. Write it as {_EXAMPLE}."
+        ) from None
+    except DBAPIError as error:
+        # libpq repeats the address before the cause.
+        cause = first_line(error.orig or error).rpartition("failed: ")[2]
+        if refusal := cause.partition("FATAL:")[2].strip() or (
+            "fe_sendauth" in cause and "it wants a password"
+        ):
+            raise CdtrackError(
+                f"The database at {shown(url)} refused the connection: {refusal}. "
+                f"Check the role, password and database in {VARIABLE} or ~/.pgpass."
+            ) from None
+        raise CdtrackError(
+            f"Cannot reach the database at {shown(url)}: {cause}. Check {VARIABLE}, and that the server is running."
         ) from None
     return engine
 

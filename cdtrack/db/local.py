@@ -11,17 +11,20 @@ import shutil
 import socket
 import stat
 import subprocess
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
-from filelock import FileLock
 from psycopg import pq
 from psycopg.conninfo import make_conninfo
 
 from cdtrack.db import binaries
 from cdtrack.errors import CdtrackError
 from cdtrack.home import folder
+
+if TYPE_CHECKING:
+    from filelock import FileLock
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +34,10 @@ _PORT = 5432
 _LONGEST_SOCKET_FOLDER = 85
 
 
-def lock() -> FileLock:
+def lock() -> "FileLock":
     """Held to create, start, stop or migrate the server."""
+    from filelock import FileLock
+
     return FileLock(folder("locks") / "postgres.lock")
 
 
@@ -41,6 +46,8 @@ def start() -> sa.URL:
     _refuse_other_host()
     if not _accepts_connections():
         with lock():
+            # Another host may have created it while we waited.
+            _refuse_other_host()
             if not (_root() / "data").exists():
                 _create()
             if not _accepts_connections():
@@ -94,12 +101,28 @@ def _owner() -> int:
 
 
 def _accepts_connections() -> bool:
-    address = make_conninfo(host=str(_sockets()), port=_PORT, user=_ROLE, dbname="postgres")
+    address = make_conninfo(
+        host=str(_sockets()), port=_PORT, user=_ROLE, dbname="postgres", connect_timeout=60
+    )
     return pq.PGconn.ping(address.encode()) == pq.Ping.OK
 
 
 def _is_running() -> bool:
+    _forget_stale_process()
     return _run("pg_ctl", "status", "--pgdata={root}/data").returncode == 0
+
+
+def _forget_stale_process() -> None:
+    """After a reboot or a copy, the recorded process may be another's, which pg_ctl would signal all the same."""
+    record = _root() / "data" / "postmaster.pid"
+    # Where this cannot be told, as without /proc, PostgreSQL's own check stands.
+    with suppress(OSError, ValueError):
+        process = Path("/proc", str(int(record.read_text().partition("\n")[0])))
+        name, _, rest = (process / "stat").read_text().rpartition(") ")
+        is_server = name.endswith("(postgres") and not rest.startswith("Z")
+        if not is_server or not (process / "cwd").samefile(record.parent):
+            record.unlink()
+            (_sockets() / f".s.PGSQL.{_PORT}.lock").unlink()
 
 
 def _create() -> None:
@@ -148,19 +171,20 @@ def _run(program: str, *arguments: str) -> subprocess.CompletedProcess[str]:
     version = _root() / "data" / "PG_VERSION"
     programs = binaries.find(int(version.read_text()) if version.exists() else None)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
-    root, extra = str(_root()), dict[str, Any]()
-    handle = os.open(root, os.O_RDONLY)
+    # pg_ctl puts its paths into a shell command, where a $ or a quote in the home would not survive.
+    root, extra = ".", dict[str, Any](cwd=_root())
+    handle = os.open(_root(), os.O_RDONLY)
     if os.geteuid() == 0:
         # The server's account may not pass through root's home. An open handle reaches the folder anyway.
         root = f"/proc/self/fd/{handle}"
         extra = {"user": _owner(), "group": _root().stat().st_gid, "extra_groups": [], "pass_fds": [handle]}
+        extra["cwd"] = "/"
     try:
         return subprocess.run(
             [programs / program, *(argument.replace("{root}", root) for argument in arguments)],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            cwd="/",
             env=environment | {"LC_ALL": "C"},
             # Ctrl-C in the terminal must not reach the server.
             start_new_session=True,

@@ -6,8 +6,11 @@ from typing import Any, cast
 
 import psycopg
 import sqlalchemy as sa
+from psycopg import pq
 
 from cdtrack.errors import CdtrackError, scrub
+
+_READ_ONLY = "Queries are read-only. To change data, use psql with `cdtrack db url`."
 
 
 @dataclass(frozen=True)
@@ -18,22 +21,36 @@ class Table:
 
 def run(engine: sa.Engine, sql: str, parameters: Mapping[str, Any] | Sequence[Any] | None = None) -> Table:
     """One statement, with `cdtrack` on the search path. Parameters are psycopg's: `%s` or `%(name)s`."""
+    # libpq would cut the text there, and run what is left.
+    if "\0" in sql:
+        raise CdtrackError("The query holds a NUL character. If it is in a file, save that as UTF-8.")
     with engine.connect() as connection:
         connection.execute(sa.text("SET TRANSACTION READ ONLY"))
         connection.execute(sa.text("SET LOCAL search_path = cdtrack, public"))
         driver = cast(psycopg.Connection, connection.connection.driver_connection)
         try:
-            # A pipeline takes single statements only, so "COMMIT; DELETE ..." cannot leave the transaction.
-            with driver.pipeline():
-                cursor = driver.execute(sql.encode(), parameters)
+            _require_query(driver, psycopg.ClientCursor(driver).mogrify(sql.encode(), parameters))
+            cursor = driver.execute(sql.encode(), parameters)
+            return Table([column.name for column in cursor.description or ()], cursor.fetchall())
         except psycopg.errors.ReadOnlySqlTransaction:
-            raise CdtrackError(
-                "Queries are read-only. To change data, use psql with `cdtrack db url`."
-            ) from None
+            raise CdtrackError(_READ_ONLY) from None
         except psycopg.Error as error:
+            if driver.broken:
+                connection.invalidate()
             raise CdtrackError(f"The query failed: {scrub(str(error))}") from None
-        if cursor.description is None:
-            raise CdtrackError(
-                "That statement gives no rows. Write a query, such as SELECT * FROM cell_results."
-            )
-        return Table([column.name for column in cursor.description], cursor.fetchall())
+
+
+def _require_query(driver: psycopg.Connection, sql: str) -> None:
+    """The server parses the text without running it, and it must be one statement that gives rows.
+
+    A read-only transaction alone would let through `COMMIT; DELETE ...`, `COPY ... TO` a file, and DO.
+    """
+    answer = driver.pgconn.prepare(b"", sql.encode())
+    if answer.status == pq.ExecStatus.COMMAND_OK:
+        answer = driver.pgconn.describe_prepared(b"")
+    if answer.status != pq.ExecStatus.COMMAND_OK:
+        if answer.error_field(pq.DiagnosticField.SOURCE_FUNCTION) == b"exec_parse_message":
+            raise CdtrackError(f"Give one statement at a time. {_READ_ONLY}")
+        raise psycopg.errors.error_from_result(answer)
+    if not answer.nfields:
+        raise CdtrackError(f"That is no query, such as SELECT * FROM cell_results. {_READ_ONLY}")
