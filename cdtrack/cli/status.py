@@ -1,67 +1,144 @@
 """`cdtrack status`."""
 
+import sys
 import time
+from collections.abc import Iterator
 from dataclasses import asdict
-from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from cdtrack.cli import output
 from cdtrack.cli.group import main
+from cdtrack.errors import first_line
 
 if TYPE_CHECKING:
+    import sqlalchemy as sa
     from rich.console import RenderableType
 
     from cdtrack.db.status import Status
 
-_WATCH_SECONDS = 2
+_WATCH_SECONDS = 2.0
+_MOST_CAUSES = 10
 
 
 @main.command()
 @click.argument("study", required=False)
 @click.option("--watch", is_flag=True, help="Keep it up to date, until nothing is pending or running.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line for each change.")
 def status(study: str | None, watch: bool, as_json: bool) -> None:
     """Progress, time left, workers and failures."""
-    from cdtrack.cli import output
     from cdtrack.db import status
     from cdtrack.db.connection import connect
 
     engine = connect()
+    if watch and sys.stdout.isatty() and not as_json:
+        _redraw(_follow(engine, study))
+        return
+    before = None
+    for now in _follow(engine, study) if watch else [status.status(engine, study)]:
+        if isinstance(now, str):
+            if now != before:
+                click.echo(now, err=True)
+            before = now
+        elif (standing := _standing(now)) != before:
+            if as_json:
+                output.echo_json(asdict(now), indent=None if watch else 2)
+            else:
+                output.show(*_page(now), *[""] * watch)
+            before = standing
+
+
+def _follow(engine: "sa.Engine", study: str | None) -> Iterator["Status | str"]:
+    """Each new status, or the reason why there is none: a database that restarts does not end the watch."""
+    from sqlalchemy.exc import OperationalError
+
+    from cdtrack.db import status
+
     while True:
-        now = status.status(engine, study)
-        if as_json:
-            output.echo_json(asdict(now))
+        asked = time.monotonic()
+        try:
+            now = status.status(engine, study)
+        except OperationalError as error:
+            yield f"Waiting for the database: {first_line(error.orig or error)}."
         else:
-            if watch:
-                click.clear()
-            output.show(*_overview(now), *problems(now))
-        if not watch or not any(row["pending"] or row["running"] for row in now.studies):
-            return
-        time.sleep(_WATCH_SECONDS)
+            yield now
+            if not any(row["pending"] or row["running"] for row in now.studies):
+                return
+        # However large the queue, watching takes at most a fifth of one of the server's cores.
+        time.sleep(max(_WATCH_SECONDS, min(30, 4 * (time.monotonic() - asked))))
 
 
-def _overview(now: "Status") -> list["RenderableType"]:
-    from cdtrack.cli import output
+def _standing(now: "Status") -> Any:
+    """The status without its clocks."""
+    rows = [
+        {k: v for k, v in row.items() if not k.startswith("seconds")} for row in now.studies + now.workers
+    ]
+    return rows, now.failures, now.waiting, now.warnings
 
+
+def _redraw(updates: Iterator["Status | str"]) -> None:
+    from rich.console import Console, Group
+    from rich.live import Live
+
+    page: list[RenderableType] = []
+    with Live(console=Console(highlight=False), auto_refresh=False) as live:
+        for now in updates:
+            page = page if isinstance(now, str) else _page(now)
+            note = [output.plain(f"\n{now}")] if isinstance(now, str) else []
+            live.update(Group(*page, *note), refresh=True)
+
+
+def _page(now: "Status") -> list["RenderableType"]:
     if not now.studies:
-        return ["There are no studies yet. Add one with `cdtrack enqueue`, or try `cdtrack demo`."]
-    studies = [dict(row) for row in now.studies]
-    for row in studies:
-        seconds = row.pop("seconds_left")
-        row["time left"] = None if seconds is None else timedelta(seconds=round(seconds))
-    parts: list[RenderableType] = [output.records(studies)]
+        parts: list[RenderableType] = [
+            "There are no studies yet. Add one with `cdtrack enqueue`, or try `cdtrack demo`."
+        ]
+    else:
+        # Columns that are mostly zero would push the table past 80 characters.
+        rare = [name for name in ("paused", "cancelled", "priority") if any(row[name] for row in now.studies)]
+        parts = [output.records([_study(row, rare) for row in now.studies])]
     if now.workers:
-        parts += [output.heading("Workers"), output.records(now.workers)]
-    elif any(row["pending"] for row in studies):
-        parts.append("\nNo worker is running. Start one with `cdtrack work`.")
+        parts += [output.heading("Workers"), output.records([_worker(row) for row in now.workers])]
+    if not any(row["alive"] for row in now.workers) and any(r["pending"] + r["running"] for r in now.studies):
+        parts.append("\nNo worker is running. Start one with `cdtrack work` or `cdtrack launch`.")
+    parts += problems(now)
+    if now.failures:
+        parts.append("\n`cdtrack show ID` has a cell's whole error; `cdtrack retry STUDY` tries again.")
     return parts
 
 
-def problems(now: "Status") -> list["RenderableType"]:
-    from cdtrack.cli import output
+def _study(row: dict[str, Any], rare: list[str]) -> dict[str, Any]:
+    wanted = row["cells"] - row["cancelled"]
+    shown = {name: row[name] for name in ("study", "cells", "done", "running", "pending", "failed", *rare)}
+    share = f" ({100 * row['done'] // wanted}%)" if wanted else ""
+    return shown | {"done": f"{row['done']}{share}", "time left": _duration(row["seconds_left"])}
 
+
+def _worker(row: dict[str, Any]) -> dict[str, Any]:
+    doing = f"{row['running']} cells of {row['working_on'] or 'no study'}" if row["running"] else "idle"
+    silence = "" if row["alive"] else f"; silent for {_duration(row['seconds_silent'])}"
+    return {
+        **{name: row[name] for name in ("worker", "host", "pid", "device", "done")},
+        "now": doing + silence,
+    }
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.{0 if seconds >= 10 * length else 1}f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def problems(now: "Status") -> list["RenderableType"]:
     parts: list[RenderableType] = []
     for title, rows in (("Failed", now.failures), ("Waiting", now.waiting)):
-        parts += [output.heading(title), output.records(rows)] if rows else []
+        commonest = sorted(rows, key=lambda row: -row["cells"])
+        parts += [output.heading(title), output.records(commonest[:_MOST_CAUSES])] if rows else []
+        if rest := commonest[_MOST_CAUSES:]:
+            cells = sum(row["cells"] for row in rest)
+            parts.append(f"And {cells:,} cells with {len(rest):,} other causes: see `cdtrack status --json`.")
     return parts + [output.plain(f"\nWarning: {warning}") for warning in now.warnings]

@@ -42,34 +42,65 @@ def _rows(engine: sa.Engine, sql: str, **parameters: Any) -> Rows:
 
 
 def _progress(engine: sa.Engine, study: str | None) -> Rows:
-    """Time left is what is open, at the study's pace in the last hour. It is unknown while nothing runs."""
     counts = ", ".join(f"count(*) FILTER (WHERE state = '{state}') AS {state}" for state in STATES)
-    return _rows(
+    studies = _rows(
         engine,
         f"""
-        SELECT *, CASE WHEN running > 0 THEN (pending + running) * (
-            SELECT extract(epoch FROM max(a.ended_at) - min(a.started_at))::float8 / count(*)
-            FROM cdtrack.cell_status c JOIN cdtrack.attempts a ON a.cell_id = c.cell_id AND a.attempt = c.attempts
-            WHERE c.study = counted.study AND a.outcome = 'done' AND a.ended_at > now() - interval '1 hour'
-        ) END AS seconds_left
+        SELECT counted.*, s.priority, s.owner
         FROM (SELECT study, count(*) AS cells, {counts} FROM cdtrack.cell_status WHERE {_IN_STUDY} GROUP BY study) AS counted
-        ORDER BY study""",
+        JOIN cdtrack.studies s ON s.name = counted.study ORDER BY study""",
         study=study,
     )
+    for row in studies:
+        pace = _seconds_per_cell(engine, row["study"]) if row["running"] else None
+        row["seconds_left"] = None if pace is None else pace * (row["pending"] + row["running"])
+    return studies
+
+
+def _seconds_per_cell(engine: sa.Engine, study: str) -> float | None:
+    """Workers' busy time per finished cell in the last day, shared among those that have the study's cells now.
+
+    A group's attempts overlap, so busy time is the union of a worker's attempts. Idle hours do not count.
+    """
+    return execute(
+        engine,
+        f"""
+        WITH latest AS (
+            SELECT a.* FROM cdtrack.cell_status c
+            JOIN cdtrack.attempts a ON a.cell_id = c.cell_id AND a.attempt = c.attempts WHERE c.study = :study
+        ), finished AS (
+            SELECT count(*) AS cells, range_agg(tstzrange(least(started_at, ended_at), ended_at)) AS busy
+            FROM latest WHERE outcome = 'done' AND ended_at > now() - interval '1 day' GROUP BY worker_id
+        )
+        SELECT (SELECT extract(epoch FROM sum(upper(span) - lower(span)))::float8 FROM finished, unnest(busy) AS span)
+             / (SELECT sum(cells)::float8 FROM finished)
+             / (SELECT nullif(count(*), 0) FROM cdtrack.workers w
+                WHERE {ALIVE} AND w.id IN (SELECT worker_id FROM latest WHERE outcome IS NULL))""",
+        study=study,
+    )[0][0]
 
 
 def _workers(engine: sa.Engine) -> Rows:
+    """Those that are alive, and those that died with cells which nobody has taken back yet."""
     return _rows(
         engine,
         f"""
-        SELECT w.id AS worker, w.host, w.pid, w.device, count(held.worker_id) AS running, {ALIVE} AS alive,
-               round(extract(epoch FROM clock_timestamp() - w.seen_at))::integer AS seconds_silent
-        FROM cdtrack.workers w
-        LEFT JOIN (
-            SELECT a.worker_id FROM cdtrack.cells c
-            JOIN cdtrack.attempts a ON a.cell_id = c.id AND a.attempt = c.attempt WHERE c.state = 'running'
-        ) AS held ON held.worker_id = w.id
-        WHERE {ALIVE} OR held.worker_id IS NOT NULL GROUP BY w.id ORDER BY w.id""",
+        WITH held AS (
+            SELECT a.worker_id, count(*) AS cells, min(c.id) AS first FROM cdtrack.cells c
+            JOIN cdtrack.attempts a ON a.cell_id = c.id AND a.attempt = c.attempt
+            WHERE c.state = 'running' GROUP BY a.worker_id
+        ), shown AS (
+            SELECT w.*, held.cells, held.first, {ALIVE} AS alive
+            FROM cdtrack.workers w LEFT JOIN held ON held.worker_id = w.id WHERE {ALIVE} OR held.cells > 0
+        )
+        SELECT id AS worker, host, pid, device, alive, coalesce(cells, 0) AS running, coalesce(done, 0) AS done,
+               (SELECT model || CASE WHEN objective = 'transfer' THEN ', transfer' ELSE ', ' || checkpoint END
+                FROM cdtrack.study_cells WHERE cell_id = first ORDER BY study_id LIMIT 1) AS working_on,
+               round(extract(epoch FROM clock_timestamp() - seen_at))::integer AS seconds_silent
+        FROM shown LEFT JOIN (
+            SELECT worker_id AS id, count(*) AS done FROM cdtrack.attempts
+            WHERE outcome = 'done' AND worker_id IN (SELECT id FROM shown) GROUP BY worker_id
+        ) AS finished USING (id) ORDER BY id""",
     )
 
 
@@ -91,6 +122,13 @@ def _waiting(engine: sa.Engine, study: str | None) -> Rows:
         WITH refused AS (
             SELECT DISTINCT ON (r.checkpoint_id) r.checkpoint_id, 'Declined on ' || w.host || ': ' || r.reason AS reason
             FROM cdtrack.refusals r JOIN cdtrack.workers w ON w.id = r.worker_id
+            -- Its cause is mended once a successor on the same host has finished a cell of that checkpoint.
+            WHERE NOT EXISTS (
+                SELECT FROM cdtrack.workers successor
+                JOIN cdtrack.attempts a ON a.worker_id = successor.id AND a.outcome = 'done'
+                JOIN cdtrack.cells c ON c.id = a.cell_id AND c.target_id = r.checkpoint_id
+                WHERE successor.host = w.host AND successor.started_at > coalesce(w.stopped_at, w.seen_at)
+            )
             ORDER BY r.checkpoint_id, r.created_at DESC
         )
         SELECT study, reason, count(*) AS cells FROM (

@@ -1,8 +1,33 @@
 """Which cells the studies want, and how much."""
 
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
 import sqlalchemy as sa
 
+from cdtrack.db import queue
+from cdtrack.db.statement import execute
 from cdtrack.errors import CdtrackError
+
+# A filter's name, and its column in both study_cells and cell_status.
+FILTERS = {
+    **{name: name for name in ("model", "checkpoint", "layer", "method", "objective", "penalty", "seed")},
+    "cell": "cell_id",
+}
+Filters = Mapping[str, Sequence[Any]]
+
+_STATE = "CASE WHEN c.state = 'done' OR g.steering = 'wanted' THEN c.state ELSE g.steering END"
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Steered:
+    changed: int
+    untouched: Counter[str]  # the other cells that the filters pick, by state
+    wanted_elsewhere: int  # changed, but they run all the same
+    finishing: int  # changed and wanted by nobody, but a worker has them
 
 
 def study_id(connection: sa.Connection, name: str) -> int:
@@ -10,9 +35,13 @@ def study_id(connection: sa.Connection, name: str) -> int:
         connection.execute(sa.text("SELECT name, id FROM cdtrack.studies ORDER BY name")).all()
     )
     if name not in known:
-        others = f"There are: {', '.join(list(known)[:20])}." if known else "Add one with `cdtrack enqueue`."
+        others = f"There are: {_listed(list(known))}." if known else "Add one with `cdtrack enqueue`."
         raise CdtrackError(f"There is no study called {name!r}. {others}")
     return known[name]
+
+
+def _listed(values: Sequence[Any]) -> str:
+    return ", ".join(map(str, values[:_MOST_LISTED])) + (", ..." if len(values) > _MOST_LISTED else "")
 
 
 def lock(connection: sa.Connection) -> None:
@@ -40,3 +69,126 @@ def refresh_priorities(connection: sa.Connection, cell_ids: list[int]) -> None:
             UPDATE cdtrack.cells c SET priority = changed.priority FROM changed WHERE c.id = changed.id"""),
         {"ids": cell_ids},
     )
+
+
+def set_priority(engine: sa.Engine, study: str, priority: int) -> None:
+    with engine.begin() as connection:
+        lock(connection)
+        given = {"id": study_id(connection, study), "priority": priority}
+        connection.execute(sa.text("UPDATE cdtrack.studies SET priority = :priority WHERE id = :id"), given)
+        cells = sa.text("SELECT DISTINCT cell_id FROM cdtrack.study_cells WHERE study_id = :id")
+        refresh_priorities(connection, list(connection.scalars(cells, given)))
+
+
+def pause(engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False) -> Steered:
+    """What a worker has already taken, it finishes."""
+    return _steer(engine, study, filters, ("pending", "running"), "paused", dry_run)
+
+
+def cancel(engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False) -> Steered:
+    return _steer(engine, study, filters, ("pending", "running", "failed", "paused"), "cancelled", dry_run)
+
+
+def resume(
+    engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False, cancelled: bool = False
+) -> Steered:
+    states = ("paused", "cancelled") if cancelled else ("paused",)
+    return _steer(engine, study, filters, states, "wanted", dry_run)
+
+
+def retry(engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False, cause: str = "") -> Steered:
+    """Failed cells get all their tries again. Their attempts stay in the history."""
+    with engine.begin() as connection:
+        picked, given = _pick(connection, study, filters)
+        given |= {"cause": cause}
+        due = f"{_STATE} = 'failed' AND strpos(lower(c.error), lower(:cause)) > 0"
+        changed, untouched = _survey(connection, picked, due, given)
+        if not dry_run:
+            connection.execute(
+                sa.text("""
+                    WITH failed AS MATERIALIZED (
+                        SELECT id FROM cdtrack.cells WHERE id = ANY(CAST(:ids AS bigint[])) AND state = 'failed'
+                        ORDER BY id FOR NO KEY UPDATE
+                    )
+                    UPDATE cdtrack.cells c SET state = 'pending', failures = 0, not_before = NULL, error = NULL
+                    FROM failed WHERE c.id = failed.id"""),
+                {"ids": changed},
+            )
+    return Steered(len(changed), untouched, 0, 0)
+
+
+def _steer(
+    engine: sa.Engine, study: str, filters: Filters, states: Sequence[str], wish: str, dry_run: bool
+) -> Steered:
+    with engine.begin() as connection:
+        picked, given = _pick(connection, study, filters)
+        given |= {"states": list(states), "wish": wish}
+        due = f"{_STATE} = ANY(:states)"
+        if dry_run:
+            changed, untouched = _survey(connection, picked, due, given)
+            return Steered(len(changed), untouched, 0, 0)
+        lock(connection)
+        _, untouched = _survey(connection, picked, due, given)
+        wished = f"""UPDATE cdtrack.study_cells g SET steering = :wish FROM cdtrack.cells c
+                     WHERE c.id = g.cell_id AND {picked} AND {due} RETURNING g.cell_id"""
+        changed = list(connection.scalars(sa.text(wished), given))
+        refresh_priorities(connection, changed)
+    if wish == "wanted":
+        return Steered(len(changed), untouched, 0, 0)
+    if wish == "cancelled":
+        _stop_workers(engine, study, changed)
+    elsewhere, finishing = execute(
+        engine,
+        """SELECT count(*) FILTER (WHERE priority IS NOT NULL AND state IN ('pending', 'running')),
+                  count(*) FILTER (WHERE priority IS NULL AND state = 'running')
+           FROM unnest(CAST(:ids AS bigint[])) AS given (id) JOIN cdtrack.cells USING (id)""",
+        ids=changed,
+    )[0]
+    return Steered(len(changed), untouched, elsewhere, finishing)
+
+
+def _pick(connection: sa.Connection, study: str, filters: Filters) -> tuple[str, dict[str, Any]]:
+    """A condition on `study_cells g`, with its parameters. A value that the study lacks is taken for a typo."""
+    parts, given = ["g.study_id = :study_id"], dict[str, Any](study_id=study_id(connection, study))
+    for name, values in filters.items():
+        if not values:
+            continue
+        column = FILTERS[name]
+        held = f"SELECT DISTINCT {column} FROM cdtrack.study_cells WHERE study_id = :study_id ORDER BY 1"
+        known = connection.scalars(sa.text(held), given).all()
+        if missing := set(values) - set(known):
+            raise CdtrackError(f"{study} has no {name} {min(missing)!r}. It has: {_listed(known)}.")
+        parts.append(f"g.{column} = ANY(:{name})")
+        given[name] = list(values)
+    return " AND ".join(parts), given
+
+
+def _survey(
+    connection: sa.Connection, picked: str, due: str, given: Mapping[str, Any]
+) -> tuple[list[int], Counter[str]]:
+    """Of the picked cells: those that are due, and how many of the others are in each state."""
+    rows = connection.execute(
+        sa.text(f"""SELECT {_STATE} AS state, {due} AS due, array_agg(c.id) AS ids
+                    FROM cdtrack.study_cells g JOIN cdtrack.cells c ON c.id = g.cell_id
+                    WHERE {picked} GROUP BY 1, 2 ORDER BY 1"""),
+        given,
+    ).all()
+    others = Counter({row.state: len(row.ids) for row in rows if not row.due})
+    return [cell_id for row in rows if row.due for cell_id in row.ids], others
+
+
+def _stop_workers(engine: sa.Engine, study: str, cancelled: list[int]) -> None:
+    """A group's cells are computed together, so a worker is stopped only if all of its cells are cancelled."""
+    columns = ", ".join(f"c.{field.name}" for field in fields(queue.Cell))
+    running = execute(
+        engine,
+        f"""SELECT a.worker_id, c.priority, {columns} FROM cdtrack.cells c
+            JOIN cdtrack.attempts a ON a.cell_id = c.id AND a.attempt = c.attempt WHERE c.state = 'running'""",
+    )
+    groups, chosen = defaultdict(list), set(cancelled)
+    for row in running:
+        groups[row.worker_id].append(row)
+    for worker_id, rows in groups.items():
+        if all(row.priority is None and row.id in chosen for row in rows):
+            cells = [queue.Cell(*row[2:]) for row in rows]
+            queue.release(engine, worker_id, "preempted", cells, f"Cancelled in {study}.")

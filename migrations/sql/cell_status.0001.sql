@@ -18,7 +18,7 @@ COMMENT ON COLUMN cdtrack.cell_status.penalty IS 'The weight λ of the sum of th
 COMMENT ON COLUMN cdtrack.cell_status.seed IS 'Drives the sampling and every fit.';
 COMMENT ON COLUMN cdtrack.cell_status.state IS 'pending, running, done, failed, paused or cancelled. The last two are this study''s wish alone.';
 COMMENT ON COLUMN cdtrack.cell_status.attempts IS 'How often a worker has taken the cell, whatever came of it.';
-COMMENT ON COLUMN cdtrack.cell_status.error IS 'The cause of the latest failure; NULL once the cell is done.';
+COMMENT ON COLUMN cdtrack.cell_status.error IS 'The cause of the latest failure; NULL once the cell is done or retried.';
 COMMENT ON COLUMN cdtrack.cell_status.failures IS 'The attempts that count towards giving up: errors, and leases lost while running alone.';
 COMMENT ON COLUMN cdtrack.cell_status.checkpoint_rank IS 'The checkpoint''s place in training order, from 0.';
 COMMENT ON COLUMN cdtrack.cell_status.layer_rank IS 'The layer''s place among the model''s layers in this study, from 0.';

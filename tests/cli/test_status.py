@@ -1,0 +1,122 @@
+import json
+
+import pytest
+
+from cdtrack.cli import status as command
+from cdtrack.db import queue, workers
+from cdtrack.db.statement import execute
+
+
+@pytest.fixture
+def status(cdtrack):
+    return lambda *arguments: json.loads(cdtrack("status", *arguments, "--json").stdout)
+
+
+def test_it_counts_each_state_and_groups_failures_by_cause(database, add, take, cdtrack, status):
+    add()
+    add("yours", generation=1, pending=0)
+    cdtrack("pause", "mine", "--layer", 0, "--method", "svd")
+    worker, cells = take()
+    queue.fail(database, cells[:2], "[red]No disk[/red]\x1b[2J\nline 1", permanent=True)
+    queue.fail(database, cells[2:3], "[red]No disk[/red]\x1b[2J\nline 2", permanent=True)
+    queue.fail(database, cells[3:4], "No weights.", permanent=True)
+
+    now = status("mine")
+    (row,) = now["studies"]
+    assert [row[name] for name in ("cells", "pending", "running", "done", "failed", "paused")] == [
+        16,
+        0,
+        8,
+        0,
+        4,
+        4,
+    ]
+    assert [(one["cells"], one["example"]) for one in now["failures"]] == [(3, cells[0].id), (1, cells[3].id)]
+    assert [(one["worker"], one["running"], one["alive"]) for one in now["workers"]] == [(worker, 8, True)]
+    page = cdtrack("status").stdout
+    assert "16 (100%)" in page
+    assert r"[red]No disk[/red]\x1b[2J" in page
+
+
+def test_time_left_is_the_busy_time_per_cell_shared_among_the_present_workers(database, add, take, status):
+    add(methods=("svd",), pending=0)
+    # Two groups of 4 cells took 100 s each, with an idle hour between them: 25 s a cell.
+    execute(
+        database,
+        """UPDATE cdtrack.attempts SET started_at = now() - (1 + cell_id % 2) * interval '1 hour',
+                                       ended_at = now() - (1 + cell_id % 2) * interval '1 hour' + interval '100 s'""",
+    )
+    add("more")
+    assert status("more")["studies"][0]["seconds_left"] is None
+    take(limit=1)
+    assert status("more")["studies"][0]["seconds_left"] == pytest.approx(8 * 25)
+    take(limit=1)
+    assert status("more")["studies"][0]["seconds_left"] == pytest.approx(8 * 25 / 2)
+
+
+def test_a_dead_worker_is_shown_while_it_has_cells(database, add, take, cdtrack):
+    add()
+    take(limit=2)
+    execute(database, "UPDATE cdtrack.workers SET seen_at = now() - interval '3 hours'")
+    page = cdtrack("status").stdout
+    assert "2 cells of lm, step0; silent for 3.0 h" in page
+    assert "No worker is running" in page
+
+
+def test_it_says_why_cells_wait(database, add, take, status):
+    add()
+    worker, cells = take()
+    first, last = cells[0].checkpoint_id, cells[-1].checkpoint_id
+    queue.fail(
+        database, [cell for cell in cells if cell.checkpoint_id == first][:3], "No network.", permanent=False
+    )
+    execute(database, "UPDATE cdtrack.cells SET not_before = now() + interval '1 hour' WHERE failures > 0")
+    workers.refuse(database, worker, last, "It needs 40 GB.")
+    queue.release(database, worker, "declined", [cell for cell in cells if cell.checkpoint_id == last], "")
+    reasons = {row["reason"].rpartition(": ")[2]: row["cells"] for row in status()["waiting"]}
+    assert reasons == {"It needs 40 GB.": 8, "No network.": 3}
+
+    workers.report_stopped(database, worker)
+    successor, _ = take(limit=1)
+    assert len(status()["waiting"]) == 2
+    execute(
+        database,
+        "UPDATE cdtrack.attempts SET outcome = 'done', ended_at = now() WHERE worker_id = :id",
+        id=successor,
+    )
+    assert [row["cells"] for row in status()["waiting"]] == [3]
+
+
+def test_watch_prints_each_change_outlasts_an_outage_and_ends_with_the_work(
+    server, database, add, take, cdtrack, monkeypatch
+):
+    add()
+    name, held = database.url.database, []
+
+    def go_down():
+        execute(server.admin, f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        execute(
+            server.admin,
+            "SELECT pg_terminate_backend(pid, 100000) FROM pg_stat_activity WHERE datname = :name",
+            name=name,
+        )
+
+    steps = [
+        lambda: None,
+        lambda: held.extend(take()[1]),
+        go_down,
+        lambda: execute(server.admin, f"ALTER DATABASE {name} ALLOW_CONNECTIONS true"),
+        lambda: queue.fail(database, held, "No.", permanent=True),
+    ]
+    monkeypatch.setattr(
+        command, "time", type("Clock", (), {"monotonic": float, "sleep": lambda _: steps.pop(0)()})
+    )
+    result = cdtrack("status", "--watch", "--json")
+    rows = [json.loads(line)["studies"][0] for line in result.stdout.splitlines()]
+    assert [(row["pending"], row["running"], row["failed"]) for row in rows] == [
+        (16, 0, 0),
+        (0, 16, 0),
+        (0, 16, 0),  # again, since the last word was of an outage
+        (0, 0, 16),
+    ]
+    assert "Waiting for the database" in result.stderr
