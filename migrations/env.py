@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import context
 
-from cdtrack.db import connection, local
+from cdtrack.db import connection, local, rights
 from cdtrack.db.tables import SCHEMA, metadata
 
 
@@ -19,6 +19,9 @@ def _migrate(database: sa.Connection) -> None:
     database.dialect.default_schema_name = "public"
     if not sa.inspect(database).has_schema(SCHEMA):
         database.execute(sa.schema.CreateSchema(SCHEMA))
+    # What an administrator creates must still be the owner's to alter and to grant.
+    if owner := rights.owner(database):
+        database.execute(sa.text("SELECT set_config('role', :name, true)"), {"name": owner.name})
     context.configure(
         connection=database,
         target_metadata=metadata,
@@ -27,6 +30,7 @@ def _migrate(database: sa.Connection) -> None:
         include_name=_is_ours,
     )
     context.run_migrations()
+    rights.renew(database)
 
 
 if given := context.config.attributes.get("connection"):

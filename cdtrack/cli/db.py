@@ -3,6 +3,9 @@
 import click
 
 from cdtrack.cli.group import main
+from cdtrack.errors import CdtrackError
+
+_KINDS = ("reader", "submitter", "worker")
 
 
 @main.group()
@@ -19,6 +22,28 @@ def upgrade() -> None:
     engine = connection.open_engine(url) if url else connection.connect()
     migrate.upgrade(engine)
     click.echo(f"The database is at schema {migrate.current(engine)}.", err=True)
+
+
+@db.command()
+@click.argument("role", required=False)
+@click.argument(
+    "kinds", metavar="[reader|submitter|worker|none]...", nargs=-1, type=click.Choice([*_KINDS, "none"])
+)
+def grant(role: str | None, kinds: tuple[str, ...]) -> None:
+    """Give a database role these rights and no others. Without arguments, list who has which."""
+    from cdtrack.cli import output
+    from cdtrack.db import connection, rights
+
+    if role is not None and (not kinds or ("none" in kinds and len(kinds) > 1)):
+        raise click.UsageError(f"After the role, name one or more of {', '.join(_KINDS)}; or none.")
+    if role is not None and connection.team_url() is None:
+        raise CdtrackError(f"The local server lets only you in. For a team, set {connection.VARIABLE}.")
+    with connection.connect().begin() as open_:
+        if role is not None:
+            rights.grant(open_, role, set(kinds) - {"none"})
+        holders = rights.holders(open_)
+    rows = [(name, ", ".join(holders.get(name, ["none"]))) for name in ([role] if role else holders)]
+    output.show(output.table(("role", "rights"), rows))
 
 
 @db.command()
@@ -43,7 +68,7 @@ def stop() -> None:
 @db.command()
 @click.argument("uri", required=False)
 def mlflow(uri: str | None) -> None:
-    """Print the MLflow store that workers write to, or change it. Earlier artifacts stay where they are."""
+    """Print or change the MLflow store that workers write to. Earlier artifacts stay where they are."""
     from cdtrack import artifacts
     from cdtrack.db import stores
     from cdtrack.db.connection import connect
@@ -51,7 +76,10 @@ def mlflow(uri: str | None) -> None:
     engine = connect()
     if uri:
         store = stores.address(uri)
-        artifacts.Store(store if store.sqlite_file else stores.Address(uri, store.host)).prepare()
+        typed = "@" in uri and not store.sqlite_file
+        artifacts.Store(
+            stores.Address(uri, store.host) if typed else stores.with_credentials(store)
+        ).prepare()
         with engine.begin() as connection:
             stores.record(connection, store)
     with engine.connect() as connection:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from cdtrack.db import rights
 from cdtrack.errors import CdtrackError
 
 FOLDER = Path(str(files("cdtrack.migrations")))
@@ -18,8 +19,19 @@ def revisions() -> list[str]:
 
 def current(engine: sa.Engine) -> str | None:
     with engine.connect() as connection:
-        if connection.scalar(sa.text("SELECT to_regclass('cdtrack.alembic_version')")) is None:
+        found = connection.execute(
+            sa.text("""
+                SELECT current_user AS role, has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') AS reads
+                FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+                WHERE nspname = 'cdtrack' AND relname = 'alembic_version'""")
+        ).first()
+        if found is None:
             return None
+        if not found.reads:
+            raise CdtrackError(
+                f"The role {found.role} has no rights in this database. "
+                f"Have its owner run `cdtrack db grant {found.role} reader`, or submitter, or worker."
+            )
         return connection.scalar(sa.text("SELECT version_num FROM cdtrack.alembic_version"))
 
 
@@ -44,21 +56,39 @@ def check(engine: sa.Engine) -> None:
 
 
 def upgrade(engine: sa.Engine, revision: str = "head") -> None:
-    """Migrate in one transaction."""
+    """Migrate in one transaction, and bring the rights of `db grant` up to date."""
     from alembic import command
     from alembic.config import Config
 
-    if not is_behind(engine):
+    if not (behind := is_behind(engine)):
         check(engine)
-        return
     config = Config()
     config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
     with engine.begin() as connection:
-        major = int(connection.exec_driver_sql("SHOW server_version_num").scalar_one()) // 10000
-        if major < OLDEST_SERVER:
-            raise CdtrackError(f"The server runs PostgreSQL {major}; cdtrack needs {OLDEST_SERVER} or later.")
+        _check_server(connection)
+        if (owner := rights.owner(connection)) and not owner.is_me:
+            if behind:
+                raise CdtrackError(
+                    f"Only the schema's owner, {owner.name}, can upgrade it. Connect as that role."
+                )
+            return
         config.attributes["connection"] = connection
         command.upgrade(config, revision)
+
+
+def _check_server(connection: sa.Connection) -> None:
+    major = int(connection.exec_driver_sql("SHOW server_version_num").scalar_one()) // 10000
+    if major < OLDEST_SERVER:
+        raise CdtrackError(f"The server runs PostgreSQL {major}; cdtrack needs {OLDEST_SERVER} or later.")
+    if (encoding := connection.exec_driver_sql("SHOW server_encoding").scalar_one()) != "UTF8":
+        raise CdtrackError(
+            f"The database's encoding is {encoding}, which cannot hold all text. "
+            "Create one with `createdb --encoding=UTF8 --template=template0`."
+        )
+    creates = """SELECT has_database_privilege(current_database(), 'CREATE')
+                        OR EXISTS (SELECT FROM pg_namespace WHERE nspname = 'cdtrack')"""
+    if not connection.scalar(sa.text(creates)):
+        raise CdtrackError("This role may not create a schema here. Connect as the database's owner.")
 
 
 def run_sql(connection: sa.Connection, revision: str, *names: str) -> None:
