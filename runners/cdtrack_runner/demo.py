@@ -63,7 +63,7 @@ def prepare(recipe: Recipe) -> Path:
             root.mkdir()
             sources = {
                 "reference": list(dict.fromkeys(topics.values())),
-                "library": list(_library(recipe.modules)),
+                "library": list(library(recipe.modules)),
             }
             for name, texts in sources.items():
                 held_out = (json.dumps({"text": text}) + "\n" for text in texts[::_HELD_OUT])
@@ -76,7 +76,7 @@ def prepare(recipe: Recipe) -> Path:
     return root / "study.toml"
 
 
-def _library(modules: int) -> Iterator[str]:
+def library(modules: int) -> Iterator[str]:
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[:modules]:
         yield path.read_text(encoding="utf-8")
 

@@ -10,6 +10,7 @@ _ROUNDING = 16 * torch.finfo(torch.float32).eps
 _MOST_ITERATIONS = 300
 _CHECK_EVERY = 10
 _TOLERANCE = 2e-4
+_MOMENTUM = 0.7
 
 
 def principal(values: Tensor, k: int, offset: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -21,6 +22,11 @@ def principal(values: Tensor, k: int, offset: Tensor | None = None) -> tuple[Ten
     vectors = vectors[:rank]
     # Each library picks its own signs, and a seeded start should mean the same on any device.
     return singular[:rank], vectors * vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
+
+
+def extrapolated(before: Tensor, atoms: Tensor) -> Tensor:
+    """Unit atoms a little further along their last move, which speeds up alternating fits (Ang and Gillis, 2019)."""
+    return torch.nn.functional.normalize(torch.lerp(before, atoms, 1 + _MOMENTUM), dim=1)
 
 
 def iterate(step: Callable[[], None], error: Callable[[], Tensor]) -> tuple[int, bool]:

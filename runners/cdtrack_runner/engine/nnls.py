@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.products import linear
 
 # Makes the solution unique when atoms are dependent, and moves no other by more than rounding.
 _RIDGE = 1e-10
-_SYSTEM_BYTES = 2**26
+# Of the systems that are solved at once.
+_CPU_BYTES, _GPU_BYTES = 2**23, 2**27
+_GUESS_STEPS = 40
 
 
 def improve(gram: Tensor, target: Tensor, x: Tensor, dual: Tensor, steps: int) -> tuple[Tensor, Tensor]:
@@ -21,7 +24,7 @@ def improve(gram: Tensor, target: Tensor, x: Tensor, dual: Tensor, steps: int) -
     inverse = torch.linalg.inv(gram + torch.eye(len(gram)).to(gram))
     start = target @ inverse
     for _ in range(steps):
-        free = torch.addmm(start, x + dual, inverse).sub_(dual)
+        free = linear(x + dual, inverse).add_(start).sub_(dual)
         x = free.clamp_min(0)
         dual = x - free
     return x, dual
@@ -30,8 +33,11 @@ def improve(gram: Tensor, target: Tensor, x: Tensor, dual: Tensor, steps: int) -
 def solve(gram: Tensor, target: Tensor) -> Tensor:
     """The exact solution, so that a row's depends on nothing but that row."""
     gram = gram + _RIDGE * torch.eye(len(gram)).to(gram)
-    guess, _ = improve(gram, target, torch.zeros_like(target), torch.zeros_like(target), 40)
-    rows = max(1, _SYSTEM_BYTES // max(1, gram.nbytes))
+    # A good guess saves rounds of pivoting, which cost far more. ADMM gives one soonest if the least eigenvalue is near 1.
+    scale = torch.linalg.eigvalsh(gram)[0].clamp_min(1e-5) ** 0.8
+    zeros = torch.zeros_like(target, dtype=torch.float32)
+    guess, _ = improve((gram / scale).float(), (target / scale).float(), zeros, zeros, _GUESS_STEPS)
+    rows = max(1, (_CPU_BYTES if gram.is_cpu else _GPU_BYTES) // gram.nbytes)
     return torch.cat(
         [_pivot(gram, *part) for part in zip(target.split(rows), (guess > 0).split(rows), strict=True)]
     )

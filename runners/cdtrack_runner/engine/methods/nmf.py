@@ -5,7 +5,8 @@ from torch import Tensor
 
 from cdtrack_runner.engine import nnls
 from cdtrack_runner.engine.dictionary import Fit
-from cdtrack_runner.engine.factors import iterate, principal
+from cdtrack_runner.engine.factors import extrapolated, iterate, principal
+from cdtrack_runner.engine.products import linear
 
 _INNER_STEPS = 4
 
@@ -20,21 +21,27 @@ def fit(train: Tensor, k: int, generator: torch.Generator) -> Fit:
     if not len(start):
         return Fit(start, offset)
     data, atoms = (positive / positive.norm()).float(), start.float()
+    columns = data.T.contiguous()
     codes = data.new_zeros(len(data), len(atoms))
     codes_dual, atoms_dual = torch.zeros_like(codes), torch.zeros_like(atoms.T)
 
+    ahead = atoms
+
     def step() -> None:
-        nonlocal codes, codes_dual, atoms, atoms_dual
+        nonlocal codes, codes_dual, atoms, atoms_dual, ahead
         # Each factor is solved against the other at unit length, where ADMM's one step size suits all concepts.
-        codes, codes_dual = nnls.improve(atoms @ atoms.T, data @ atoms.T, codes, codes_dual, _INNER_STEPS)
+        codes, codes_dual = nnls.improve(
+            ahead @ ahead.T, linear(data, ahead), codes, codes_dual, _INNER_STEPS
+        )
         scale = codes.norm(dim=0).clamp_min(1e-12)
         unit = codes / scale
         scaled, atoms_dual = nnls.improve(
-            unit.T @ unit, data.T @ unit, atoms.T * scale, atoms_dual, _INNER_STEPS
+            unit.T @ unit, linear(columns, unit.T), atoms.T * scale, atoms_dual, _INNER_STEPS
         )
         lengths = scaled.norm(dim=0)
         # An atom that vanishes keeps its direction, and may be taken up again.
-        atoms = torch.where(lengths > 0, scaled / lengths, atoms.T).T
+        before, atoms = atoms, torch.where(lengths > 0, scaled / lengths, atoms.T).T.contiguous()
+        ahead = extrapolated(before, atoms)
         codes = unit * lengths
 
     iterations, converged = iterate(step, lambda: torch.addmm(data, codes, atoms, alpha=-1).square().sum())

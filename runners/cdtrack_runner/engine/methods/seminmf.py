@@ -6,7 +6,8 @@ from torch.nn.functional import normalize, one_hot
 
 from cdtrack_runner.engine import nnls
 from cdtrack_runner.engine.dictionary import Fit
-from cdtrack_runner.engine.factors import iterate, principal
+from cdtrack_runner.engine.factors import extrapolated, iterate, principal
+from cdtrack_runner.engine.products import linear
 
 _INNER_STEPS = 4
 _K_MEANS_STEPS = 10
@@ -22,6 +23,7 @@ def fit(train: Tensor, k: int, generator: torch.Generator) -> Fit:
     if not len(singular):
         return Fit(directions, offset)
     data = (train / train.norm()).float()
+    columns = data.T.contiguous()
     # Their start: cluster memberships, plus 0.2.
     codes = _memberships(data, len(singular), generator) + 0.2
     atoms, dual = directions.float(), torch.zeros_like(codes)
@@ -32,10 +34,11 @@ def fit(train: Tensor, k: int, generator: torch.Generator) -> Fit:
         gram = (unit.T @ unit).double()
         # The small pull keeps an unused atom where it was, and the system solvable.
         pull = 1e-7 * torch.eye(len(gram)).to(gram)
-        scaled = torch.linalg.solve(gram + pull, (unit.T @ data).double() + 1e-12 * atoms).float()
+        scaled = torch.linalg.solve(gram + pull, linear(columns, unit.T).T.double() + 1e-12 * atoms).float()
         lengths = scaled.norm(dim=1)
-        atoms = scaled / lengths[:, None]
-        codes, dual = nnls.improve(atoms @ atoms.T, data @ atoms.T, unit * lengths, dual, _INNER_STEPS)
+        before, atoms = atoms, (scaled / lengths[:, None]).contiguous()
+        ahead = extrapolated(before, atoms)
+        codes, dual = nnls.improve(ahead @ ahead.T, linear(data, ahead), unit * lengths, dual, _INNER_STEPS)
 
     iterations, converged = iterate(step, lambda: torch.addmm(data, codes, atoms, alpha=-1).square().sum())
     return Fit(atoms.double(), offset, None, iterations, converged)

@@ -1,0 +1,52 @@
+"""What a researcher would write without cdtrack: the whole model, for every step of every mask."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine import hook
+from cdtrack_runner.engine.examples import Batch
+from cdtrack_runner.engine.families import Anatomy
+
+# The target's logits (n, V), with an activation (n, d) put in at a layer.
+Intervene = Callable[[int, Tensor], Tensor]
+
+
+def plain_hook(anatomy: Anatomy, batch: Batch) -> Intervene:
+    """Frozen weights, and logits at the target alone."""
+    return lambda layer, activation: hook.logits(anatomy, batch, layer, activation)
+
+
+def through_nnsight(anatomy: Anatomy, batch: Batch) -> Intervene:
+    import nnsight
+
+    wrapped = nnsight.NNsight(anatomy.model)
+    paths = {module: path for path, module in anatomy.model.named_modules()}
+
+    def find(module: torch.nn.Module) -> Any:
+        parts = paths[module].split(".")
+        return reduce(lambda at, part: at[int(part)] if part.isdigit() else getattr(at, part), parts, wrapped)
+
+    def intervene(layer: int, activation: Tensor) -> Tensor:
+        site, output = find(anatomy.sites[layer]), find(anatomy.model.get_output_embeddings())
+        with wrapped.trace(input_ids=batch.input_ids, attention_mask=batch.attention_mask):
+            site.output = batch.with_target(site.output, activation)
+            output.input = batch.at_target(output.input)[:, None]
+            logits = output.output.save()
+        return logits[:, 0]
+
+    return intervene
+
+
+def mask_step(intervene: Intervene, layer: int, codes: Tensor, atoms: Tensor, log_p: Tensor) -> Tensor:
+    """One step of one mask, with p and the codes at hand. Gives the loss."""
+    alpha = torch.zeros(len(atoms), device=atoms.device, requires_grad=True)
+    optimizer, gates = torch.optim.Adam([alpha], lr=0.1), alpha.sigmoid()
+    log_q = intervene(layer, (gates * codes) @ atoms).log_softmax(-1)
+    kl = (log_p.exp() * (log_p - log_q)).sum(-1).mean()
+    (kl + 0.001 * gates.sum()).backward()
+    optimizer.step()
+    return kl.detach()

@@ -1,0 +1,44 @@
+"""What fitting in lower precision does to gates, KL and time, on Pythia-70M.
+
+python -m benchmarks.precision
+"""
+
+import click
+
+from benchmarks import machine, real
+from cdtrack_runner.engine import dictionary, run
+from cdtrack_runner.engine.cells import Cell, MaskSettings
+
+LAYERS = [0, 2, 5]
+
+
+@click.command()
+def main() -> None:
+    machine.describe()
+    subject = real.subject("EleutherAI/pythia-70m", 32, LAYERS, train=1024, calibration=256, test=128)
+    cells = []
+    for layer in LAYERS:
+        activations = {split: subject.activation(split, layer) for split in subject.examples}
+        atoms, _ = dictionary.fit("svd", activations, 64, 0)
+        cells.append(Cell(layer, "downstream", 0.001, atoms, atoms))
+
+    click.echo(f"\nDownstream masks over SVD at layers {LAYERS}, against float32")
+    exact = None
+    for precision in ("float32", *(["tf32"] if machine.DEVICE.type == "cuda" else []), "bfloat16"):
+        start = machine.now()
+        found = [
+            one for wave in run.run(subject, cells, MaskSettings(128, 32, 0.1, precision), 0) for one in wave
+        ]
+        click.echo(f"{precision}: {machine.now() - start:.1f} s")
+        for one, reference in zip(found, exact or (), strict=False):
+            gates, exact_gates = one.scores["gate"], reference.scores["gate"]
+            click.echo(
+                f"  layer {one.cell.layer}: gates differ by {(gates - exact_gates).abs().mean():.4f} on average and "
+                f"{(gates - exact_gates).abs().max():.3f} at most; {int(((gates > 0.5) != (exact_gates > 0.5)).sum())} "
+                f"of 64 selections change; KL by {one.measures['kl'] / reference.measures['kl'] - 1:+.2%}"
+            )
+        exact = exact or found
+
+
+if __name__ == "__main__":
+    main()

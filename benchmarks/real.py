@@ -1,0 +1,25 @@
+"""A real model reading real text: Python's own reference and library source."""
+
+from pydoc_data.topics import topics
+
+from benchmarks import machine
+
+# isort: split
+import torch
+import transformers
+
+from cdtrack_runner import demo
+from cdtrack_runner.engine import examples
+from cdtrack_runner.engine.subject import Subject
+
+
+def subject(repo: str, tokens: int, layers: list[int], **sizes: int) -> Subject:
+    words = " ".join([*topics.values(), *demo.library(200)]).split()
+    stride, tokenizer = len(words) // sum(sizes.values()), transformers.AutoTokenizer.from_pretrained(repo)
+    passages = [" ".join(words[start : start + tokens]) for start in range(0, len(words), stride)]
+    order, splits = iter(torch.randperm(sum(sizes.values()), generator=torch.manual_seed(0))), {}
+    for split, size in sizes.items():
+        texts = [passages[next(order)] for _ in range(size)]
+        splits[split] = examples.tokenize(tokenizer, texts, range(size), "causal", tokens, 0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype="float32")
+    return Subject(model.to(machine.DEVICE), "causal", splits, layers, 8 * 10**9)

@@ -1,0 +1,39 @@
+"""The engine's time for ten times the examples in every split. It needs no database and no download.
+
+python -m benchmarks.scaling
+"""
+
+import click
+
+from benchmarks import machine
+from cdtrack.catalogue import DEFAULT_METHODS, OBJECTIVES
+from cdtrack_runner.engine import budget, dictionary, run
+from cdtrack_runner.engine.cells import Cell, MaskSettings
+from cdtrack_runner.engine.subject import Subject
+
+SIZES, TOKENS, LAYER = {"train": 1024, "calibration": 64, "test": 64}, 8, 3
+
+
+def site(factor: int) -> float:
+    """One site, under every method and objective. Few steps, whose cost would hide that of the examples."""
+    model, kind = machine.random_model("pythia-70m")
+    examples = {split: machine.random_batch(size * factor, kind, TOKENS) for split, size in SIZES.items()}
+    start = machine.now()
+    subject = Subject(model, kind, examples, [LAYER], 8 * 10**9)
+    activations = {split: subject.activation(split, LAYER) for split in SIZES}
+    budget.twonn(activations["train"])
+    made = [dictionary.fit(method, activations, 64, 0)[0] for method in DEFAULT_METHODS]
+    cells = [Cell(LAYER, objective, 0.001, one, one) for one in made for objective in OBJECTIVES]
+    list(run.run(subject, cells, MaskSettings(8, 32, 0.1), 0))
+    return machine.now() - start
+
+
+@click.command()
+def main() -> None:
+    machine.describe()
+    small, large = site(1), site(10)
+    click.echo(f"{SIZES}: {small:.0f} s; ten times as many: {large:.0f} s, {large / small:.1f} times as long")
+
+
+if __name__ == "__main__":
+    main()
