@@ -1,5 +1,7 @@
 """The group that every command joins, and how errors and warnings reach the user."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -60,11 +62,18 @@ class _Messages(logging.Handler):
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="cdtrack")
-def main() -> None:
+@click.pass_context
+def main(context: click.Context) -> None:
     """Track when a language model's concepts become sufficient during training."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # With OpenMP's default, threads that wait by spinning make a worker ten times slower on shared cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if context.invoked_subcommand in ("status", "sql", "show"):
+        # Searching freshly imported modules for garbage, and again at exit, is a third of these commands' time.
+        thresholds = gc.get_threshold()
+        context.call_on_close(lambda: gc.set_threshold(*thresholds))
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     for name in ("cdtrack", "cdtrack_runner"):
         logger = logging.getLogger(name)
         logger.handlers = [_Messages()]

@@ -25,26 +25,26 @@ class Status:
 
 
 def status(engine: sa.Engine, study: str | None = None) -> Status:
-    if study is not None:
-        with engine.connect() as connection:
+    """From one snapshot, so that its parts agree."""
+    with engine.connect() as connection:
+        connection.execute(sa.text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+        # On a large queue, compiling these plans takes longer than running them.
+        connection.execute(sa.text("SET LOCAL jit = off"))
+        if study is not None:
             steering.study_id(connection, study)
-    return Status(
-        _progress(engine, study),
-        _workers(engine),
-        _failures(engine, study),
-        _waiting(engine, study),
-        repeated_weights(engine, study),
-    )
+        studies, workers = _progress(connection, study), _workers(connection)
+        failures, waiting = _failures(connection, study), _waiting(connection, study)
+    return Status(studies, workers, failures, waiting, repeated_weights(engine, study))
 
 
-def _rows(engine: sa.Engine, sql: str, **parameters: Any) -> Rows:
-    return [row._asdict() for row in execute(engine, sql, **parameters)]
+def _rows(connection: sa.Connection, sql: str, **parameters: Any) -> Rows:
+    return [row._asdict() for row in connection.execute(sa.text(sql), parameters)]
 
 
-def _progress(engine: sa.Engine, study: str | None) -> Rows:
+def _progress(connection: sa.Connection, study: str | None) -> Rows:
     counts = ", ".join(f"count(*) FILTER (WHERE state = '{state}') AS {state}" for state in STATES)
     studies = _rows(
-        engine,
+        connection,
         f"""
         SELECT counted.*, s.priority, s.owner
         FROM (SELECT study, count(*) AS cells, {counts} FROM cdtrack.cell_status WHERE {_IN_STUDY} GROUP BY study) AS counted
@@ -52,18 +52,18 @@ def _progress(engine: sa.Engine, study: str | None) -> Rows:
         study=study,
     )
     for row in studies:
-        pace = _seconds_per_cell(engine, row["study"]) if row["running"] else None
+        pace = _seconds_per_cell(connection, row["study"]) if row["running"] else None
         row["seconds_left"] = None if pace is None else pace * (row["pending"] + row["running"])
     return studies
 
 
-def _seconds_per_cell(engine: sa.Engine, study: str) -> float | None:
+def _seconds_per_cell(connection: sa.Connection, study: str) -> float | None:
     """Workers' busy time per finished cell in the last day, shared among those that have the study's cells now.
 
     A group's attempts overlap, so busy time is the union of a worker's attempts. Idle hours do not count.
     """
-    return execute(
-        engine,
+    return _rows(
+        connection,
         f"""
         WITH latest AS (
             SELECT a.* FROM cdtrack.cell_status c
@@ -75,15 +75,15 @@ def _seconds_per_cell(engine: sa.Engine, study: str) -> float | None:
         SELECT (SELECT extract(epoch FROM sum(upper(span) - lower(span)))::float8 FROM finished, unnest(busy) AS span)
              / (SELECT sum(cells)::float8 FROM finished)
              / (SELECT nullif(count(*), 0) FROM cdtrack.workers w
-                WHERE {ALIVE} AND w.id IN (SELECT worker_id FROM latest WHERE outcome IS NULL))""",
+                WHERE {ALIVE} AND w.id IN (SELECT worker_id FROM latest WHERE outcome IS NULL)) AS seconds""",
         study=study,
-    )[0][0]
+    )[0]["seconds"]
 
 
-def _workers(engine: sa.Engine) -> Rows:
+def _workers(connection: sa.Connection) -> Rows:
     """Those that are alive, and those that died with cells which nobody has taken back yet."""
     return _rows(
-        engine,
+        connection,
         f"""
         WITH held AS (
             SELECT a.worker_id, count(*) AS cells, min(c.id) AS first FROM cdtrack.cells c
@@ -104,9 +104,9 @@ def _workers(engine: sa.Engine) -> Rows:
     )
 
 
-def _failures(engine: sa.Engine, study: str | None) -> Rows:
+def _failures(connection: sa.Connection, study: str | None) -> Rows:
     return _rows(
-        engine,
+        connection,
         f"""
         SELECT study, split_part(error, E'\\n', 1) AS cause, count(*) AS cells, min(cell_id) AS example
         FROM cdtrack.cell_status WHERE state = 'failed' AND {_IN_STUDY} GROUP BY 1, 2 ORDER BY 1, 3 DESC, 4""",
@@ -114,10 +114,10 @@ def _failures(engine: sa.Engine, study: str | None) -> Rows:
     )
 
 
-def _waiting(engine: sa.Engine, study: str | None) -> Rows:
+def _waiting(connection: sa.Connection, study: str | None) -> Rows:
     """Pending cells that there is more to say about than that no worker has come to them."""
     return _rows(
-        engine,
+        connection,
         f"""
         WITH refused AS (
             SELECT DISTINCT ON (r.checkpoint_id) r.checkpoint_id, 'Declined on ' || w.host || ': ' || r.reason AS reason
