@@ -1,0 +1,168 @@
+import shutil
+
+import pytest
+import sqlalchemy as sa
+
+from cdtrack.db import connection, migrate, query, rights, tables
+from cdtrack.db.statement import execute
+from tests import synthetic, tiny
+from tests.db import logins
+
+SMALL = synthetic.Study("small", (synthetic.Model("lm"),), methods=("svd",), pending=0.3)
+
+
+@pytest.fixture
+def team(server, monkeypatch, cdtrack):
+    """A hardened database whose owner is no superuser. `team(kinds)` makes a member; `team.be(url)` logs in."""
+    empty = server.create("template0")
+    owner = logins.create(empty, "owner")
+    execute(server.admin, f"ALTER DATABASE {empty.database} OWNER TO {owner.username}")
+    execute(server.admin, f"REVOKE ALL ON DATABASE {empty.database} FROM PUBLIC")
+
+    def be(url):
+        monkeypatch.setenv("CDTRACK_DATABASE_URL", logins.text(url))
+
+    def member(*kinds, name="member", options=""):
+        url = logins.create(empty, name, options)
+        be(owner)
+        if kinds:
+            cdtrack("db", "grant", url.username, *kinds)
+        return url
+
+    member.be, member.owner, member.admin = be, owner, empty
+    be(owner)
+    cdtrack("db", "upgrade")
+    yield member
+    server.drop(empty)
+
+
+def refused(engine, statement):
+    try:
+        with engine.connect() as open_:
+            open_.exec_driver_sql(statement)
+    except sa.exc.ProgrammingError as error:
+        if error.orig.sqlstate == "42501":
+            return True
+        raise
+    return False
+
+
+def writes(table):
+    updates = [f"UPDATE {table.fullname} SET {column.name} = DEFAULT WHERE false" for column in table.c]
+    insert = f"INSERT INTO {table.fullname} SELECT * FROM {table.fullname} WHERE false"
+    return insert, [
+        *updates,
+        f"DELETE FROM {table.fullname} WHERE false",
+        f"TRUNCATE {table.fullname} CASCADE",
+    ]
+
+
+def test_every_table_has_decided_rights(database):
+    held = {
+        row[0] for row in execute(database, "SELECT tablename FROM pg_tables WHERE schemaname = 'cdtrack'")
+    }
+    assert held == set(rights.WRITES), "Say in WRITES of cdtrack/db/rights.py who may write each table."
+
+
+def test_a_reader_reads_every_view_and_can_change_nothing(team, cdtrack, tmp_path):
+    synthetic.load(connection.connect(), SMALL)
+    team.be(team("reader"))
+    engine = connection.connect()
+    for (view,) in execute(engine, "SELECT viewname FROM pg_views WHERE schemaname = 'cdtrack'"):
+        query.run(engine, f"SELECT * FROM {view} LIMIT 1")
+    assert "small" in cdtrack("status").stdout
+    assert "lm" in cdtrack("show", 1).stdout
+
+    statements = [
+        "CREATE TABLE cdtrack.mine ()",
+        "CREATE TABLE public.mine ()",
+        "DROP VIEW cdtrack.cell_status",
+    ]
+    statements += [
+        "UPDATE cdtrack.alembic_version SET version_num = '0'",
+        "SELECT setval('cdtrack.cells_id_seq', 1)",
+    ]
+    for table in tables.metadata.sorted_tables:
+        insert, others = writes(table)
+        statements += [insert, *others]
+    assert [statement for statement in statements if not refused(engine, statement)] == []
+    for command in (["pause", "small"], ["cancel", "small"], ["retry", "small"], ["priority", "small", 1]):
+        assert "db grant" in cdtrack(*command, status=1).stderr
+    assert "db grant" in cdtrack("launch", status=1).stderr
+
+
+def test_a_study_is_enqueued_steered_and_run_by_roles_that_can_each_do_only_their_part(
+    team, cdtrack, tmp_path
+):
+    submitter, worker = team("submitter"), team("worker")
+    study = tiny.write_study(tmp_path)
+    team.be(worker)
+    assert "db grant" in cdtrack("enqueue", study, status=1).stderr
+
+    team.be(submitter)
+    cdtrack("enqueue", study)
+    cdtrack("enqueue", tiny.write_study(tmp_path, priority=2))
+    for command in (["pause"], ["resume"], ["cancel", "--layer", 0], ["retry"], ["priority", 5]):
+        cdtrack(command[0], "tiny", *command[1:])
+    assert "db grant" in cdtrack("work", "--drain", "--device", "cpu", status=1).stderr
+
+    team.be(worker)
+    assert "db grant" in cdtrack("pause", "tiny", status=1).stderr
+    cdtrack("work", "--drain", "--device", "cpu")
+    engine = connection.connect()
+    states = query.run(engine, "SELECT layer, state, count(*) FROM cell_status GROUP BY 1, 2 ORDER BY 1").rows
+    assert states == [(0, "cancelled", 8), (2, "done", 8)]
+    assert query.run(engine, "SELECT count(*) > 0 FROM matched_concepts").rows == [(True,)]
+
+    for table in tables.metadata.sorted_tables:
+        assert logins.PASSWORD not in str(execute(engine, sa.select(table)))
+    for url in (submitter, worker):
+        for table in (tables.results, tables.concept_scores, tables.dictionaries, tables.passages):
+            assert all(refused(connection.open_engine(url), one) for one in writes(table)[1])
+    assert refused(connection.open_engine(submitter), writes(tables.results)[0])
+
+
+def test_a_grant_replaces_the_one_before_and_takes_any_name(team, cdtrack):
+    url = team("submitter", "worker", name='Zoë "x"; 100%s :y')
+    assert cdtrack("db", "grant").stdout.splitlines()[2:] == [f"{url.username}  reader, submitter, worker"]
+    cdtrack("db", "grant", url.username, "reader")
+    assert refused(connection.open_engine(url), "UPDATE cdtrack.cells SET state = state")
+    cdtrack("db", "grant", url.username, "none")
+    team.be(url)
+    assert "has no rights in this database" in cdtrack("status", status=1).stderr
+
+
+def test_a_grant_that_could_not_hold_is_refused_or_warned_of(team, cdtrack):
+    assert "There is no role 'nobody'" in cdtrack("db", "grant", "nobody", "reader", status=1).stderr
+    for role in (team.owner.username, "cdtrack"):
+        assert "no grant can limit it" in cdtrack("db", "grant", role, "reader", status=1).stderr
+    cdtrack("db", "grant", "nobody", status=2)
+
+    worker = team("worker")
+    heir = team(options=f"IN ROLE {worker.username}")
+    assert "can still write to: artifacts" in cdtrack("db", "grant", heir.username, "reader").stderr
+    team.be(worker)
+    assert "Only the schema's owner" in cdtrack("db", "grant", heir.username, "worker", status=1).stderr
+
+
+@pytest.mark.parametrize("by", ["owner", "admin"])
+def test_rights_reach_what_an_upgrade_adds_or_rebuilds(team, cdtrack, monkeypatch, tmp_path, by):
+    reader, worker = team("reader"), team("worker")
+    newest = migrate.revisions()[-1]
+    monkeypatch.setattr(migrate, "FOLDER", shutil.copytree(migrate.FOLDER, tmp_path / "100% new"))
+    monkeypatch.setitem(rights.WRITES, "later", {"worker": "INSERT"})
+    (migrate.FOLDER / "versions" / "9000_later.py").write_text(
+        f"from alembic import op\nrevision, down_revision = '9000', '{newest}'\ndef upgrade():\n"
+        "    op.execute('CREATE TABLE cdtrack.later (n int); DROP VIEW cdtrack.paper_comparison')\n"
+        "    op.execute('CREATE VIEW cdtrack.paper_comparison AS SELECT * FROM cdtrack.later')\n"
+    )
+    team.be(worker)
+    assert "The database is behind" in cdtrack("status", status=1).stderr
+    assert "Only the schema's owner" in cdtrack("db", "upgrade", status=1).stderr
+    team.be(getattr(team, by))
+    cdtrack("db", "upgrade")
+
+    execute(connection.open_engine(worker), "INSERT INTO cdtrack.later VALUES (7)")
+    assert query.run(connection.open_engine(reader), "TABLE paper_comparison").rows == [(7,)]
+    assert refused(connection.open_engine(reader), "INSERT INTO cdtrack.later VALUES (8)")
+    assert not refused(connection.open_engine(team.owner), "ALTER TABLE cdtrack.later ADD m int")
