@@ -17,7 +17,7 @@ from tokenizers import ByteLevelBPETokenizer
 from cdtrack.home import folder
 from cdtrack_runner.worker.display import Display
 
-_BATCH = 24
+_BATCH = 16
 _RATE = 3e-3
 # The model trains on four documents in five, and the study samples from the others.
 _HELD_OUT = 5
@@ -41,7 +41,7 @@ FULL = Recipe(
     vocabulary=2048,
     tokens=64,
     modules=200,
-    study="penalties = [0.0001, 0.001, 0.01]\ndata.train = 1024\ndata.calibration = 256\ndata.test = 256\n",
+    study="penalties = [0.0001, 0.001, 0.01]\ndata.train = 1024\ndata.calibration = 256\ndata.test = 256\nmask.steps = 64\n",
 )
 QUICK = Recipe(
     "demo-quick",
