@@ -1,9 +1,10 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 import sqlalchemy as sa
 
-from cdtrack.db import connection, migrate, query, rights, tables
+from cdtrack.db import connection, migrate, query, queue, rights, tables, workers
 from cdtrack.db.statement import execute
 from tests import synthetic, tiny
 from tests.db import logins
@@ -64,7 +65,7 @@ def test_every_table_has_decided_rights(database):
     assert held == set(rights.WRITES), "Say in WRITES of cdtrack/db/rights.py who may write each table."
 
 
-def test_a_reader_reads_every_view_and_can_change_nothing(team, cdtrack, tmp_path):
+def test_a_reader_reads_every_view_and_can_change_nothing(team, cdtrack):
     synthetic.load(connection.connect(), SMALL)
     team.be(team("reader"))
     engine = connection.connect()
@@ -120,6 +121,31 @@ def test_a_study_is_enqueued_steered_and_run_by_roles_that_can_each_do_only_thei
         for table in (tables.results, tables.concept_scores, tables.dictionaries, tables.passages):
             assert all(refused(connection.open_engine(url), one) for one in writes(table)[1])
     assert refused(connection.open_engine(submitter), writes(tables.results)[0])
+
+
+def test_the_rights_cover_what_workers_and_submitters_do_when_things_go_wrong(team, cdtrack):
+    synthetic.load(connection.connect(), replace(SMALL, pending=1))
+    submitter, engine = team("submitter"), connection.open_engine(team("worker"))
+    me = workers.register(engine, "cpu", {}, 0)
+
+    def take():
+        return queue.claim(engine, me, 0, queue.Scope(), limit=1)
+
+    assert queue.fail(engine, take(), "No.", permanent=True) == 1
+    assert queue.crash(engine, take(), "No.") == 1
+    declined = take()
+    for _ in range(2):
+        workers.refuse(engine, me, declined[0].checkpoint_id, "Too large.")
+    assert queue.release(engine, me, "declined", declined) == 1
+    take()
+    assert queue.reap(engine, 1000) == 1
+    take()
+    assert len(queue.renew(engine, me, 60)) == 1
+
+    team.be(submitter)
+    assert "1 cell retried" in cdtrack("retry", "small").stdout
+    cdtrack("cancel", "small")
+    assert queue.renew(engine, me, 60) == set()
 
 
 def test_a_grant_replaces_the_one_before_and_takes_any_name(team, cdtrack):
