@@ -26,6 +26,7 @@ WRITES: dict[str, dict[str, str]] = {
     "inputs": _SUBMITTED,
     "stores": _SUBMITTED,
     "study_checkpoints": _SUBMITTED,
+    "missed_checkpoints": _SUBMITTED,
     "studies": {SUBMITTER: "INSERT, UPDATE"},
     "study_models": {SUBMITTER: "INSERT, DELETE"},
     "study_cells": {SUBMITTER: "INSERT, UPDATE (steering)"},

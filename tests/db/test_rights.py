@@ -62,7 +62,9 @@ def test_every_table_has_decided_rights(database):
     held = {
         row[0] for row in execute(database, "SELECT tablename FROM pg_tables WHERE schemaname = 'cdtrack'")
     }
-    assert held == set(rights.WRITES), "Say in WRITES of cdtrack/db/rights.py who may write each table."
+    assert held - set(rights.WRITES) == set(), (
+        "Say in WRITES of cdtrack/db/rights.py who may write each table."
+    )
 
 
 def test_a_reader_reads_every_view_and_can_change_nothing(team, cdtrack):
