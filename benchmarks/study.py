@@ -1,6 +1,6 @@
 """A whole study, from enqueue to the last commit, in a private database: its time, where that goes, and its memory.
 
-python -m benchmarks.study [STUDY.toml] [--penalties 8] [--hook] [--memory GB]
+python -m benchmarks.study [STUDY.toml] [--penalties 8] [--hook] [--memory GB] [--steps N]
 """
 
 import os
@@ -27,6 +27,7 @@ from cdtrack.db import connection, local, query
 from cdtrack.study import enqueue, spec
 from cdtrack_runner import demo
 from cdtrack_runner.engine import hook, network
+from cdtrack_runner.engine.objectives import fixed_head, transfer
 from cdtrack_runner.worker import loop, timesheet
 
 OVERHEADS = ("database", "MLflow", "loading")
@@ -115,11 +116,17 @@ def hook_estimate(engine: sa.Engine, study: spec.Study) -> float:
 @click.option("--penalties", type=click.IntRange(2), help="Run it again, afresh, with this many penalties.")
 @click.option("--hook", "with_hook", is_flag=True, help="Compare with a cell-by-cell hook implementation.")
 @click.option("--memory", type=float, metavar="GB")
-def main(path: Path | None, penalties: int | None, with_hook: bool, memory: float | None) -> None:
+@click.option("--steps", type=click.IntRange(1), help="Cut every fit short, to measure memory alone.")
+def main(
+    path: Path | None, penalties: int | None, with_hook: bool, memory: float | None, steps: int | None
+) -> None:
     """Without a study file, the demo's."""
     machine.describe()
     path = path or demo.prepare(demo.FULL)
     study = spec.load(path)
+    if steps:
+        fixed_head._STEPS = transfer._STEPS = steps
+        study = study.model_copy(update={"mask": study.mask.model_copy(update={"steps": steps})})
     with private_database() as engine:
         total, stages = run(engine, path, study, memory)
         medians = query.run(

@@ -21,7 +21,7 @@ Loss = Callable[[Chunk, Tensor], Tensor]
 @dataclass(frozen=True)
 class Problem:
     decoder: Decoder
-    loss: Loss  # neighbours with the same loss go through it together
+    loss: Loss  # neighbours with equal losses go through it together
     penalty: float
 
 
