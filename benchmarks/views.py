@@ -1,7 +1,7 @@
-"""Time every view on synthetic results: the paper's size, and ten times that as one study and as ten.
+"""Time every view and function on synthetic results: the paper's size, and ten times that as one study and as ten.
 
 Run from the repository's root as `python -m benchmarks.views`. It uses a private server with PostgreSQL's
-default settings, needs about 3 GB of disk and 4 GB of memory, and exits 1 if a target is missed.
+default settings, needs about 8 GB of disk and 4 GB of memory, and exits 1 if a target is missed.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 import sqlalchemy as sa
 
-from cdtrack.db import connection, local, migrate, query
+from cdtrack.db import connection, local, migrate, query, views
 from tests import synthetic
 
 DATABASES = {
@@ -28,16 +28,30 @@ OVER_CONCEPTS = {
     "gate_enrichment",
     "effective_concepts",
     "paper_comparison",
+    "strongest_passages",
+    "checkpoint_matchings",
+    "concept_links",
+    "objective_overlaps",
+    "lineage",
+    "births",
+    "selection_spans",
+    "checkpoint_overlaps",
 }
+ARGUMENTS = {
+    "objective": "'transfer'",
+    "occupancy": 0.5,
+    "max_occupancy": 0.5,
+    "min_recovered": 0.5,
+    "min_correlation": 0.7,
+}
+# Nobody reads 850,000 excerpts: they search them.
+SEARCHES = {"strongest_passages": "marked LIKE '%café river⟦ seven⟧%'"}
 SECONDS_OVER_CELLS, SECONDS_OVER_CONCEPTS = 1, 3
 GROWTH = 12
+# A case that has taken this long is not repeated.
+PATIENCE_SECONDS = 3
 # Among others, a study's results are looked up by index, and alone they are scanned: a few milliseconds apart.
 NEIGHBOURS, LOOKUP_SECONDS = 1.5, 0.005
-
-VIEWS = """
-    SELECT table_name FROM information_schema.columns
-    WHERE table_schema = 'cdtrack' AND column_name = 'study' ORDER BY table_name
-"""
 
 
 def prepare(server: sa.URL, name: str) -> sa.Engine:
@@ -58,32 +72,43 @@ def prepare(server: sa.URL, name: str) -> sa.Engine:
     return engine
 
 
-def seconds(engine: sa.Engine, view: str, study: str | None) -> float:
+def seconds(engine: sa.Engine, view: views.View, study: str | None) -> float:
     """From sending the query to having received every row, before Python decodes them."""
-    where = f" WHERE study = '{study}'" if study else ""
+    source = f"cdtrack.{view.name}"
+    if view.arguments:
+        given = ", ".join(str(ARGUMENTS[name]) for name in view.arguments[1:])
+        source = f"(SELECT name AS study FROM cdtrack.studies) AS s, {source}(study, {given})"
+    where = " AND ".join([f"study = '{study}'" if study else "true", SEARCHES.get(view.name, "true")])
     with engine.connect() as open_:
         start = time.perf_counter()
-        open_.exec_driver_sql(f"SELECT * FROM cdtrack.{view}{where}")
+        open_.exec_driver_sql(
+            f"SELECT * FROM {source} WHERE {where}", execution_options={"no_parameters": True}
+        )
         return time.perf_counter() - start
 
 
-def measure(engines: dict[str, sa.Engine], view: str, repeats: int) -> list[float]:
+def best(engine: sa.Engine, view: views.View, study: str | None, repeats: int) -> float:
+    times: list[float] = []
+    while len(times) < repeats and sum(times) < PATIENCE_SECONDS:
+        times.append(seconds(engine, view, study))
+    return min(times)
+
+
+def measure(engines: dict[str, sa.Engine], view: views.View, repeats: int) -> list[float]:
     cases = [
         (engines["paper"], synthetic.PAPER.name),
         (engines["tenfold"], synthetic.TENFOLD.name),
         (engines["ten_studies"], None),
         (engines["ten_studies"], synthetic.TEN_STUDIES[4].name),
     ]
-    # Interleaved, so that a busy moment on the machine does not fall on one case alone.
-    rounds = [[seconds(engine, view, study) for engine, study in cases] for _ in range(repeats)]
-    return [min(times) for times in zip(*rounds, strict=True)]
+    return [best(engine, view, study, repeats) for engine, study in cases]
 
 
 @click.command(help=__doc__)
-@click.argument("views", nargs=-1)
+@click.argument("names", nargs=-1)
 @click.option("--repeats", default=5, type=click.IntRange(1), help="The best of this many runs counts.")
 @click.option("--keep", type=click.Path(path_type=Path), help="Keep the databases here, for the next run.")
-def main(views: tuple[str, ...], repeats: int, keep: Path | None) -> None:
+def main(names: tuple[str, ...], repeats: int, keep: Path | None) -> None:
     with ExitStack() as stack:
         os.environ["CDTRACK_HOME"] = str(keep or stack.enter_context(tempfile.TemporaryDirectory()))
         server = local.start()
@@ -95,8 +120,9 @@ def main(views: tuple[str, ...], repeats: int, keep: Path | None) -> None:
         )
         click.echo("|---|--:|--:|--:|--:|---|")
         missed = False
-        for view in views or [row[0] for row in query.run(engines["paper"], VIEWS).rows]:
-            base, one, ten, among = measure(engines, view, repeats)
+        known = views.catalogue(engines["paper"])
+        for view in names or [name for name in known if "study" in known[name].schema.names]:
+            base, one, ten, among = measure(engines, known[view], repeats)
             misses = {
                 "time": base > (SECONDS_OVER_CONCEPTS if view in OVER_CONCEPTS else SECONDS_OVER_CELLS),
                 "growth": max(one, ten) > GROWTH * base,
@@ -104,8 +130,8 @@ def main(views: tuple[str, ...], repeats: int, keep: Path | None) -> None:
             }
             missed |= any(misses.values())
             ratios = " | ".join(f"{other / base:.1f}×" for other in (one, ten, among))
-            names = ", ".join(name for name, miss in misses.items() if miss)
-            click.echo(f"| `{view}` | {base * 1000:,.0f} | {ratios} | {names} |")
+            which = ", ".join(name for name, miss in misses.items() if miss)
+            click.echo(f"| `{view}` | {base * 1000:,.0f} | {ratios} | {which} |")
         click.echo(f"\nPostgreSQL {version}, {os.cpu_count()} cores, load {os.getloadavg()[1]:.1f}.")
     sys.exit(int(missed))
 

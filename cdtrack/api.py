@@ -67,12 +67,16 @@ class Database:
         return enqueue(self.engine, Path(path).expanduser(), dry_run=dry_run, replace=replace)
 
     def views(self) -> pd.DataFrame:
-        """Each view's name and description."""
+        """What `view` can read: each name, the arguments that a function needs, and a description."""
         found = views.catalogue(self.engine).values()
-        return pd.DataFrame([(view.name, view.comment) for view in found], columns=["view", "description"])
+        rows = [(view.name, view.arguments, view.comment) for view in found]
+        return pd.DataFrame(rows, columns=["view", "arguments", "description"])
 
     def view(self, name: str, /, study: str | Sequence[str] | None = None, **filters: Any) -> pd.DataFrame:
-        """A view's rows. A filter on a column is one value, None for NULL, or a list of values."""
+        """A view's rows. A filter on a column is one value, None for NULL, or a list of values.
+
+        A function such as `onset` is read the same way, with a value or a list for each of its arguments.
+        """
         known = views.catalogue(self.engine)
         if name not in known:
             raise CdtrackError(f"There is no view named {name!r}. The views are: {', '.join(known)}.")

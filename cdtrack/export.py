@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,42 +11,37 @@ import psycopg
 import pyarrow as pa
 import pyarrow.parquet as pq
 import sqlalchemy as sa
-from psycopg import sql
 
-from cdtrack.db import views
+from cdtrack.db import query, views
 from cdtrack.spreadsheet import write_csv
+from cdtrack.thresholds import DEFAULTS, Thresholds
 
 _BATCH_ROWS = 50_000
 _Batch = list[tuple[Any, ...]]
 
-_PASSAGES = """
-    SELECT seed, split, position, source, document, text
-    FROM cdtrack.passages
-    JOIN (
-        SELECT DISTINCT g.seed, i.dataset_id
-        FROM cdtrack.studies s
-        JOIN cdtrack.study_cells g ON g.study_id = s.id
-        JOIN cdtrack.cells c ON c.id = g.cell_id
-        JOIN cdtrack.inputs i ON i.id = c.input_id
-        WHERE s.name = {}
-    ) AS samples USING (dataset_id)
-    ORDER BY seed, split, position
-"""
-_PASSAGE_SCHEMA = pa.schema(
-    (name, pa.string() if name in ("split", "text") else pa.int64())
-    for name in ("seed", "split", "position", "source", "document", "text")
-)
 
-
-def write_study(engine: sa.Engine, study: str, folder: Path, file_format: str = "parquet") -> list[Path]:
-    """Write the study's rows of every view, and its passages, one file each."""
+def write_study(
+    engine: sa.Engine,
+    study: str,
+    folder: Path,
+    file_format: str = "parquet",
+    thresholds: Thresholds = DEFAULTS,
+) -> list[Path]:
+    """Write the study's rows of every view and function, one file each."""
     views.require_study(engine, study)
-    tables = {
-        name: (views.select(view, {"study": study}), view.schema)
-        for name, view in views.catalogue(engine).items()
-        if "study" in view.schema.names
+    objectives = query.run(engine, "SELECT DISTINCT objective FROM cell_status WHERE study = %s", [study])
+    arguments = asdict(thresholds) | {
+        "occupancy": thresholds.max_occupancy,
+        "objective": [row[0] for row in objectives.rows],
     }
-    tables["passages"] = sql.SQL(_PASSAGES).format(study).as_string(), _PASSAGE_SCHEMA
+    tables = {
+        name: (
+            views.select(view, {"study": study} | {a: arguments[a] for a in view.arguments[1:]}),
+            view.schema,
+        )
+        for name, view in views.catalogue(engine).items()
+        if "study" in view.schema.names and set(view.arguments[1:]) <= set(arguments)
+    }
     write = {"parquet": _write_parquet, "csv": _write_csv}[file_format]
     folder.mkdir(parents=True, exist_ok=True)
     # Written aside, so that a failure leaves an earlier export whole.

@@ -16,6 +16,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from cdtrack.catalogue import DEFAULT_METHODS, METHOD_VERSION, OBJECTIVES
+from tests import synthetic_concepts
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,14 @@ class Study:
     penalties: tuple[float, ...] = (0.001,)
     seeds: tuple[int, ...] = (0,)
     generation: int = 0
+    passages: tuple[int, int] = (12, 40)  # how many in train, and words in each
     # Chances, for each cell or dictionary.
     pending: float = 0
     failed: float = 0
     empty: float = 0
     zero_kl: float = 0
     vanishing: float = 0  # values that are zero, or so small that their square underflows
+    unmatched: float = 0
     ties: bool = False  # every value on a coarse grid
 
 
@@ -72,6 +75,7 @@ PAPER = Study(
         _full("masked-210m", "masked", "masked", 210, 96, 12),
         _full("masked-610m", "masked", "masked", 610, 144, 26),
     ),
+    passages=(2048, 300),
     empty=0.05,
 )
 TENFOLD = replace(PAPER, name="tenfold", seeds=tuple(range(10)))
@@ -87,6 +91,7 @@ def load(engine, study=None, *, checked=True):
     """Without `checked`, foreign keys and triggers are skipped: several times faster, for superusers only."""
     with engine.begin() as connection:
         cursor = connection.connection.driver_connection.cursor()
+        cursor.execute("SET LOCAL jit = off")
         if not checked:
             cursor.execute("SET LOCAL session_replication_role = replica")
         rows = _Rows(cursor, study or Study())
@@ -109,6 +114,8 @@ def load(engine, study=None, *, checked=True):
                 copy.write(block)
             copy.write(b"\xff\xff")
         cursor.execute("ANALYZE " + ", ".join(f"cdtrack.{t}" for t in (*rows.tables, "concept_scores")))
+        datasets = {seed: _digest(seed) for seed in rows.study.seeds if rows.study.models}
+        synthetic_concepts.add(cursor, rows.study, rows.study_id, datasets)
 
 
 def _copy(cursor, table, rows):
@@ -304,9 +311,9 @@ def _measures(study, model, cell, progress, gate, random):
         "relative_kl": kl / entropy, "delta_ce": delta_ce, "accuracy_damage": damage, "kl_hard": kl * 1.05,
         "kl_full": kl_mean * floor, "kl_centred": kl * 0.9, "kl_shuffled": (kl + kl_mean) / 2, "kl_mean": kl_mean,
         "kl_zero": kl_mean * 1.6, "kl_recovered": recovered,
-        "calibration_kl_recovered": recovered and recovered + 0.05 * (1 - recovered),
+        "calibration_kl_recovered": recovered and 1 - (1 - recovered) * _random(cell).lognormal(-0.05, 0.1),
         "entropy": entropy, "cross_entropy": entropy + 0.1, "accuracy": 5 + 30 * age,
-        "kl_quadratic": kl * (1 - 0.3 * min(lost, 1)), "kl_low": kl * 0.85, "kl_high": kl * 1.17,
+        "kl_quadratic": kl * (1 - 0.4 * min(lost, 1)), "kl_low": kl * 0.85, "kl_high": kl * 1.17,
         "kl_mean_low": kl_mean * 0.88, "kl_mean_high": kl_mean * 1.14,
         "kl_recovered_low": recovered and recovered - 0.1 * (1 - recovered),
         "kl_recovered_high": recovered and recovered + 0.1 * (1 - recovered),

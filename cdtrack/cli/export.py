@@ -5,6 +5,8 @@ from pathlib import Path
 import click
 
 from cdtrack.cli.group import main
+from cdtrack.cli.report import threshold_options
+from cdtrack.thresholds import Thresholds
 
 
 @main.group()
@@ -35,10 +37,11 @@ def cell(cell_id: int, output: Path) -> None:
 @click.option(
     "--format", "file_format", type=click.Choice(["parquet", "csv"]), default="parquet", show_default=True
 )
-def study(name: str, output: Path, file_format: str) -> None:
-    """Write the study's rows of every view, and its passages, as one file each."""
+@threshold_options
+def study(name: str, output: Path, file_format: str, **thresholds: float) -> None:
+    """Write the study's rows of every view and function, as one file each."""
     from cdtrack.db.connection import connect
     from cdtrack.export import write_study
 
-    written = write_study(connect(), name, output, file_format)
+    written = write_study(connect(), name, output, file_format, Thresholds(**thresholds))
     click.echo(f"Wrote {len(written)} tables to {output}.", err=True)

@@ -1,10 +1,35 @@
 """`cdtrack report`: a study's findings as one page."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from cdtrack.cli.group import main
+from cdtrack.thresholds import DEFAULTS, Thresholds
+
+_THRESHOLDS = {
+    "min_correlation": "The test correlation that links a concept to the checkpoint before.",
+    "max_occupancy": "The soft occupancy that an onset's masks may have, and at which frontiers are compared.",
+    "min_recovered": "The kl_recovered that an onset needs.",
+}
+
+
+def threshold_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, about in _THRESHOLDS.items():
+        flag, default = "--" + name.replace("_", "-"), getattr(DEFAULTS, name)
+        option = click.option(
+            flag, type=float, callback=_share, default=default, show_default=True, help=about
+        )
+        command = option(command)
+    return command
+
+
+def _share(_context: click.Context, _option: click.Parameter, value: float) -> float:
+    # click.FloatRange lets "nan" through.
+    if not 0 <= value <= 1:
+        raise click.BadParameter(f"{value:g} is not from 0 to 1.")
+    return value
 
 
 @main.command()
@@ -17,10 +42,11 @@ from cdtrack.cli.group import main
     type=click.Path(dir_okay=False, path_type=Path),
     help="The page to write.",
 )
-def report(study: str, output: Path) -> None:
+@threshold_options
+def report(study: str, output: Path, **thresholds: float) -> None:
     """Write a study's findings as one page that works offline."""
     from cdtrack.db.connection import connect
     from cdtrack.report import page
 
-    page.write(connect(), study, output)
+    page.write(connect(), study, output, Thresholds(**thresholds))
     click.echo(f"Wrote {output}.", err=True)

@@ -1,4 +1,4 @@
-"""The views that a database has, and reading them with their types."""
+"""The views and functions that a database has, and reading them with their types."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +28,14 @@ _COLUMNS = """
     GROUP BY c.oid, relname
     ORDER BY relname
 """
+_FUNCTIONS = """
+    SELECT proname, obj_description(p.oid, 'pg_proc'), array_agg(ARRAY[name, typname::text] ORDER BY place), pronargs
+    FROM pg_proc p, unnest(proargnames, proallargtypes) WITH ORDINALITY AS a (name, type, place)
+    JOIN pg_type t ON t.oid = a.type
+    WHERE pronamespace = 'cdtrack'::regnamespace AND proretset AND proargnames[1] = 'study'
+    GROUP BY p.oid, proname, pronargs
+    ORDER BY proname
+"""
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,21 @@ class View:
     comment: str | None
     # From the catalogue, so that a column keeps its type when it is empty or all NULL.
     schema: pa.Schema
+    # A function reads as a view whose first columns are its arguments, and which needs filters on them.
+    arguments: tuple[str, ...] = ()
 
 
 def catalogue(engine: sa.Engine) -> dict[str, View]:
+    """The views, then the functions that give a table for a study."""
+    found = [(*row, 0) for row in query.run(engine, _COLUMNS).rows] + query.run(engine, _FUNCTIONS).rows
     return {
         name: View(
-            name, comment, pa.schema((column, _ARROW.get(kind, pa.string())) for column, kind in columns)
+            name,
+            comment,
+            pa.schema((column, _ARROW.get(kind, pa.string())) for column, kind in columns),
+            tuple(column for column, _ in columns[:arguments]),
         )
-        for name, comment, columns in query.run(engine, _COLUMNS).rows
+        for name, comment, columns, arguments in found
     }
 
 
@@ -59,11 +74,28 @@ def select(view: View, filters: Mapping[str, Any]) -> str:
     columns = [sql.SQL("{}::{}").format(sql.Identifier(f.name), sql.SQL(_SQL[f.type])) for f in view.schema]
     statement = sql.SQL("SELECT {} FROM {} WHERE {} ORDER BY {}").format(
         sql.SQL(", ").join(columns),
-        sql.Identifier("cdtrack", view.name),
+        _calls(view, filters) if view.arguments else sql.Identifier("cdtrack", view.name),
         sql.SQL(" AND ").join([sql.SQL("true"), *(_matches(*item) for item in filters.items())]),
         sql.SQL(", ").join(map(sql.Literal, range(1, len(columns) + 1))),
     )
     return statement.as_string()
+
+
+def _calls(function: View, given: Mapping[str, Any]) -> sql.Composable:
+    """One call for each combination of the arguments' values."""
+    if missing := [name for name in function.arguments if name not in given]:
+        raise CdtrackError(f"{function.name} needs a value for: {', '.join(missing)}.")
+    names = [sql.Identifier(name) for name in function.arguments]
+    values = [
+        sql.SQL("unnest(ARRAY[{}]::{}[]) AS {}").format(
+            sql.SQL(", ").join(map(sql.Literal, dict.fromkeys(choices(given[field.name])))),
+            sql.SQL(_SQL[field.type]),
+            name,
+        )
+        for name, field in zip(names, function.schema, strict=False)
+    ]
+    call = sql.SQL("{}({})").format(sql.Identifier("cdtrack", function.name), sql.SQL(", ").join(names))
+    return sql.SQL(", ").join([*values, call])
 
 
 def choices(value: Any) -> list[Any]:

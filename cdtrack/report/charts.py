@@ -65,6 +65,7 @@ KL_MEAN = Measure("kl_mean", "KL of the mean (nats)")
 RELATIVE_KL = Measure("relative_kl", "Relative KL")
 RECOVERED = Measure("kl_recovered", "KL recovered", ".1%")
 OCCUPANCY = Measure("soft_occupancy", "Soft occupancy", ".1%")
+CEILING = Measure("ceiling", "Ceiling, with all gates open", ".1%")
 
 
 def base() -> alt.Chart:
@@ -73,6 +74,13 @@ def base() -> alt.Chart:
 
 def tips(*shown: str | Measure) -> list[alt.Tooltip]:
     return [alt.Tooltip(f"{each}:N") if isinstance(each, str) else each.tip() for each in shown]
+
+
+def interval(measure: Measure) -> list[Measure]:
+    return [
+        Measure(f"{measure.column}_{end}", f"Its interval, {end} end", measure.format)
+        for end in ("low", "high")
+    ]
 
 
 def cases(title: str) -> Measure:
@@ -147,6 +155,12 @@ def checkpoints(source: Result, *, width: int) -> alt.X:
     return alt.X("checkpoint:O", sort=alt.EncodingSortField("checkpoint_rank", op="min"), axis=axis)
 
 
+def every_checkpoint(chart: alt.Chart) -> alt.Chart:
+    """Repeats each row for every checkpoint in its list of `labels`."""
+    ranked = chart.transform_calculate(ranks="sequence(0, length(datum.labels))")
+    return ranked.transform_flatten(["labels", "ranks"], as_=["checkpoint", "checkpoint_rank"])
+
+
 def depth() -> alt.Color:
     """Deeper layers are lighter. The scheme's yellow end would be lost on white."""
     scale = alt.Scale(scheme=alt.SchemeParams("viridis", extent=[-0.08, 0.95]))
@@ -160,10 +174,10 @@ def dots(source: Result, column: str) -> alt.Chart:
     return marks.encode(yOffset=offset, **kind(source, column))
 
 
-def rule(x: float) -> alt.Chart:
-    """A vertical line where there is no effect."""
-    one_row = alt.Chart().transform_aggregate(rows="count()").transform_calculate(neutral=str(x))
-    return one_row.mark_rule(color=GREY, strokeDash=[4, 3]).encode(x="neutral:Q")
+def rule(value: float, channel: str = "x") -> alt.Chart:
+    """A dashed line, such as where there is no effect."""
+    one_row = alt.Chart().transform_aggregate(rows="count()").transform_calculate(neutral=str(value))
+    return one_row.mark_rule(color=GREY, strokeDash=[4, 3]).encode(**{channel: "neutral:Q"})
 
 
 def _lifted(floor: float, columns: dict[str, str]) -> dict[str, Any]:
@@ -190,10 +204,11 @@ class Share:
         return _lifted(self.floor, columns)
 
     def position(self, column: str, title: str) -> dict[str, Any]:
+        """From 0, or lower where the rows on show need it."""
         return {
             "shorthand": f"{column}:Q",
             "title": title,
-            "scale": alt.Scale(domain=[self.floor, 1], padding=7, nice=False),
+            "scale": alt.Scale(zero=True, domainMax=1, padding=7, nice=False),
             "axis": PERCENT_AXIS,
         }
 
@@ -235,6 +250,21 @@ def panel_width(source: Result, *, margin: int) -> int:
 
 def row_height(source: Result) -> int:
     return 130 if len(source.distinct("model")) > 2 else 200
+
+
+def _layers_across(source: Result) -> int:
+    return {1: 2, 2: 2, 4: 4}.get(source.most("layer", per="model"), 3)
+
+
+def layer_width(source: Result) -> int:
+    return (WIDTH + 20) // _layers_across(source) - 20
+
+
+def by_layer(chart: Any, source: Result, *, height: int) -> alt.FacetChart:
+    header = alt.Header(title=None, labelExpr="'Layer ' + datum.value")
+    return chart.properties(width=layer_width(source), height=height).facet(
+        facet=alt.Facet("layer:O", header=header), columns=_layers_across(source), data=ROWS
+    )
 
 
 def by_objective(chart: Any, source: Result, *, height: int, margin: int) -> alt.FacetChart:

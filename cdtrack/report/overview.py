@@ -1,5 +1,6 @@
 """How much of the grid the findings rest on."""
 
+import math
 from dataclasses import dataclass
 
 from cdtrack.report.snapshot import Result, Scope
@@ -24,6 +25,13 @@ AXES = """
     ORDER BY model
 """
 
+CHECKPOINTS = """
+    SELECT DISTINCT model, checkpoint_rank, checkpoint
+    FROM cdtrack.cell_status
+    WHERE {scope}
+    ORDER BY model, checkpoint_rank
+"""
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -40,11 +48,21 @@ class Grid:
     def done(self) -> int:
         return self.cells.get("done", 0)
 
+    @property
+    def claim_to_open(self) -> tuple[int, float]:
+        """The page opens at the penalty with most cells done, and among equals at the nearest to the default."""
+        return self.done, -abs(math.log10(max(self.penalty or 0, 1e-12) / 0.001))
+
 
 def read(scope: Scope) -> Grid:
     states, models = scope.query(GRID), scope.query(AXES)
     cells = {state: row["cells"] for state in STATES for row in states.where(state=state).rows}
     return Grid(scope.penalty, cells, _axes(models), [states.sql, models.sql])
+
+
+def checkpoint_labels(scope: Scope) -> dict[str, list[str]]:
+    planned = scope.query(CHECKPOINTS)
+    return {model: planned.where(model=model).values("checkpoint") for model in planned.distinct("model")}
 
 
 def _axes(models: Result) -> list[str]:

@@ -25,25 +25,28 @@ function picker(name, options, chosen, choose) {
   return element("div", { role: "group", ariaLabel: name }, element("span", {}, name), ...inputs);
 }
 
-class Figure {
-  constructor(root) {
-    this.root = root;
-    this.data = JSON.parse(root.querySelector("script").textContent);
-    const { columns, rows } = this.data;
-    this.rows = rows.map((row) => Object.fromEntries(columns.map((column, i) => [column, row[i]])));
-    this.wanted = new Map();
-    this.drawing = Promise.resolve();
-    root.querySelector(".save").onclick = () => this.save();
+async function unpack(table) {
+  const bytes = Uint8Array.from(atob(table), (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const columns = Object.entries(await new Response(stream).json());
+  return columns[0][1].map((_, i) => Object.fromEntries(columns.map(([name, values]) => [name, values[i]])));
+}
+
+// Rows, of which pickers show a part.
+class Exhibit {
+  constructor(root, data, rows) {
+    Object.assign(this, { root, data, rows, wanted: new Map(Object.entries(data.start)) });
   }
 
   // Each picker offers only what the ones before it leave, so no choice gives an empty chart.
-  narrow(items, names, valueOf) {
+  narrow(items, names, valueOf = (row, name) => row[name]) {
     for (const name of names) {
       const options = [...new Set(items.map((item) => valueOf(item, name)))];
       const chosen = options.includes(this.wanted.get(name)) ? this.wanted.get(name) : options[0];
       items = items.filter((item) => valueOf(item, name) === chosen);
-      this.chosen.push(`${name}: ${chosen}`);
-      this.pickers.push(picker(name, options, chosen, (option) => this.choose(name, option)));
+      const label = name.replaceAll("_", " ");
+      this.chosen.push(`${label}: ${chosen}`);
+      this.pickers.set(name, picker(label, options, chosen, (option) => this.choose(name, option)));
     }
     return items;
   }
@@ -51,17 +54,56 @@ class Figure {
   choose(name, option) {
     this.wanted.set(name, option);
     this.update();
-    const group = this.pickers.find((each) => each.ariaLabel === name);
-    group.querySelector("select, [aria-pressed=true]").focus({ preventScroll: true });
+    this.pickers.get(name).querySelector("select, [aria-pressed=true]").focus({ preventScroll: true });
   }
 
   update() {
-    const { views, pick } = this.data;
     this.chosen = [];
-    this.pickers = [];
+    this.pickers = new Map();
+    this.show();
+    this.root.querySelector(".pickers").replaceChildren(...this.pickers.values());
+  }
+}
+
+const visible = (text) => (text ?? "").replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/ {3,}/g, "  ");
+
+class Excerpts extends Exhibit {
+  show() {
+    const concepts = this.narrow(this.rows, this.data.pick).map((row) => {
+      const scores = [["τ", row.tau], ["ω", row.omega]].map(([name, x]) => `${name} ${x.toExponential(1)}`);
+      const about = element(
+        "div",
+        { className: "about" },
+        element("b", {}, `Concept ${row.concept}`),
+        element("span", { className: row.selected ? "kept" : "" }, `gate ${row.gate.toFixed(2)}`),
+        element("small", {}, scores.join(" · ")),
+      );
+      const passages = row.passages?.map(([before, token, after]) =>
+        element(
+          "li",
+          {},
+          element("span", { className: "before" }, element("span", {}, visible(before))),
+          element("span", { className: row.model_kind }, element("mark", {}, visible(token)), visible(after)),
+        ),
+      ) ?? [element("li", { className: "causal" }, "No train passage has a positive code.")];
+      return element("div", { className: "concept" }, about, element("ul", {}, ...passages));
+    });
+    this.root.querySelector(".chart").replaceChildren(...concepts);
+    this.root.dataset.state = "drawn";
+  }
+}
+
+class Figure extends Exhibit {
+  constructor(...parts) {
+    super(...parts);
+    this.drawing = Promise.resolve();
+    this.root.querySelector(".save").onclick = () => this.save();
+  }
+
+  show() {
+    const { views, pick } = this.data;
     const [view] = this.narrow(views, Object.keys(views[0].choices), (each, name) => each.choices[name]);
-    const rows = this.narrow(this.rows, pick, (row, name) => row[name]);
-    this.root.querySelector(".pickers").replaceChildren(...this.pickers);
+    const rows = this.narrow(this.rows, [...pick, ...view.pick]);
     this.root.querySelector("figcaption").textContent = this.caption = view.caption;
     this.spec = this.filled(view.spec, rows);
     const options = { actions: false, renderer: rows.length > MOST_SVG_ROWS ? "canvas" : "svg" };
@@ -116,8 +158,10 @@ class Figure {
 
 const waiting = new Set(document.querySelectorAll(".figure"));
 
-function reveal(root) {
-  if (waiting.delete(root)) new Figure(root).update();
+async function reveal(root) {
+  if (!waiting.delete(root)) return;
+  const data = JSON.parse(root.querySelector("script").textContent);
+  new (data.views ? Figure : Excerpts)(root, data, await unpack(data.table)).update();
 }
 
 const observer = new IntersectionObserver(
@@ -127,10 +171,10 @@ const observer = new IntersectionObserver(
 waiting.forEach((root) => observer.observe(root));
 
 // The rest follow one at a time, so that links land where they should and printing finds every chart.
-function revealNext() {
+async function revealNext() {
   const next = [...waiting].find((root) => !root.closest("[hidden]"));
   if (!next) return;
-  reveal(next);
+  await reveal(next);
   setTimeout(revealNext, 60);
 }
 revealNext();

@@ -1,6 +1,9 @@
 """A study's report: one HTML file that needs nothing else."""
 
+import base64
 import functools
+import gzip
+import json
 import re
 from dataclasses import dataclass
 from datetime import UTC
@@ -15,9 +18,10 @@ import vl_convert
 
 from cdtrack.errors import CdtrackError
 from cdtrack.report import charts, overview, words
-from cdtrack.report.parts import Figure, Finding, Part, Section, Table
+from cdtrack.report.parts import Excerpts, Figure, Finding, Note, Part, Section
 from cdtrack.report.sections import SECTIONS
-from cdtrack.report.snapshot import Scope, snapshot
+from cdtrack.report.snapshot import Row, Scope, snapshot
+from cdtrack.thresholds import DEFAULTS, Thresholds
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("cdtrack.report", "."),
@@ -42,22 +46,27 @@ class Panel:
         return [part for part in self.parts if isinstance(part, Finding)]
 
     @property
-    def exhibits(self) -> list[Figure | Table]:
-        return [part for part in self.parts if not isinstance(part, Finding) and part.source.rows]
+    def exhibits(self) -> list[tuple[str, Part]]:
+        """Each with the name of the macro that lays it out."""
+        return [
+            (type(part).__name__, part)
+            for part in self.parts
+            if isinstance(part, Note) or (part.source.rows and not isinstance(part, Finding))
+        ]
 
     @property
     def queries(self) -> list[str]:
         return list(dict.fromkeys(part.source.sql for part in self.parts))
 
 
-def write(engine: sa.Engine, study: str, output: Path) -> None:
+def write(engine: sa.Engine, study: str, output: Path, thresholds: Thresholds = DEFAULTS) -> None:
     if not output.parent.is_dir():
         raise CdtrackError(f"Cannot write {output}: the folder {output.parent} does not exist.")
-    output.write_text(render(engine, study), encoding="utf-8")
+    output.write_text(render(engine, study, thresholds), encoding="utf-8")
 
 
-def render(engine: sa.Engine, study: str) -> str:
-    with snapshot(engine, study) as whole:
+def render(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> str:
+    with snapshot(engine, study, thresholds) as whole:
         penalties = whole.penalties()
         grids = [overview.read(scope) for scope in penalties or [whole]]
         sections = [(section, _panels(section, whole, penalties)) for section in SECTIONS]
@@ -69,6 +78,7 @@ def render(engine: sa.Engine, study: str) -> str:
         sections=sections,
         theme=charts.THEME,
         packed=_packed,
+        packed_excerpts=_packed_excerpts,
         vega=_vega(),
     )
 
@@ -88,16 +98,34 @@ def _panels(section: Section, whole: Scope, penalties: list[Scope]) -> list[Pane
 def _packed(figure: Figure) -> dict[str, Any]:
     """What page.js draws from."""
     views = [
-        {"choices": view.choices, "caption": view.caption, "spec": view.chart.to_dict(validate=False)}
+        {
+            "choices": view.choices,
+            "pick": view.pick,
+            "caption": view.caption,
+            "spec": view.chart.to_dict(validate=False),
+        }
         for view in figure.views
     ]
     packed = {"title": figure.title, "pick": figure.pick, "repeat": figure.repeat, "views": views}
     # Columns that no view names, such as the bands of a study with one seed, would double the file.
     named = set(re.findall(r"\w+", str(packed)))
     columns = [column for column in figure.source.rows[0] if column in named]
-    rows = [[_short(row[column]) for column in columns] for row in figure.source.rows]
-    return packed | {"columns": columns, "rows": rows}
+    return packed | {"start": figure.start, "table": _compressed(figure.source.rows, columns)}
+
+
+def _packed_excerpts(part: Excerpts) -> dict[str, Any]:
+    table = _compressed(part.source.rows, list(part.source.rows[0]))
+    return {"pick": part.pick, "start": part.start, "table": table}
+
+
+def _compressed(rows: list[Row], columns: list[str]) -> str:
+    """Column by column, so that like values lie together."""
+    table = {column: [_short(row[column]) for row in rows] for column in columns}
+    text = json.dumps(table, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 
 
 def _short(value: Any) -> Any:
-    return float(f"{value:.6g}") if isinstance(value, float) else value
+    if isinstance(value, list):
+        return [_short(each) for each in value]
+    return float(f"{value:.5g}") if isinstance(value, float) else value

@@ -26,6 +26,8 @@ class View:
     chart: alt.TopLevelMixin
     caption: str
     choices: Mapping[str, str] = field(default_factory=dict)
+    # Picked in this view only, after the figure's own.
+    pick: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,27 @@ class Figure:
     pick: Sequence[str] = ()
     # A column for each value of which the chart is repeated, with scales of its own.
     repeat: str | None = None
+    # Where pickers start, if not at their first value.
+    start: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Excerpts:
+    """Concepts with their passages, for one value of each `pick` column at a time."""
+
+    title: str
+    source: Result
+    caption: str
+    pick: Sequence[str]
+    start: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Note:
+    """Says what is lacking for a part of a section."""
+
+    text: str
+    source: Result
 
 
 @dataclass(frozen=True)
@@ -56,7 +79,7 @@ class Table:
     folded: bool = False
 
 
-Part = Finding | Figure | Table
+Part = Finding | Figure | Table | Excerpts | Note
 
 
 @dataclass(frozen=True)

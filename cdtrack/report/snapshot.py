@@ -1,7 +1,7 @@
 """Reading one study as it stood at one moment, whatever workers commit meanwhile."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -16,6 +16,7 @@ from psycopg import sql
 from psycopg.rows import dict_row
 
 from cdtrack.errors import CdtrackError
+from cdtrack.thresholds import DEFAULTS, Thresholds
 
 Row = dict[str, Any]
 
@@ -38,6 +39,10 @@ class Result:
         pairs = {(row[per], row[column]) for row in self.rows}
         return max(Counter(group for group, _ in pairs).values(), default=0)
 
+    def mapped(self, change: Callable[[Row], Row]) -> "Result":
+        """With the columns that `change` gives for each row."""
+        return replace(self, rows=[row | change(row) for row in self.rows])
+
     def where(self, **wanted: Any) -> "Result":
         return replace(self, rows=[row for row in self.rows if wanted.items() <= row.items()])
 
@@ -49,24 +54,29 @@ class Scope:
     connection: psycopg.Connection
     taken_at: datetime
     study: str
+    thresholds: Thresholds
     penalty: float | None = None
     # By SQL text, and shared by a snapshot's scopes.
     answers: dict[str, Result] = field(default_factory=dict)
 
-    def query(self, template: str) -> Result:
-        """`{scope}` becomes the condition on study and penalty, and `{study}` the quoted name.
+    def query(self, template: str, **values: Any) -> Result:
+        """`{scope}` becomes the condition on study and penalty, `{study}` the quoted name, and so on.
 
         Literals, not parameters, so that a reader can run the text as the page shows it.
         """
         scope = sql.SQL("study = {}").format(self.study)
         if self.penalty is not None:
             scope += sql.SQL(" AND penalty = {}").format(self.penalty)
-        statement = sql.SQL(dedent(template).strip()).format(scope=scope, study=self.study)
+        statement = sql.SQL(dedent(template).strip()).format(scope=scope, study=self.study, **values)
         text = statement.as_string(self.connection)
         if text not in self.answers:
             rows = self.connection.cursor(row_factory=dict_row).execute(text.encode())
             self.answers[text] = Result(text, [{name: _plain(row[name]) for name in row} for row in rows])
         return self.answers[text]
+
+    def whole(self) -> "Scope":
+        """All penalties. For a costly query, which then runs once for them all."""
+        return replace(self, penalty=None)
 
     def penalties(self) -> list["Scope"]:
         found = self.query("SELECT DISTINCT penalty FROM cdtrack.cell_status WHERE {scope} ORDER BY penalty")
@@ -78,14 +88,18 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def snapshot(engine: sa.Engine, study: str) -> Iterator[Scope]:
+def snapshot(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> Iterator[Scope]:
     with engine.connect() as connection:
         connection.execute(sa.text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
+        # Each query runs once, and compiling one often takes longer than running it.
+        connection.execute(sa.text("SET LOCAL jit = off"))
         names = connection.scalars(sa.text("SELECT name FROM cdtrack.studies ORDER BY name")).all()
         if study not in names:
             raise CdtrackError(f"There is no study named {study!r}. {_way_out(study, list(names))}")
         taken_at = connection.execute(sa.select(sa.func.now())).scalar_one()
-        yield Scope(cast(psycopg.Connection, connection.connection.driver_connection), taken_at, study)
+        yield Scope(
+            cast(psycopg.Connection, connection.connection.driver_connection), taken_at, study, thresholds
+        )
 
 
 def _way_out(study: str, names: list[str]) -> str:

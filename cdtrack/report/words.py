@@ -27,6 +27,15 @@ def percent(share: float | None) -> str:
     return f"{share:,.0%}" if share in (0, 1) else f"{share:,.1%}"
 
 
+def level(share: float) -> str:
+    """A share that someone chose, with all its digits."""
+    return f"{100 * share:.12g}%"
+
+
+def points(share: float | None) -> str:
+    return number(None if share is None else 100 * share)
+
+
 def whole(value: float | None) -> str:
     return UNDEFINED if value is None else f"{value:,.0f}"
 

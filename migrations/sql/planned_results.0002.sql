@@ -1,7 +1,8 @@
 CREATE VIEW cdtrack.planned_results AS
 SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.objective, g.penalty, g.seed,
        m.kind AS model_kind, m.replicate_of, g.step, g.checkpoint_rank, g.layer_rank,
-       r.soft_occupancy, r.kl, r.kl_se, r.kl_mean, r.kl_recovered, r.nmse, r.delta_ce, r.accuracy_damage
+       r.soft_occupancy, r.kl, r.kl_se, r.kl_mean, r.kl_recovered, r.nmse, r.delta_ce, r.accuracy_damage,
+       r.kl_full, r.calibration_kl_recovered, r.kl_recovered_low, r.kl_recovered_high, r.kl_mean_low, r.k, r.dictionary_id
 FROM cdtrack.studies s
 JOIN cdtrack.study_cells g ON g.study_id = s.id
 LEFT JOIN cdtrack.results r ON r.cell_id = g.cell_id
@@ -30,3 +31,10 @@ COMMENT ON COLUMN cdtrack.planned_results.kl_recovered IS 'As in cell_results; N
 COMMENT ON COLUMN cdtrack.planned_results.nmse IS 'As in cell_results; NULL until the cell is done.';
 COMMENT ON COLUMN cdtrack.planned_results.delta_ce IS 'As in cell_results; NULL until the cell is done.';
 COMMENT ON COLUMN cdtrack.planned_results.accuracy_damage IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.kl_full IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.calibration_kl_recovered IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.kl_recovered_low IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.kl_recovered_high IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.kl_mean_low IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.k IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.dictionary_id IS 'As in cell_results; NULL until the cell is done.';

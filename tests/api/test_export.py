@@ -18,7 +18,7 @@ NAME, MODEL, PASSAGE = "it's 100% mine", "=1+1", '- "λ", he said.\r\nThen: 50%'
 
 @pytest.fixture
 def loaded(database):
-    synthetic.load(database, Study(NAME, (Model(MODEL),), pending=0.1))
+    synthetic.load(database, Study(NAME, (Model(MODEL, k=3),), pending=0.1))
     synthetic.load(database, Study("other", (Model("m"),), seeds=(1,), pending=1))
     with database.begin() as open_:
         for dataset in open_.scalars(sa.select(tables.datasets.c.id)):
@@ -33,12 +33,35 @@ def csv_rows(path):
 
 def test_parquet_holds_the_studys_rows_exactly(loaded, cdtrack, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "_BATCH_ROWS", 100)
-    cdtrack("export", "study", NAME, "-o", tmp_path / "new" / "tables")
+    cdtrack("export", "study", NAME, "-o", tmp_path / "new" / "tables", "--min-recovered", 0.6)
     files = {path.stem: pq.read_table(path) for path in (tmp_path / "new" / "tables").iterdir()}
-    assert [(row["seed"], row["text"]) for row in files.pop("passages").to_pylist()] == [(0, PASSAGE)]
-    assert {"cell_status", "cell_results", "concept_results", "paper_comparison"} <= set(files)
+    passages = files["study_passages"].to_pylist()
+    assert [(row["seed"], row["text"]) for row in passages if row["split"] == "test"] == [(0, PASSAGE)]
+    assert {
+        "cell_status",
+        "cell_results",
+        "concept_results",
+        "paper_comparison",
+        "strongest_passages",
+    } <= set(files)
+    calls = {
+        "onset": "SELECT study, objective, 0.6::float8 AS min_recovered, 0.75::float8 AS max_occupancy, o.* "
+        "FROM (SELECT DISTINCT study, objective FROM cell_status) s, onset(study, objective, 0.6, 0.75) o",
+        "births": "SELECT name AS study, 0.7::float8 AS min_correlation, b.* FROM studies, births(name, 0.7) b",
+    }
+    for name in (
+        "best_masks",
+        "frontier_at",
+        "frontier_comparison",
+        "lineage",
+        "selection_spans",
+        "checkpoint_overlaps",
+    ):
+        assert set(files.pop(name)["study"].to_pylist()) == {NAME}
+    assert set(calls) <= set(files)
     for name, table in files.items():
-        expected = query.run(loaded, f"SELECT * FROM {name} WHERE study = %s", [NAME])
+        source = f"({calls[name]}) AS call" if name in calls else name
+        expected = query.run(loaded, f"SELECT * FROM {source} WHERE study = %s", [NAME])
         assert table.column_names == expected.columns
         assert table.num_rows == len(expected.rows)
         assert {tuple(row.values()) for row in table.to_pylist()} == set(expected.rows)
@@ -57,7 +80,7 @@ def test_csv_keeps_every_digit_and_lets_no_text_run(loaded, cdtrack, tmp_path):
     assert min(value for _, value in expected) < 0
     assert [(cell["study"], float(cell["delta_ce"])) for cell in cells] == expected
     assert {cell["model"] for cell in cells} == {"'" + MODEL}
-    assert [row["text"] for row in csv_rows(tmp_path / "passages.csv")] == ["'" + PASSAGE]
+    assert csv_rows(tmp_path / "study_passages.csv")[0]["text"] == "'" + PASSAGE
 
 
 def test_the_files_agree_although_the_study_changes_meanwhile(loaded, tmp_path, monkeypatch):

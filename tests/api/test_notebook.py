@@ -39,8 +39,19 @@ def test_a_column_keeps_its_type_when_empty_or_all_null(db):
 def test_every_listed_view_can_be_read(db):
     listed = db.views()
     assert {"cell_results", "paper_figures"} <= set(listed.view)
-    for name in listed.view:
+    for name in listed.view[listed.arguments.str.len() == 0]:
         assert list(db.view(name).columns) == list(db.query(f"SELECT * FROM {name} LIMIT 0").columns)
+
+
+def test_a_function_is_read_like_a_view_and_a_list_sweeps_its_argument(db):
+    found = db.view(
+        "onset", ODD, objective="transfer", min_recovered=np.array([0, 1]), max_occupancy=1, method="svd"
+    )
+    assert found.groupby(["study", "min_recovered", "verdict"]).size().to_dict() == {
+        (ODD, 0, "onset"): 3,
+        (ODD, 1, "dictionary_limited"): 3,
+    }
+    assert db.view("births", "other", min_correlation=0.5).first_correlation.dtype == np.float64
 
 
 def test_a_query_takes_parameters_and_gives_floats_for_numerics(db):
@@ -56,6 +67,11 @@ def test_a_query_takes_parameters_and_gives_floats_for_numerics(db):
         (lambda db: db.view("cell_results", "othre"), r"no study called 'othre'.*other"),
         (lambda db: db.view("cell_results", block=1), r"no column block.*layer"),
         (lambda db: db.view("cell_results", layer="last"), r"invalid input syntax"),
+        (
+            lambda db: db.view("onset", "other", objective="transfer"),
+            r"needs a value for: min_recovered, max_occ",
+        ),
+        (lambda db: db.view("births", "other", min_correlation=70), r"must be from 0 to 1"),
         (lambda db: db.query("DELETE FROM study_cells"), r"read-only"),
     ],
 )

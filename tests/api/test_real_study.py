@@ -38,7 +38,10 @@ def test_the_manuals_notebook_runs_on_a_real_study(database, cdtrack, tmp_path, 
     energies = db.view("concept_results").groupby(["checkpoint", "layer", "method", "concept"]).energy
     np.testing.assert_allclose(energies.min(), energies.max(), rtol=1e-6)
     assert db.view("budget_diagnostics")[["k", "n"]].to_dict("records") == [{"k": row.k, "n": 4}]
-    empty = [name for name in db.views().view if db.view(name).empty]
+    assert set(notebook["onsets"].verdict) <= {"onset", "never", "dictionary_limited"}
+    assert len(notebook["onsets"]) == 2 * 2 * 2
+    assert db.view("checkpoint_matchings").matched.all()
+    empty = [name for name, arguments, _ in db.views().to_numpy() if not arguments and db.view(name).empty]
     assert empty == ["size_comparisons"]
 
 

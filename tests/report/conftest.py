@@ -29,7 +29,7 @@ class Reader:
         )
 
     def figures(self):
-        return self.page.locator(".figure:visible").all()
+        return self.page.locator(".figure:not(.excerpts):visible").all()
 
     def figure(self, title):
         heading = self.page.get_by_role("heading", name=title, exact=True)

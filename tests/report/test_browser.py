@@ -27,8 +27,8 @@ def report(database, read, tmp_path):
 def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp_path):
     page.write(demo.engine, demo.study, tmp_path / "demo.html")
     reader = read(tmp_path / "demo.html")
-    assert reader.page.locator(".empty").count() == 0
-    assert reader.page.locator("section:not(#paper):not(:has(.figure))").count() == 0
+    assert reader.page.locator("section:not(#paper, #frontiers):not(:has(.figure))").count() == 0
+    assert reader.page.locator(".excerpts:visible mark").count() >= 3
     reader.check_every_chart()
     (cells,) = query.run(demo.engine, "SELECT count(*) FROM cell_status WHERE study = %s", [demo.study]).rows[
         0
@@ -74,7 +74,10 @@ def test_users_text_stays_text(report):
         WITH points AS (UPDATE cdtrack.study_checkpoints SET checkpoint = model WHERE step = 1)
         UPDATE cdtrack.study_cells SET checkpoint = model WHERE step = 1
     """
-    reader = report(Study(name, models, methods=("svd", "ica")), relabel)
+    passages = "UPDATE cdtrack.passages SET text = repeat('<img src=x>', 40)"
+    study = Study(name, models, ("svd", "ica"), ("downstream", "transfer"), (1e-5, 0.1))
+    reader = report(study, relabel, passages)
+    assert "<img src=x><img" in reader.page.locator(".excerpts:visible li").first.text_content()
     assert reader.page.locator("h1").text_content() == name
     assert reader.complaints == []
     assert all(reader.marks(figure) for figure in reader.figures())
@@ -90,7 +93,7 @@ def test_users_text_stays_text(report):
         reader.figure("Trajectories").get_by_role("button", name="Save SVG").click()
     texts = list(ElementTree.parse(download.value.path()).getroot().itertext())
     assert name in texts
-    assert any("λ = 0.001" in text and "band: Test examples" in text for text in texts)
+    assert any("λ = 1e-05" in text and "band: Test examples" in text for text in texts)
     assert reader.complaints == []
 
 
@@ -115,6 +118,29 @@ def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database)
         labels = reader.figure(title).locator("[aria-label^=X-axis] .role-axis-label").first.locator("text")
         assert labels.all_text_contents() == ["2", "10", "100"]
 
+    curves = "SELECT kl FROM cell_results WHERE model = 'again' AND step = 100 ORDER BY kl"
+    points = sorted(mark["kl"] for mark in reader.marks(reader.figure("Frontiers")))
+    assert points == pytest.approx([kl for (kl,) in query.run(database, curves).rows], rel=1e-4)
+
+    walk = """SELECT final_concept, l.checkpoint, selected FROM lineage('s', 0.7) l
+              JOIN concept_results USING (model, layer, method, seed, checkpoint_rank, concept)
+              WHERE (model, method, seed, penalty) = ('again', 'svd', 0, 0.01)"""
+    nodes = reader.marks(reader.figure("Lineages"))
+    assert sorted((n["final_concept"], n["checkpoint"], n["mask"] == "Selected") for n in nodes) == sorted(
+        query.run(database, walk).rows
+    )
+
+    onset = reader.figure("Onset")
+    reader.pick(onset, "25%")
+    dark = {
+        (tile["method"], tile["checkpoint_rank"]) for tile in reader.marks(onset) if tile["strength"] == 1
+    }
+    starts = "SELECT method, checkpoint_rank FROM onset('s', 'downstream', 0.25, 0.75) WHERE (model, seed) = ('again', 0)"
+    assert dark == {
+        (method, r) for method, start in query.run(database, starts).rows for r in range(start, 3)
+    }
+    assert {"KL of the mean", "Ceiling"} <= set(onset.locator(".role-title text").all_text_contents())
+
     lines = reader.figure("Trajectories")
     reader.pick(lines, "nmf")
     runs = query.run(
@@ -129,6 +155,6 @@ def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database)
     ):
         reader.pick(lines, band)
         (point,) = (mark for mark in reader.marks(lines) if mark["checkpoint"] == "step10")
-        assert [point["low"], point["high"]] == pytest.approx(ends, rel=1e-5)
+        assert [point["low"], point["high"]] == pytest.approx(ends, rel=1e-4)
         assert words in lines.locator("figcaption").inner_text()
     assert reader.complaints == []

@@ -1,5 +1,7 @@
 """What the page says, without a browser."""
 
+import base64
+import gzip
 import html
 import json
 import re
@@ -10,7 +12,7 @@ import sqlalchemy as sa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdtrack.db import query
+from cdtrack.db import query, views
 from cdtrack.report import page, words
 from cdtrack.report.charts import Log, Share
 from cdtrack.report.parts import Finding, Section
@@ -93,12 +95,50 @@ def test_findings_match_an_independent_computation_at_each_penalty(database):
 def test_no_finding_is_claimed_without_the_cells_for_it(database):
     one = Study("one", (Model("lm", steps=(7,), layers=(0,)),), methods=("svd",), objectives=("transfer",))
     synthetic.load(database, one)
-    assert not {"trajectories", "methods", "transfer"} & set(findings(database, "one", 0.001))
+    assert not {"trajectories", "methods", "transfer", "onset", "lineage"} & set(
+        findings(database, "one", 0.001)
+    )
+
+
+def test_a_section_says_what_the_study_lacks(database):
+    synthetic.load(database, Study("one", (Model("lm", steps=(7,), layers=(0,)),), methods=("svd",)))
+    synthetic.load(
+        database, Study("gaps", SMALL.models, ("svd",), ("downstream",), (1e-9, 1e-8), unmatched=0.4)
+    )
+    notes = {
+        study: " ".join(re.findall(r'class="empty">(.*?)</p>', page.render(database, study)))
+        for study in ("one", "gaps")
+    }
+    for lack in ("several penalties", "With one penalty", "not since when", "need two checkpoints"):
+        assert (lack in notes["one"], lack in notes["gaps"]) == (True, False)
+    missing = query.run(database, "SELECT count(*) FROM checkpoint_matchings WHERE NOT matched").rows[0][0]
+    assert f"{missing} of 4 matchings" in notes["gaps"]
+    assert "lineage" not in findings(database, "gaps", 1e-9)
+
+
+def test_the_thresholds_are_the_readers_to_choose(database, cdtrack, tmp_path):
+    synthetic.load(database, SMALL)
+    options = ("--min-recovered", 0.999, "--max-occupancy", 0.3, "--min-correlation", 0)
+    cdtrack("report", "small", "-o", tmp_path / "r.html", *options)
+    cards = re.findall(r"<b>(.*?)</b>\s*<span>(.*?)</span>", contents((tmp_path / "r.html").read_text()))
+    (onset,), (lineage,) = (
+        [card for card in cards if word in card[1]] for word in ("come to keep", "trace back")
+    )
+    assert (onset[0], "99.9%" in onset[1], "at most 30%" in onset[1]) == ("0 of 4", True, True)
+    verdicts = query.run(database, "SELECT avg((verdict = 'from_first')::int) FROM births('small', 0)").rows
+    assert lineage[0] == words.percent(verdicts[0][0])
+    refused = cdtrack("report", "small", "-o", tmp_path / "r.html", "--min-recovered", 90, status=2)
+    assert "90 is not from 0 to 1" in refused.stderr
 
 
 def test_every_query_runs_as_the_page_shows_it(database):
     name = "it's 100% {odd} \\ :x <b>"
-    synthetic.load(database, Study(name, (Model("a"), Model("b")), penalties=(1e-7,), failed=0.03))
+    synthetic.load(
+        database,
+        Study(
+            name, (Model("a", layers=(0, 1)),), ("svd", "nmf"), penalties=(1e-7, 1), seeds=(0, 1), failed=0.01
+        ),
+    )
     text = contents(page.render(database, name))
     sections = text.split("<section")
     assert len(sections) == 1 + len(SECTIONS)
@@ -113,7 +153,7 @@ def test_the_page_reads_views_only(database):
     synthetic.load(database, SMALL)
     read = set(re.findall(r"(?:FROM|JOIN) cdtrack\.(\w+)", contents(page.render(database, "small"))))
     assert len(read) > 10
-    assert read <= set(sa.inspect(database).get_view_names("cdtrack"))
+    assert read - {"excerpts"} <= set(views.catalogue(database))
 
 
 def test_what_workers_commit_meanwhile_is_not_in_the_page(database, monkeypatch):
@@ -145,8 +185,8 @@ def test_heat_maps_keep_a_tile_for_every_planned_cell(database):
     synthetic.load(database, Study("half", SMALL.models, pending=0.5))
     text = contents(page.render(database, "half"))
     figures = map(json.loads, re.findall(r'application/json">(.*?)</script>', text))
-    (packed,) = (figure for figure in figures if figure["title"] == "Checkpoint × layer")
-    tiles = pd.DataFrame(packed["rows"], columns=packed["columns"])
+    (packed,) = (figure for figure in figures if figure.get("title") == "Checkpoint × layer")
+    tiles = pd.DataFrame(json.loads(gzip.decompress(base64.b64decode(packed["table"]))))
     done = query.run(database, "SELECT count(*) FROM cell_results").rows[0][0]
     assert (len(tiles), tiles.kl.count()) == (96, done)
     assert f"{done} of 96 cells done" in text

@@ -26,7 +26,7 @@ STUDIES = (
         seeds=(0, 1),
         pending=0.1,
     ),
-    replace(PAIR, name="half", generation=1, seeds=(0, 1, 2), pending=0.3, failed=0.1),
+    replace(PAIR, name="half", generation=1, seeds=(0, 1, 2), pending=0.3, failed=0.1, unmatched=0.2),
     replace(PAIR, name="unstarted", generation=2, pending=1),
     replace(
         PAIR,
@@ -38,6 +38,8 @@ STUDIES = (
     replace(PAIR, name="ties", generation=5, ties=True, seeds=(0, 1)),
     replace(PAIR, name="zeros", generation=6, zero_kl=0.4, empty=0.4, vanishing=0.3),
     replace(PAIR, name="all zero", generation=7, zero_kl=1, empty=1, models=(SMALL,)),
+    replace(PAIR, name="frontiers", generation=10, models=(SMALL,), penalties=(1e-6, 0.001, 1), pending=0.03),
+    replace(PAIR, name="tied frontiers", generation=11, models=(ENCODER,), penalties=(1e-5, 0.1), ties=True),
     replace(PAIR, name="twins", generation=8, models=(replace(SMALL, twin=True),)),
     replace(
         PAIR,

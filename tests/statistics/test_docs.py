@@ -1,9 +1,10 @@
+import itertools
 import re
 from pathlib import Path
 
 import pytest
 
-from cdtrack.db import connection, query, views
+from cdtrack.db import connection, query, tables, views
 from tests import synthetic
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -30,23 +31,28 @@ def test_every_query_of_the_cookbook_is_found():
 @pytest.mark.parametrize("question", RECIPES)
 def test_a_recipe_answers_for_its_own_study_only(demo, awkward, question):
     assert query.run(demo, RECIPES[question]).rows
-    assert not query.run(awkward, RECIPES[question]).rows
+    if "('demo'" not in RECIPES[question]:  # A function refuses a study that is not there.
+        assert not query.run(awkward, RECIPES[question]).rows
 
 
-def test_the_recipe_for_sufficiency_finds_the_start_of_the_last_good_stretch(demo):
-    recipe = RECIPES["From which checkpoint on do the concepts carry the final model?"]
-    cells = "SELECT layer, method, checkpoint, kl_recovered FROM cell_results WHERE objective = 'transfer'"
-    paths = {}
-    for layer, method, *point in query.run(demo, cells + " ORDER BY checkpoint_rank").rows:
-        paths.setdefault((layer, method), []).append(point)
-    expected = {}
-    for key, path in paths.items():
-        for checkpoint, recovered in reversed(path if len(path) == 4 else []):
-            if recovered is None or recovered < 0.5:
-                break
-            expected[key] = checkpoint
-    assert len(set(expected.values())) > 1
-    assert {row[2:4]: row[4] for row in query.run(demo, recipe).rows} == expected
+@pytest.mark.parametrize("page", ["frontiers", "onset", "uncertainty", "concepts", "lineage", "fisher"])
+def test_the_queries_of_a_topics_page_answer(demo, page):
+    statements = re.findall(r"```sql\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.S)
+    assert statements
+    assert all(query.run(demo, statement).rows for statement in statements)
+
+
+def test_the_diagrams_arrows_are_foreign_keys():
+    diagram = re.search(r"```mermaid\n(.*?)```", (DOCS / "sql.md").read_text(), re.S)[1]
+    keys = {(t.name, key.column.table.name) for t in tables.metadata.sorted_tables for key in t.foreign_keys}
+    arrows = {
+        arrow
+        for line in diagram.splitlines()
+        for ends in itertools.pairwise(line.split("-->"))
+        for arrow in itertools.product(*(re.findall(r"\w+", end) for end in ends))
+    }
+    assert len(arrows) > 20
+    assert arrows <= keys
 
 
 def test_the_manual_names_every_view_with_its_columns(awkward):
@@ -55,4 +61,5 @@ def test_the_manual_names_every_view_with_its_columns(awkward):
     sections = re.findall(r"^### ([^\n]*)\n(.*?)(?=^##)", page, re.S | re.M)
     for view in views.catalogue(awkward).values():
         (section,) = (text for heading, text in sections if f"`{view.name}`" in heading)
-        assert [name for name in view.schema.names if f"`{name}`" not in section + shared] == [], view.name
+        columns = view.schema.names[len(view.arguments) :]
+        assert [name for name in columns if f"`{name}`" not in section + shared] == [], view.name

@@ -6,6 +6,7 @@ import pytest
 from cdtrack.db import query
 from tests import synthetic
 from tests.statistics import reference
+from tests.statistics.test_findings import VIEWS as FINDINGS
 
 NEED_TWO_CHECKPOINTS = (
     "checkpoint_correlations", "metric_correlations", "depth_centre_shifts", "path_efficiency", "kl_growth",
@@ -98,7 +99,9 @@ def nodes(plan):
         yield from nodes(child)
 
 
-@pytest.mark.parametrize("view", [*VIEWS, "planned_results", "paper_comparison"])
+@pytest.mark.parametrize(
+    "view", [*VIEWS, *FINDINGS, "planned_results", "paper_comparison", "strongest_passages"]
+)
 def test_a_filter_on_study_reaches_the_table_of_studies(awkward, view):
     plan = query.run(awkward, f"EXPLAIN (FORMAT json) SELECT * FROM {view} WHERE study = 'ties'").rows[0][0][
         0

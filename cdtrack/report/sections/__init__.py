@@ -1,18 +1,12 @@
 """The report's sections, in reading order. A new one is a file here and an entry below."""
 
-from cdtrack.report.sections import (
-    controls,
-    diagnostics,
-    gates,
-    heat_maps,
-    methods,
-    occupancy,
-    paper,
-    trajectories,
-    transfer,
-)
+from importlib import import_module
 
-SECTIONS = tuple(
-    module.SECTION
-    for module in (occupancy, heat_maps, trajectories, controls, methods, transfer, gates, diagnostics, paper)
-)
+from cdtrack.report.parts import Section
+
+_ORDER = (
+    "occupancy", "heat_maps", "trajectories", "controls", "methods", "frontiers", "transfer", "onset",
+    "uncertainty", "passages", "lineage", "gates", "fisher", "diagnostics", "paper",
+)  # fmt: skip
+
+SECTIONS: tuple[Section, ...] = tuple(import_module(f"{__name__}.{name}").SECTION for name in _ORDER)

@@ -106,10 +106,8 @@ def _finding(summary: Result) -> list[Finding]:
 def _lines(masks: Result, name: str, columns: list[str], caption: str) -> View:
     log = Log.over(masks, *columns)
     labels, colours, shapes = zip(*(LINES[column] for column in columns), strict=True)
-    across = 4 if masks.most("layer", per="model") == 4 else 3
-    width = charts.WIDTH // across - 10
     styles = charts.series("line", labels, colours, shapes)
-    site = alt.Chart().encode(x=charts.checkpoints(masks, width=width))
+    site = alt.Chart().encode(x=charts.checkpoints(masks, width=charts.layer_width(masks)))
     folded = (
         site.transform_calculate(**log.lift(**dict(zip(labels, columns, strict=True))))
         .transform_fold(list(labels), as_=["line", "y"])
@@ -125,14 +123,8 @@ def _lines(masks: Result, name: str, columns: list[str], caption: str) -> View:
             color=charts.PALE, opacity=0.6
         )
         layers.insert(0, gap.encode(y=alt.Y(**log.position("y", "KL (nats)")), y2="y2:Q"))
-    header = alt.Header(title=None, labelExpr="'Layer ' + datum.value")
-    chart = (
-        alt.layer(*layers, data=charts.ROWS)
-        .properties(width=width, height=150)
-        .facet(facet=alt.Facet("layer:O", header=header), columns=across)
-    )
     return View(
-        chart,
+        charts.by_layer(alt.layer(*layers), masks, height=150),
         f"{caption} Means over the seeds that are done. Transfer is measured in the last checkpoint.{log.note}",
         {"against": name},
     )

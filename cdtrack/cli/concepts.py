@@ -1,0 +1,91 @@
+"""`cdtrack concepts`: what a cell's concepts respond to."""
+
+import itertools
+import sys
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cdtrack.cli.group import main
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+_INTEGER = click.IntRange(0, 2**31 - 1)
+
+
+@main.command()
+@click.argument("subject", metavar="STUDY|ID")
+@click.option("--model")
+@click.option("--checkpoint", help="[default: the last that is done]")
+@click.option("--layer", type=_INTEGER, help="[default: the deepest]")
+@click.option("--method", help="[default: svd]")
+@click.option("--objective", help="[default: downstream]")
+@click.option("--penalty", type=float, help="[default: the nearest to 0.001]")
+@click.option("--seed", type=_INTEGER)
+@click.option("--concept", "numbers", type=_INTEGER, multiple=True, help="Only this concept. Repeatable.")
+@click.option("--selected", is_flag=True, help="Only concepts whose gate is above 0.5.")
+@click.option("--search", metavar="TEXT", help="Only concepts with this text in an excerpt, in any case.")
+@click.option(
+    "--sort", type=click.Choice(["tau", "omega", "gate", "energy"]), default="tau", show_default=True
+)
+@click.option("--top", type=_INTEGER, default=10, show_default=True, help="How many concepts; 0 for all.")
+@click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table")
+def concepts(
+    subject: str,
+    numbers: tuple[int, ...],
+    selected: bool,
+    search: str | None,
+    sort: str,
+    top: int,
+    form: str,
+    **place: Any,
+) -> None:
+    """Show one cell's concepts with their gate, τ, ω and strongest passages.
+
+    Name the cell by its ID, or by its study and as many coordinates as you care about.
+    """
+    from cdtrack import spreadsheet
+    from cdtrack.cli import output
+    from cdtrack.db import concepts
+    from cdtrack.db.connection import connect
+
+    engine = connect()
+    cell = concepts.find_cell(engine, subject, {name: v for name, v in place.items() if v is not None})
+    found = concepts.read(engine, cell, numbers=numbers, selected=selected, search=search, sort=sort)
+    shown = found[: top or None]
+    rows = [cell.place | row for concept in shown for row in concept]
+    if form == "json":
+        output.echo_json(rows)
+    elif form == "csv":
+        spreadsheet.write_csv(sys.stdout, [*cell.place, *concepts.COLUMNS], (list(r.values()) for r in rows))
+    else:
+        where = ", ".join(f"{name} {value}" for name, value in cell.place.items() if name != "cell_id")
+        output.show(
+            output.plain(f"Cell {cell.place['cell_id']}: {where}"),
+            output.plain(
+                f"{len(shown)} of its {cell.k} concepts, by falling {sort}. "
+                "Each line gives a code, and a train passage with its ⟦target token⟧."
+            ),
+            *itertools.chain.from_iterable(map(_lines, shown)),
+        )
+    if len(shown) < len(found):
+        click.echo(f"\n{len(found) - len(shown)} more concepts match: --top 0 shows them all.", err=True)
+
+
+def _lines(rows: list[dict[str, Any]]) -> list["Text"]:
+    from cdtrack.cli import output
+
+    first = rows[0]
+    state = "selected" if first["selected"] else "not selected"
+    title = f"Concept {first['concept']}: gate {first['gate']:.2f} ({state}), τ {first['tau']:.3g}, ω {first['omega']:.3g}"
+    if first["place"] is None:
+        return [output.heading(title), output.plain("  No train passage has a positive code.")]
+    lines = [output.plain(f"{row['code']:>9.3g}  {_one_line(row['marked'])}") for row in rows]
+    for line in lines:
+        line.highlight_regex("⟦[^⟦]*⟧", "reverse")
+    return [output.heading(title), *lines]
+
+
+def _one_line(text: str) -> str:
+    return text.translate({ord("\n"): "↵", ord("\t"): "⇥"})

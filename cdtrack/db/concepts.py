@@ -1,0 +1,91 @@
+"""One cell's concepts, with their strongest passages."""
+
+import itertools
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from cdtrack.db import query, views
+from cdtrack.errors import CdtrackError
+
+_PLACE = ("study", "cell_id", "model", "checkpoint", "layer", "method", "objective", "penalty", "seed")
+_SCORES = ("concept", "gate", "selected", "energy", "tau", "omega")
+_PASSAGE = ("place", "code", "position", "token", "marked")
+COLUMNS = (*_SCORES, *_PASSAGE)
+
+_CELLS = f"""
+    SELECT {", ".join(_PLACE)}, k
+    FROM planned_results
+    WHERE study = %(study)s OR cell_id = %(id)s
+    ORDER BY model, checkpoint_rank DESC, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
+             layer DESC, abs(ln(greatest(penalty, 1e-12) / 0.001)), seed, study
+"""
+
+_DICTIONARY = " AND ".join(
+    f"{name} = %({name})s" for name in ("study", "model", "checkpoint", "layer", "method", "seed")
+)
+_CONCEPTS = f"""
+    SELECT {", ".join(COLUMNS)}
+    FROM (SELECT * FROM concept_results WHERE cell_id = %(cell_id)s AND {_DICTIONARY}) AS c
+    LEFT JOIN (SELECT * FROM strongest_passages WHERE {_DICTIONARY} OFFSET 0) AS p USING (concept)
+    ORDER BY concept, place
+"""
+
+
+@dataclass(frozen=True)
+class Cell:
+    place: dict[str, Any]
+    k: int
+
+
+def find_cell(engine: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> Cell:
+    """The finished cell with that ID or, in the study of that name, the first at the wanted coordinates."""
+    named = query.run(engine, "SELECT 1 FROM studies WHERE name = %s", [subject]).rows
+    by_id = not named and re.fullmatch("[0-9]{1,18}", subject)
+    if not by_id:
+        views.require_study(engine, subject)
+    cells = _records(engine, _CELLS, {"study": subject, "id": int(subject) if by_id else None})
+    if not cells:
+        raise CdtrackError(f"No study has a cell {subject}." if by_id else f"{subject} has no cells.")
+    for name, value in wanted.items():
+        known = list(dict.fromkeys(cell[name] for cell in cells))
+        if value not in known:
+            raise CdtrackError(
+                f"No such cell has the {name} {value}. There are: {', '.join(map(str, known))}."
+            )
+        cells = [cell for cell in cells if cell[name] == value]
+    for cell in cells:
+        if k := cell.pop("k"):
+            return Cell(cell, k)
+    raise CdtrackError("No such cell is done yet. `cdtrack status` shows the progress.")
+
+
+def read(
+    engine: sa.Engine, cell: Cell, *, numbers: Collection[int], selected: bool, search: str | None, sort: str
+) -> list[list[dict[str, Any]]]:
+    """For each concept, a row of COLUMNS per passage; one with NULLs if it has none."""
+    if max(numbers, default=0) >= cell.k:
+        raise CdtrackError(f"There is no concept {max(numbers)}: this cell has 0 to {cell.k - 1}.")
+    rows = _records(engine, _CONCEPTS, cell.place)
+    concepts = [list(group) for _, group in itertools.groupby(rows, lambda row: row["concept"])]
+    kept = [
+        concept
+        for concept in concepts
+        if (not numbers or concept[0]["concept"] in numbers)
+        and (not selected or concept[0]["selected"])
+        and (search is None or any(_mentions(row["marked"] or "", search) for row in concept))
+    ]
+    return sorted(kept, key=lambda concept: -concept[0][sort])
+
+
+def _mentions(marked: str, text: str) -> bool:
+    """With its marks too, so that a search can ask for the target token."""
+    return any(text.casefold() in each.casefold() for each in (marked, re.sub("[⟦⟧]", "", marked)))
+
+
+def _records(engine: sa.Engine, sql: str, parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
+    table = query.run(engine, sql, parameters)
+    return [dict(zip(table.columns, row, strict=True)) for row in table.rows]

@@ -1,0 +1,84 @@
+"""The paper's local theory beside the measured KL."""
+
+import altair as alt
+
+from cdtrack.report import charts
+from cdtrack.report.charts import KL, Log, Measure
+from cdtrack.report.parts import Column, Figure, Part, Section, Table, View
+from cdtrack.report.snapshot import Result, Scope
+from cdtrack.report.words import number, percent, whole
+
+CELLS = """
+    SELECT model, checkpoint, layer, method, objective, kl, kl_quadratic, cdtrack.ratio(kl_quadratic, kl) AS ratio
+    FROM cdtrack.cell_results
+    WHERE {scope} AND kl >= 1e-9 AND kl_quadratic IS NOT NULL
+    ORDER BY model, cell_id
+"""
+
+LAYERS = """
+    SELECT model, objective, layer, kl, kl_quadratic, ratio, share_close, n
+    FROM cdtrack.quadratic_agreement
+    WHERE {scope} AND n > 0
+    ORDER BY model, objective, layer
+"""
+
+COLUMNS = (
+    Column("model", "Model"),
+    Column("objective", "Objective"),
+    Column("layer", "Layer", whole),
+    Column("kl", "Median KL", number),
+    Column("kl_quadratic", "Median estimate", number),
+    Column("ratio", "Median estimate / KL", number),
+    Column("share_close", "Within a factor of 1.25", percent),
+    Column("n", "Cells", whole),
+)
+
+
+def build(scope: Scope) -> list[Part]:
+    cells = scope.query(CELLS)
+    return [
+        Figure("The quadratic estimate against KL", cells, [_scatter(cells)], pick=["model"]),
+        Table("Agreement by layer", scope.query(LAYERS), COLUMNS, folded=True),
+    ]
+
+
+def _scatter(cells: Result) -> View:
+    ratio = Measure("ratio", "Estimate / KL")
+    across, up = Log.over(cells, "kl"), Log.over(cells, "ratio")
+    y = up.position("y", ratio.title) | {
+        "axis": alt.Axis(format="~g", values=[0.01, 0.1, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 10, 100])
+    }
+    points = (
+        alt.Chart()
+        .transform_calculate(**across.lift(x="kl"), **up.lift(y="ratio"))
+        .mark_circle(size=34, opacity=0.75)
+        .encode(
+            x=alt.X(**across.position("x", KL.title)),
+            y=alt.Y(**y),
+            color=charts.depth(),
+            tooltip=charts.tips(
+                "checkpoint", "layer", "method", KL, Measure("kl_quadratic", "½ δᵀGδ (nats)"), ratio
+            ),
+        )
+    )
+    band = (
+        alt.Chart()
+        .transform_aggregate(rows="count()")
+        .transform_calculate(y="0.8", y2="1.25")
+        .mark_rect(color=charts.PALE, opacity=0.5, aria=False)
+        .encode(y=alt.Y(**y), y2="y2:Q")
+    )
+    return View(
+        charts.by_objective(alt.layer(band, charts.rule(1, "y"), points), cells, height=220, margin=130),
+        f"Each point is one cell whose KL is at least 1e-9. The band is a factor of 1.25 each way.{across.note}{up.note}",
+    )
+
+
+SECTION = Section(
+    "Fisher",
+    "Where does the local theory hold?",
+    "For a small residual δ, KL is close to ½ δᵀGδ, with G the Fisher matrix at the site; near the dashed line that "
+    "picture holds, and away from it the mask moves the model too far for a second-order account.",
+    build,
+    needs="No finished cell has both a KL above zero and a quadratic estimate.",
+)

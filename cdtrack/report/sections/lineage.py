@@ -1,0 +1,294 @@
+"""Where the last checkpoint's concepts came from, and how steadily they are selected."""
+
+import altair as alt
+
+from cdtrack.report import charts, overview
+from cdtrack.report.charts import Measure
+from cdtrack.report.parts import Column, Figure, Finding, Note, Part, Section, Table, View
+from cdtrack.report.snapshot import Result, Scope
+from cdtrack.report.words import count, number, percent, whole
+
+YARDSTICK = """
+    SELECT model, method, layer, checkpoint, checkpoint_rank,
+           avg(correlation) AS correlation, avg(first_correlation) AS first_correlation,
+           count(*) FILTER (WHERE matched) AS n, count(*) AS planned
+    FROM cdtrack.checkpoint_matchings
+    WHERE {scope}
+    GROUP BY model, method, layer, checkpoint, checkpoint_rank
+    ORDER BY model, method = 'svd' DESC, method, layer, checkpoint_rank
+"""
+
+DRAWN = """
+    WITH masks AS MATERIALIZED (
+        SELECT model, layer, method, seed, checkpoint_rank, min(objective) AS objective,
+               jsonb_object_agg(penalty, cdtrack.selection(cell_id)) AS selections
+        FROM cdtrack.planned_results
+        WHERE {scope} AND (objective, seed) = (
+            SELECT objective, seed FROM cdtrack.planned_results WHERE {scope}
+            ORDER BY objective = 'downstream' DESC, objective, seed LIMIT 1
+        )
+        GROUP BY model, layer, method, seed, checkpoint_rank
+    )
+    SELECT model, layer, method, seed, objective, final_concept, checkpoint, checkpoint_rank, concept, correlation, link,
+           (SELECT jsonb_object_agg(key, substr(value, concept + 1, 1)) FROM jsonb_each_text(selections)) AS selected_at
+    FROM cdtrack.lineage({study}, {threshold}) JOIN masks USING (model, layer, method, seed, checkpoint_rank)
+    WHERE final_concept < 24
+    ORDER BY model, layer, method = 'svd' DESC, method, final_concept, checkpoint_rank
+"""
+
+BIRTHS = """
+    WITH starts AS (
+        SELECT model, method, layer, checkpoint_rank, checkpoint, 1 AS concepts, first_correlation
+        FROM cdtrack.births({study}, {threshold})
+        WHERE verdict <> 'inactive'
+        UNION ALL
+        SELECT model, method, layer, checkpoint_rank, checkpoint, 0, NULL
+        FROM cdtrack.study_dictionaries
+        WHERE {scope}
+    )
+    SELECT model, method, layer, coalesce(checkpoint_rank, -1) AS checkpoint_rank,
+           coalesce(checkpoint, '?') AS checkpoint, sum(concepts) AS n,
+           cdtrack.ratio(sum(concepts), sum(sum(concepts)) OVER (PARTITION BY model, method, layer)) AS share,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY first_correlation) AS first_correlation
+    FROM starts
+    GROUP BY model, method, layer, starts.checkpoint_rank, starts.checkpoint
+    ORDER BY model, method = 'svd' DESC, method, layer, checkpoint_rank
+"""
+
+STEADINESS = """
+    SELECT penalty, objective, selected, streak, lasting, jaccard, chance, steps
+    FROM (
+        SELECT penalty, objective, count(streak) AS selected, avg(streak) AS streak, avg((streak > 1)::int) AS lasting
+        FROM cdtrack.selection_spans({study}, {threshold})
+        WHERE selected
+        GROUP BY penalty, objective
+    ) AS spans
+    FULL JOIN (
+        SELECT penalty, objective, avg(jaccard) AS jaccard, avg(chance) AS chance, count(jaccard) AS steps
+        FROM cdtrack.checkpoint_overlaps({study}, {threshold})
+        GROUP BY penalty, objective
+    ) AS pairs USING (penalty, objective)
+    ORDER BY penalty, objective
+"""
+
+OBJECTIVES = """
+    SELECT objective_a, objective_b, avg(jaccard) AS jaccard, avg(chance) AS chance, count(jaccard) AS n
+    FROM cdtrack.objective_overlaps
+    WHERE {scope}
+    GROUP BY objective_a, objective_b
+    ORDER BY objective_a, objective_b
+"""
+
+OVERLAP = (Column("jaccard", "Mean overlap", percent), Column("chance", "By chance", percent))
+STEADINESS_COLUMNS = (
+    Column("objective", "Objective"),
+    Column("selected", "Final concepts selected", whole),
+    Column("lasting", "Also at the checkpoint before", percent),
+    Column("streak", "Mean checkpoints in a row", number),
+    *OVERLAP,
+    Column("steps", "Pairs of checkpoints", whole),
+)
+
+
+def build(scope: Scope) -> list[Part]:
+    study, threshold = scope.whole(), scope.thresholds.min_correlation
+    yardstick = study.query(YARDSTICK)
+    objectives = Table(
+        "Overlap of selections between objectives",
+        scope.query(OBJECTIVES),
+        [
+            Column("objective_a", "Objective"),
+            Column("objective_b", "And"),
+            *OVERLAP,
+            Column("n", "Pairs", whole),
+        ],
+        "Concepts that both masks of a dictionary select, over those that either does. Chance is the same for "
+        "random masks of those sizes.",
+    )
+    matched, planned = sum(yardstick.values("n")), sum(yardstick.values("planned"))
+    if not matched:
+        lack = "No two checkpoints have been matched yet: workers do it once both have a finished cell."
+        return [Note(lack if planned else SECTION.needs, yardstick), objectives]
+    lack = (
+        f"{whole(planned - matched)} of {count(planned, 'matching')} of consecutive checkpoints are still missing. "
+        "A lineage that reaches one is incomplete, and counts as no birth."
+    )
+    births = study.query(BIRTHS, threshold=threshold)
+    drawn = study.query(DRAWN, threshold=threshold).mapped(
+        lambda row: {"mask": _mask(row["selected_at"], scope.penalty)}
+    )
+    labels = overview.checkpoint_labels(study)
+    drawn = drawn.mapped(lambda row: {"labels": labels[row["model"]]})
+    pick = ["model", "layer", "method", "objective", "seed"]
+    return [
+        *_finding(births, threshold),
+        *[Note(lack, yardstick)] * (matched < planned),
+        Figure("Lineages", drawn, [_lineages(births, threshold)], pick),
+        Figure("Births", births, [_births(births, threshold)], ["model"]),
+        Figure(
+            "Correlation beside its yardstick",
+            yardstick,
+            [_yardstick(yardstick, threshold)],
+            ["model", "method"],
+        ),
+        Table(
+            "Selection through training",
+            study.query(STEADINESS, threshold=threshold).where(penalty=scope.penalty),
+            STEADINESS_COLUMNS,
+            "The first columns follow each selected final concept back along its lineage. Overlap is between the "
+            "selections of consecutive checkpoints: linked concepts that both select, over those that either does.",
+        ),
+        objectives,
+    ]
+
+
+def _mask(selected_at: dict[str, str | None], penalty: float | None) -> str:
+    bits = {float(key): bit for key, bit in selected_at.items()}
+    return {"1": "Selected", "0": "Not selected", None: "Cell not done"}[bits.get(penalty or 0)]
+
+
+def _finding(births: Result, threshold: float) -> list[Finding]:
+    concepts = sum(births.values("n"))
+    # Long lineages are likelier to meet a missing matching, so a share of the others would be too low.
+    if not concepts or births.where(checkpoint_rank=-1).rows:
+        return []
+    claim = (
+        f"of the last checkpoint's concepts trace back to the first checkpoint, through correlations of at least "
+        f"{threshold:g}. The others were born on the way."
+    )
+    basis = f"Over {count(concepts, 'concept')}, all methods together"
+    return [
+        Finding(percent(sum(births.where(checkpoint_rank=0).values("n")) / concepts), claim, basis, births)
+    ]
+
+
+def _lineages(axis: Result, threshold: float) -> View:
+    width = min(charts.WIDTH - 60, 160 * axis.most("checkpoint", per="model"))
+    correlation = Measure("correlation", "Correlation with the checkpoint before", ".2f")
+    x = charts.checkpoints(axis, width=width)
+    y = alt.Y("final_concept:O", title="Concept at the last checkpoint").axis(
+        ticks=False, domain=False, labelFontSize=10
+    )
+    legend = alt.Legend(orient="top", title=None, symbolSize=70, columnPadding=16)
+    masks = alt.Scale(
+        domain=["Selected", "Not selected", "Cell not done"], range=[charts.BLUE, "white", charts.PALE]
+    )
+    ends = alt.Scale(
+        domain=["Born here", "Continues", "Not matched yet"], range=["diamond", "circle", "triangle-left"]
+    )
+    links = (
+        alt.Chart()
+        .transform_window(
+            previous="lag(checkpoint)", groupby=["final_concept"], sort=[{"field": "checkpoint_rank"}]
+        )
+        .transform_calculate(previous="datum.previous || datum.checkpoint")
+        .mark_rule(color="#98a2b3")
+        .encode(
+            x=x,
+            x2="previous:O",
+            y=y,
+            strokeWidth=alt.StrokeWidth("correlation:Q", legend=None).scale(
+                domain=[threshold, 1], range=[0.6, 3.6], clamp=True, zero=False
+            ),
+        )
+    )
+    points = (
+        alt.Chart()
+        .transform_calculate(
+            end="datum.link == 'broken' ? 'Born here' : datum.link == 'missing' ? 'Not matched yet' : 'Continues'"
+        )
+        .mark_point(size=75, stroke=charts.INK, strokeWidth=0.9, opacity=1)
+        .encode(
+            x=x,
+            y=y,
+            fill=alt.Fill("mask:N", scale=masks, legend=legend),
+            shape=alt.Shape("end:N", scale=ends, legend=legend),
+            tooltip=charts.tips("checkpoint", "concept", "final_concept", correlation, "mask"),
+        )
+    )
+    # Keeps on the axis the checkpoints that no lineage reaches.
+    frame = (
+        charts.every_checkpoint(alt.Chart().transform_sample(1))
+        .mark_rule(color="#f1f2f5", aria=False)
+        .encode(x=x)
+    )
+    return View(
+        alt.layer(frame, links, points, data=charts.ROWS).properties(width=width, height=alt.Step(15)),
+        f"The 24 final concepts with most energy, each followed back while its test correlation with the checkpoint "
+        f"before is at least {threshold:g}; a thicker line is a closer match. “cdtrack report --min-correlation” sets that threshold.",
+    )
+
+
+def _births(births: Result, threshold: float) -> View:
+    width = min(460, charts.WIDTH // max(1, len(births.distinct("method"))) - 30)
+    share = Measure("share", "Final concepts", ".0%")
+    tile = (
+        alt.Chart()
+        .encode(
+            x=charts.checkpoints(births, width=width),
+            y=alt.Y("layer:O", title="Layer", sort="descending").axis(ticks=False, domain=False),
+            tooltip=charts.tips(
+                "layer", "checkpoint", share, charts.cases("Concepts"),
+                Measure("first_correlation", "Median correlation with the first checkpoint", ".2f"),
+            ),
+        )
+    )  # fmt: skip
+    colour = alt.Color(
+        "share:Q",
+        scale=alt.Scale(domain=[0, 1], range=["#eef5fa", "#3d97cb"], interpolate="rgb"),
+        legend=None,
+    )
+    layers = [tile.mark_rect(stroke="white").encode(color=colour)]
+    if width / max(1, births.most("checkpoint", per="model")) > 22:
+        layers.append(
+            tile.transform_filter("datum.n > 0")
+            .mark_text(fontSize=10, color=charts.INK)
+            .encode(text=alt.Text("share:Q", format=".0%"))
+        )
+    chart = alt.layer(*layers).properties(width=width, height=alt.Step(24))
+    return View(
+        chart.facet(
+            column=alt.Column("method:N", sort=charts.order(births, "method"), title=None), data=charts.ROWS
+        ),
+        f"The share of each layer's final concepts whose lineage starts at each checkpoint, at a correlation of {threshold:g}. "
+        "Those in the first checkpoint were there all along. A wider gap between checkpoints breaks more links."
+        + " “?” holds the incomplete lineages."
+        * (-1 in births.values("checkpoint_rank")),
+    )
+
+
+def _yardstick(yardstick: Result, threshold: float) -> View:
+    lines = {"With the checkpoint before": "correlation", "With the first checkpoint": "first_correlation"}
+    styles = charts.series("line", list(lines), [charts.BLUE, charts.ORANGE], ["circle", "square"])
+    folded = (
+        alt.Chart()
+        .transform_calculate(**{label: f"datum.{column}" for label, column in lines.items()})
+        .transform_fold(list(lines), as_=["line", "y"])
+        .encode(
+            x=charts.checkpoints(yardstick, width=charts.layer_width(yardstick)),
+            y=alt.Y("y:Q", title="Median test correlation").scale(domainMax=1).axis(tickCount=4),
+        )
+    )
+    tooltip = charts.tips(
+        "checkpoint", "layer", *(Measure(column, label, ".2f") for label, column in lines.items())
+    )
+    layers = alt.layer(
+        charts.rule(threshold, "y"),
+        folded.mark_line(strokeWidth=1.6).encode(color=styles["color"]),
+        folded.mark_point(filled=True, size=42, opacity=1).encode(tooltip=tooltip, **styles),
+    )
+    return View(
+        charts.by_layer(layers, yardstick, height=130),
+        "Even unrelated models share features of the current token. If the first checkpoint is untrained, the orange line "
+        "shows how much that alone gives, and a threshold (dashed) near it links concepts that need not be related. Means over seeds.",
+    )
+
+
+SECTION = Section(
+    "Lineage",
+    "Where did the final concepts come from?",
+    "Concepts of consecutive checkpoints are paired by the correlation of their codes on the same passages; a final "
+    "concept is born where that chain breaks, which also happens when a method only rotates the same directions.",
+    build,
+    needs="Lineages need two checkpoints of a model, and this study has one.",
+)

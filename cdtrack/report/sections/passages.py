@@ -1,0 +1,49 @@
+"""What the concepts respond to."""
+
+from cdtrack.report.parts import Excerpts, Part, Section
+from cdtrack.report.snapshot import Scope
+
+CONCEPTS = """
+    WITH cells AS (
+        SELECT DISTINCT ON (model, layer, method) cell_id, dictionary_id, model, model_kind, checkpoint,
+               layer, method, objective, seed
+        FROM cdtrack.cell_results
+        WHERE {scope}
+        ORDER BY model, layer, method, checkpoint_rank DESC, objective = 'downstream' DESC, objective, seed
+    )
+    SELECT model, model_kind, checkpoint, layer, method, objective, seed, c.*
+    FROM cells, LATERAL (
+        SELECT concept, gate, selected, tau, omega,
+               array_agg(ARRAY[before, token, after] ORDER BY place) FILTER (WHERE place < 3) AS passages
+        FROM (
+            SELECT DISTINCT concept, gate, selected, tau, omega
+            FROM cdtrack.concept_results r
+            WHERE r.cell_id = cells.cell_id
+            ORDER BY tau DESC, concept
+            LIMIT 8
+        ) AS strongest
+        LEFT JOIN cdtrack.excerpts(cells.dictionary_id) USING (concept)
+        GROUP BY concept, gate, selected, tau, omega
+    ) AS c
+    ORDER BY model, layer, method = 'svd' DESC, method, tau DESC, concept
+"""
+
+
+def build(scope: Scope) -> list[Part]:
+    concepts = scope.query(CONCEPTS)
+    caption = (
+        "The eight concepts with the largest τ at the latest finished checkpoint, each with the three train passages "
+        "where its code is largest. A blue gate is selected. Grey text comes after the target token, and a causal "
+        "model has not read it; a masked model saw all but the token. “cdtrack concepts” shows any cell in full."
+    )
+    pick = ["model", "layer", "method", "checkpoint", "objective", "seed"]
+    return [Excerpts("Strongest passages", concepts, caption, pick)]
+
+
+SECTION = Section(
+    "Passages",
+    "What do the concepts respond to?",
+    "Each line is a passage on which the concept is most active, at the marked token; a few extremes suggest what a "
+    "concept means, and do not show that it means only that.",
+    build,
+)

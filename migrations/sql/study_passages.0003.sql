@@ -1,0 +1,19 @@
+CREATE VIEW cdtrack.study_passages AS
+SELECT s.name AS study, sample.seed, p.split, p.position, p.source, p.document, p.text
+FROM cdtrack.studies s
+CROSS JOIN LATERAL (
+    -- All models of a study read the same passages, so any one cell of a seed will do.
+    SELECT seed, min(cell_id) AS cell_id FROM cdtrack.study_cells WHERE study_id = s.id GROUP BY seed
+) AS sample
+JOIN cdtrack.cells c ON c.id = sample.cell_id
+JOIN cdtrack.inputs i ON i.id = c.input_id
+JOIN cdtrack.passages p ON p.dataset_id = i.dataset_id;
+
+COMMENT ON VIEW cdtrack.study_passages IS 'A row per seed and sampled passage.';
+COMMENT ON COLUMN cdtrack.study_passages.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.study_passages.seed IS 'Drives the sampling and every fit.';
+COMMENT ON COLUMN cdtrack.study_passages.split IS 'train, calibration or test.';
+COMMENT ON COLUMN cdtrack.study_passages.position IS 'The passage''s place in its split, from 0.';
+COMMENT ON COLUMN cdtrack.study_passages.source IS 'The number of its source, from 0.';
+COMMENT ON COLUMN cdtrack.study_passages.document IS 'The number of its document.';
+COMMENT ON COLUMN cdtrack.study_passages.text IS 'The whole passage, of which a model may read only the beginning.';
