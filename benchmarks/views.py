@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -49,7 +50,7 @@ SEARCHES = {"strongest_passages": "marked LIKE '%café river⟦ seven⟧%'"}
 SECONDS_OVER_CELLS, SECONDS_OVER_CONCEPTS = 1, 3
 GROWTH = 12
 # A case that has taken this long is not repeated.
-PATIENCE_SECONDS = 3
+PATIENCE_SECONDS = 2
 # Among others, a study's results are looked up by index, and alone they are scanned: a few milliseconds apart.
 NEIGHBOURS, LOOKUP_SECONDS = 1.5, 0.005
 
@@ -72,7 +73,7 @@ def prepare(server: sa.URL, name: str) -> sa.Engine:
     return engine
 
 
-def seconds(engine: sa.Engine, view: views.View, study: str | None) -> float:
+def seconds(engine: sa.Engine, view: views.View, study: str | None, cpu: bool) -> float:
     """From sending the query to having received every row, before Python decodes them."""
     source = f"cdtrack.{view.name}"
     if view.arguments:
@@ -80,35 +81,51 @@ def seconds(engine: sa.Engine, view: views.View, study: str | None) -> float:
         source = f"(SELECT name AS study FROM cdtrack.studies) AS s, {source}(study, {given})"
     where = " AND ".join([f"study = '{study}'" if study else "true", SEARCHES.get(view.name, "true")])
     with engine.connect() as open_:
-        start = time.perf_counter()
+        clock = server_clock(open_) if cpu else time.perf_counter
+        start = clock()
         open_.exec_driver_sql(
             f"SELECT * FROM {source} WHERE {where}", execution_options={"no_parameters": True}
         )
-        return time.perf_counter() - start
+        return clock() - start
 
 
-def best(engine: sa.Engine, view: views.View, study: str | None, repeats: int) -> float:
-    times: list[float] = []
-    while len(times) < repeats and sum(times) < PATIENCE_SECONDS:
-        times.append(seconds(engine, view, study))
-    return min(times)
+def server_clock(open_: sa.Connection) -> Callable[[], float]:
+    """The CPU time of the one server process that then does all of a query's work."""
+    open_.exec_driver_sql("SET LOCAL max_parallel_workers_per_gather = 0")
+    statistics = Path(f"/proc/{open_.exec_driver_sql('SELECT pg_backend_pid()').scalar()}/schedstat")
+
+    def clock() -> float:
+        # The kernel brings the figure up to date when the process goes to sleep.
+        time.sleep(0.01)
+        return int(statistics.read_text().split()[0]) / 1e9
+
+    return clock
 
 
-def measure(engines: dict[str, sa.Engine], view: views.View, repeats: int) -> list[float]:
+def measure(engines: dict[str, sa.Engine], view: views.View, repeats: int, cpu: bool) -> list[float]:
     cases = [
         (engines["paper"], synthetic.PAPER.name),
         (engines["tenfold"], synthetic.TENFOLD.name),
         (engines["ten_studies"], None),
         (engines["ten_studies"], synthetic.TEN_STUDIES[4].name),
     ]
-    return [best(engine, view, study, repeats) for engine, study in cases]
+    times: list[list[float]] = [[] for _ in cases]
+    # Interleaved, so that a busy moment on the machine does not fall on one case alone.
+    for _ in range(repeats):
+        for taken, (engine, study) in zip(times, cases, strict=True):
+            if sum(taken) < PATIENCE_SECONDS:
+                taken.append(seconds(engine, view, study, cpu))
+    return [min(taken) for taken in times]
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
 @click.option("--repeats", default=5, type=click.IntRange(1), help="The best of this many runs counts.")
 @click.option("--keep", type=click.Path(path_type=Path), help="Keep the databases here, for the next run.")
-def main(names: tuple[str, ...], repeats: int, keep: Path | None) -> None:
+@click.option(
+    "--cpu", is_flag=True, help="On a busy Linux machine: count the server's CPU time, on one core."
+)
+def main(names: tuple[str, ...], repeats: int, keep: Path | None, cpu: bool) -> None:
     with ExitStack() as stack:
         os.environ["CDTRACK_HOME"] = str(keep or stack.enter_context(tempfile.TemporaryDirectory()))
         server = local.start()
@@ -121,8 +138,9 @@ def main(names: tuple[str, ...], repeats: int, keep: Path | None) -> None:
         click.echo("|---|--:|--:|--:|--:|---|")
         missed = False
         known = views.catalogue(engines["paper"])
-        for view in names or [name for name in known if "study" in known[name].schema.names]:
-            base, one, ten, among = measure(engines, known[view], repeats)
+        everything = [name for name in known if "study" in known[name].schema.names]
+        for view in names or sorted(everything, key=lambda name: (name in SEARCHES, name in OVER_CONCEPTS)):
+            base, one, ten, among = measure(engines, known[view], repeats, cpu)
             misses = {
                 "time": base > (SECONDS_OVER_CONCEPTS if view in OVER_CONCEPTS else SECONDS_OVER_CELLS),
                 "growth": max(one, ten) > GROWTH * base,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Thresholds:
     min_recovered: float = 0.5
     max_occupancy: float = 0.75
-    min_correlation: float = 0.7
+    min_correlation: float = 0.5
 
 
 DEFAULTS = Thresholds()

@@ -23,7 +23,6 @@ _KINDS = {
 
 WIDTH = 1000
 ROWS = alt.NamedData("rows")
-ROW = alt.Step(32, **{"for": "position"})
 PERCENT_AXIS = alt.Axis(format=".0%", values=[-1, -0.5, 0, 0.5, 1])
 
 THEME = {
@@ -99,6 +98,11 @@ def rows(column: str, *, labels: bool = True) -> alt.Y:
         labelPadding=8,
     )
     return alt.Y(f"{column}:N", sort=None, axis=axis, scale=alt.Scale(paddingInner=0.5, paddingOuter=0.25))
+
+
+def model_step(source: Result) -> alt.Step:
+    """The height of a model's line in a dot plot."""
+    return alt.Step(38 if len(source.distinct("model")) > 2 else 80, **{"for": "position"})
 
 
 def order(source: Result, column: str) -> list[str]:

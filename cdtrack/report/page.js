@@ -42,7 +42,8 @@ class Exhibit {
   narrow(items, names, valueOf = (row, name) => row[name]) {
     for (const name of names) {
       const options = [...new Set(items.map((item) => valueOf(item, name)))];
-      const chosen = options.includes(this.wanted.get(name)) ? this.wanted.get(name) : options[0];
+      const usual = options.at(name === "checkpoint" ? -1 : 0);
+      const chosen = options.includes(this.wanted.get(name)) ? this.wanted.get(name) : usual;
       items = items.filter((item) => valueOf(item, name) === chosen);
       const label = name.replaceAll("_", " ");
       this.chosen.push(`${label}: ${chosen}`);

@@ -47,7 +47,7 @@ def test_parquet_holds_the_studys_rows_exactly(loaded, cdtrack, tmp_path, monkey
     calls = {
         "onset": "SELECT study, objective, 0.6::float8 AS min_recovered, 0.75::float8 AS max_occupancy, o.* "
         "FROM (SELECT DISTINCT study, objective FROM cell_status) s, onset(study, objective, 0.6, 0.75) o",
-        "births": "SELECT name AS study, 0.7::float8 AS min_correlation, b.* FROM studies, births(name, 0.7) b",
+        "births": "SELECT name AS study, 0.5::float8 AS min_correlation, b.* FROM studies, births(name, 0.5) b",
     }
     for name in (
         "best_masks",

@@ -5,6 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from cdtrack.report import page
+
 
 class Reader:
     """An open report, and everything that it complained of or asked for."""
@@ -57,6 +59,12 @@ class Reader:
                 assert self.marks(figure), (figure.locator("h3").inner_text(), option)
             assert "NaN" not in figure.locator(".chart").inner_html()
         assert self.complaints == []
+
+
+@pytest.fixture
+def only(monkeypatch):
+    """Leaves the page these sections, since each takes time to build and draw."""
+    return lambda *names: monkeypatch.setattr(page, "SECTIONS", [s for s in page.SECTIONS if s.name in names])
 
 
 @pytest.fixture(scope="module")

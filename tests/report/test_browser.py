@@ -51,7 +51,8 @@ def test_a_half_finished_study_with_zeros_and_failures_draws(report):
     assert 0 in {tile["n"] for tile in tiles}
 
 
-def test_a_model_without_omega_leaves_its_line_empty(report):
+def test_a_model_without_omega_leaves_its_line_empty(report, only):
+    only("gates")
     models = tuple(Model(name, k=k, steps=(0,), layers=(0,)) for name, k in (("a", 8), ("b", 12)))
     silence = "UPDATE cdtrack.concept_scores c SET omega = 0 FROM cdtrack.results r WHERE r.cell_id = c.cell_id AND r.k = 8"
     reader = report(Study("s", models, ("svd",), ("reconstruction",)), silence)
@@ -64,7 +65,8 @@ def test_one_cell_with_zero_kl_draws(report):
     model = Model("lm", steps=(1,), layers=(0,))
     reader = report(Study("one", (model,), methods=("ica",), objectives=("downstream",), zero_kl=1))
     assert len(reader.figures()) >= 4
-    reader.check_every_chart()
+    assert all(reader.marks(figure) for figure in reader.figures())
+    assert reader.complaints == []
 
 
 def test_users_text_stays_text(report):
@@ -97,7 +99,8 @@ def test_users_text_stays_text(report):
     assert reader.complaints == []
 
 
-def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database):
+def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database, only):
+    only("occupancy", "heat-maps", "trajectories", "controls", "frontiers", "onset", "lineage", "diagnostics")
     run = {"steps": (2, 10, 100), "layers": (1,)}
     models = (Model("lm", **run), Model("again", replicate_of="lm", **run))
     study = Study("s", models, ("svd", "nmf"), ("downstream",), penalties=(1e-5, 0.01), seeds=(0, 1))
@@ -122,7 +125,7 @@ def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database)
     points = sorted(mark["kl"] for mark in reader.marks(reader.figure("Frontiers")))
     assert points == pytest.approx([kl for (kl,) in query.run(database, curves).rows], rel=1e-4)
 
-    walk = """SELECT final_concept, l.checkpoint, selected FROM lineage('s', 0.7) l
+    walk = """SELECT final_concept, l.checkpoint, selected FROM lineage('s', 0.5) l
               JOIN concept_results USING (model, layer, method, seed, checkpoint_rank, concept)
               WHERE (model, method, seed, penalty) = ('again', 'svd', 0, 0.01)"""
     nodes = reader.marks(reader.figure("Lineages"))

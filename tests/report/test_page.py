@@ -27,19 +27,12 @@ SMALL = Study("small", (Model("lm", steps=(0, 10, 200), layers=(0, 3)),), method
 def findings(engine, study, penalty):
     with snapshot(engine, study) as whole:
         (scope,) = (scope for scope in whole.penalties() if scope.penalty == penalty)
-        parts = [(section.name, part) for section in SECTIONS for part in section.build(scope)]
+        parts = [(section.name, part) for section in page.SECTIONS for part in section.build(scope)]
     return {name: part for name, part in parts if isinstance(part, Finding)}
 
 
 def contents(text):
     return text[: text.index("<footer>")]
-
-
-def test_the_command_writes_the_page(database, cdtrack, tmp_path):
-    synthetic.load(database, SMALL)
-    result = cdtrack("report", "small", "-o", tmp_path / "small.html")
-    assert result.stdout == ""
-    assert "48 of 48 cells done (100%)" in (tmp_path / "small.html").read_text()
 
 
 def test_mistakes_get_a_message_and_spare_an_older_report(database, cdtrack, tmp_path):
@@ -53,7 +46,8 @@ def test_mistakes_get_a_message_and_spare_an_older_report(database, cdtrack, tmp
     assert output.read_text() == "older"
 
 
-def test_findings_match_an_independent_computation_at_each_penalty(database):
+def test_findings_match_an_independent_computation_at_each_penalty(database, only):
+    only("occupancy", "controls", "trajectories", "methods", "transfer", "uncertainty", "paper")
     models = (Model("a"), Model("b", kind="masked"))
     synthetic.load(database, Study("mine", models, penalties=(1e-5, 0.001), pending=0.05, zero_kl=0.05))
     synthetic.load(database, Study("other", models, methods=("svd",), generation=1))
@@ -67,6 +61,9 @@ def test_findings_match_an_independent_computation_at_each_penalty(database):
         assert (
             f"in {(downstream.kl_mean < downstream.entropy / 100).mean():.1%} of" in found["controls"].claim
         )
+
+        clear = downstream.shuffle_gap_low > downstream.kl_mean / 1000
+        assert found["uncertainty"].figure == words.percent(clear.mean())
 
         lines = downstream.pivot(index=["model", "layer", "method"], columns="checkpoint_rank", values="kl")
         ranks = lines.dropna().rank(axis=1)
@@ -100,7 +97,8 @@ def test_no_finding_is_claimed_without_the_cells_for_it(database):
     )
 
 
-def test_a_section_says_what_the_study_lacks(database):
+def test_a_section_says_what_the_study_lacks(database, only):
+    only("frontiers", "onset", "lineage")
     synthetic.load(database, Study("one", (Model("lm", steps=(7,), layers=(0,)),), methods=("svd",)))
     synthetic.load(
         database, Study("gaps", SMALL.models, ("svd",), ("downstream",), (1e-9, 1e-8), unmatched=0.4)
@@ -116,10 +114,11 @@ def test_a_section_says_what_the_study_lacks(database):
     assert "lineage" not in findings(database, "gaps", 1e-9)
 
 
-def test_the_thresholds_are_the_readers_to_choose(database, cdtrack, tmp_path):
+def test_the_command_writes_the_page_at_the_readers_thresholds(database, cdtrack, tmp_path):
     synthetic.load(database, SMALL)
     options = ("--min-recovered", 0.999, "--max-occupancy", 0.3, "--min-correlation", 0)
-    cdtrack("report", "small", "-o", tmp_path / "r.html", *options)
+    assert cdtrack("report", "small", "-o", tmp_path / "r.html", *options).stdout == ""
+    assert "48 of 48 cells done (100%)" in (tmp_path / "r.html").read_text()
     cards = re.findall(r"<b>(.*?)</b>\s*<span>(.*?)</span>", contents((tmp_path / "r.html").read_text()))
     (onset,), (lineage,) = (
         [card for card in cards if word in card[1]] for word in ("come to keep", "trace back")
@@ -131,7 +130,7 @@ def test_the_thresholds_are_the_readers_to_choose(database, cdtrack, tmp_path):
     assert "90 is not from 0 to 1" in refused.stderr
 
 
-def test_every_query_runs_as_the_page_shows_it(database):
+def test_every_query_reads_views_only_and_runs_as_the_page_shows_it(database):
     name = "it's 100% {odd} \\ :x <b>"
     synthetic.load(
         database,
@@ -147,11 +146,7 @@ def test_every_query_runs_as_the_page_shows_it(database):
         assert statements
         for statement in statements:
             assert query.run(database, html.unescape(statement)).rows, statement
-
-
-def test_the_page_reads_views_only(database):
-    synthetic.load(database, SMALL)
-    read = set(re.findall(r"(?:FROM|JOIN) cdtrack\.(\w+)", contents(page.render(database, "small"))))
+    read = set(re.findall(r"(?:FROM|JOIN) cdtrack\.(\w+)", text))
     assert len(read) > 10
     assert read - {"excerpts"} <= set(views.catalogue(database))
 
@@ -181,7 +176,8 @@ def test_a_study_without_results_has_a_page_that_says_so(database, models, messa
     assert "<figure" not in text
 
 
-def test_heat_maps_keep_a_tile_for_every_planned_cell(database):
+def test_heat_maps_keep_a_tile_for_every_planned_cell(database, only):
+    only("heat-maps")
     synthetic.load(database, Study("half", SMALL.models, pending=0.5))
     text = contents(page.render(database, "half"))
     figures = map(json.loads, re.findall(r'application/json">(.*?)</script>', text))

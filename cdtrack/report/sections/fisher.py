@@ -46,14 +46,16 @@ def _scatter(cells: Result) -> View:
     ratio = Measure("ratio", "Estimate / KL")
     across, up = Log.over(cells, "kl"), Log.over(cells, "ratio")
     y = up.position("y", ratio.title) | {
-        "axis": alt.Axis(format="~g", values=[0.01, 0.1, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 10, 100])
+        "axis": alt.Axis(format="~g", zindex=0, values=[0.01, 0.1, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 10, 100])
     }
     points = (
         alt.Chart()
         .transform_calculate(**across.lift(x="kl"), **up.lift(y="ratio"))
         .mark_circle(size=34, opacity=0.75)
         .encode(
-            x=alt.X(**across.position("x", KL.title)),
+            x=alt.X(**across.position("x", KL.title)).axis(
+                format="~g", tickCount=3, grid=False, labelOverlap=True
+            ),
             y=alt.Y(**y),
             color=charts.depth(),
             tooltip=charts.tips(

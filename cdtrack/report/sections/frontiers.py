@@ -13,7 +13,7 @@ CURVES = """
            soft_occupancy, kl, kl_mean, kl_recovered, ceiling
     FROM cdtrack.frontiers
     WHERE {scope} AND planned > 1
-    ORDER BY model, checkpoint_rank DESC, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
+    ORDER BY model, checkpoint_rank, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
              layer, seed, penalty
 """
 
@@ -79,12 +79,13 @@ def _matrix(pairs: Result, compared: str) -> View:
     names = charts.order(pairs.mapped(lambda row: {compared: row["this"]}), compared)
     rate = Measure("rate", "Row has the lower KL", ".0%")
     counts = charts.cases("Sites compared"), Measure("left_out", "Out of range or unfinished", ",d")
-    axis = alt.Axis(title=None, ticks=False, domain=False, labelPadding=5)
     tile = alt.Chart().encode(
-        x=alt.X("other:N", scale=alt.Scale(domain=names), axis=axis).axis(
+        x=alt.X("other:N", scale=alt.Scale(domain=names)).axis(
             title=None, ticks=False, domain=False, labelAngle=-35
         ),
-        y=alt.Y("this:N", scale=alt.Scale(domain=names), axis=axis),
+        y=alt.Y("this:N", scale=alt.Scale(domain=names)).axis(
+            title=None, ticks=False, domain=False, labelPadding=5
+        ),
         tooltip=charts.tips(
             "this", "other", rate, Measure("gain", "Median gain in KL recovered", "+.1%"), *counts
         ),
@@ -105,7 +106,7 @@ def _matrix(pairs: Result, compared: str) -> View:
     caption = (
         "The share of sites at which the row's curve has a lower KL than the column's, each read off the straight "
         "line between two fitted masks. A site counts only if both curves reach that occupancy, so tiles rest on "
-        "different sites, and a grey one on none."
+        "different sites, and an empty one on none."
     )
     return View(
         chart, caption + " Transfer meets the others at the last checkpoint only." * (compared == "objective")

@@ -48,7 +48,9 @@ def _dots(signal: Result, name: str) -> View:
                 tooltip=charts.tips("model", "objective", tau, omega, *counts),
             )
         )
-        return alt.layer(*[charts.rule(1)] * ratio, points).properties(width=440, height=charts.ROW)
+        return alt.layer(*[charts.rule(1)] * ratio, points).properties(
+            width=440, height=charts.model_step(signal)
+        )
 
     return View(
         alt.hconcat(panel(tau), panel(omega), data=charts.ROWS, spacing=36).resolve_scale(

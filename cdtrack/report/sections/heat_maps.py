@@ -41,7 +41,7 @@ def _map(sites: Result, measure: Measure) -> View:
         negative = min(sites.values(measure.column), default=0) < 0
         note = " Masks that do worse than the mean have the colour of 0%." * negative
     layers = sites.most("layer", per="model")
-    height = max(60, layers * (30 if layers <= 4 else 17))
+    height = max(60, layers * (38 if layers <= 4 else 17))
     legend = alt.Legend(format=labels, gradientLength=height - 10, gradientThickness=10, tickCount=4)
     tiles = tiles.encode(
         x=charts.checkpoints(sites, width=charts.panel_width(sites, margin=130)),

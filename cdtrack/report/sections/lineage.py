@@ -169,9 +169,9 @@ def _lineages(axis: Result, threshold: float) -> View:
     y = alt.Y("final_concept:O", title="Concept at the last checkpoint").axis(
         ticks=False, domain=False, labelFontSize=10
     )
-    legend = alt.Legend(orient="top", title=None, symbolSize=70, columnPadding=16)
+    legend = alt.Legend(orient="top", title=None, symbolSize=70, columnPadding=16, padding=8)
     masks = alt.Scale(
-        domain=["Selected", "Not selected", "Cell not done"], range=[charts.BLUE, "white", charts.PALE]
+        domain=["Selected", "Not selected", "Cell not done"], range=[charts.BLUE, "white", "#b4bbc7"]
     )
     ends = alt.Scale(
         domain=["Born here", "Continues", "Not matched yet"], range=["diamond", "circle", "triangle-left"]
@@ -214,7 +214,7 @@ def _lineages(axis: Result, threshold: float) -> View:
     )
     return View(
         alt.layer(frame, links, points, data=charts.ROWS).properties(width=width, height=alt.Step(15)),
-        f"The 24 final concepts with most energy, each followed back while its test correlation with the checkpoint "
+        f"The final concepts with most energy, up to 24, each followed back while its test correlation with the checkpoint "
         f"before is at least {threshold:g}; a thicker line is a closer match. “cdtrack report --min-correlation” sets that threshold.",
     )
 

@@ -78,7 +78,8 @@ def _bars(dominance: Result) -> View:
     height = 26 * len(dominance.distinct("method"))
     return View(
         charts.by_objective(bars + labels, dominance, height=height, margin=70),
-        "Pairs that tie or trade occupancy against KL count for neither method.",
+        "Pairs that tie or trade occupancy against KL count for neither method. Any margin wins, so among masks "
+        "that keep nearly everything, a hair decides. Frontiers compares methods at equal occupancy.",
     )
 
 

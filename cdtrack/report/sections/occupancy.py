@@ -97,7 +97,7 @@ def _models(models: Result) -> View:
     points = (
         charts.dots(models, "objective")
         .encode(tooltip=charts.tips("model", "objective", OCCUPANCY, KL, RECOVERED, charts.cases("Cells")))
-        .properties(width=440, height=charts.ROW)
+        .properties(width=440, height=charts.model_step(models))
     )
     left = points.encode(
         x=alt.X(**Share().position(OCCUPANCY.column, OCCUPANCY.title)), y=charts.rows("model")

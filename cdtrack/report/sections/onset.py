@@ -147,7 +147,7 @@ def _chart(axis: Result) -> View:
         "The onset lies between the last pale checkpoint and the first dark one. All penalties take part: at each checkpoint the mask is chosen "
         "on the calibration split and judged on test. The figures are those at the onset, or without one at the last "
         "checkpoint. The ceiling is KL recovered with all gates open; where it misses the threshold, the verdict is "
-        "dictionary-limited. A weak site's KL of the mean is too small for a share of it to mean anything.",
+        "dictionary-limited. “No mask” means that none is within the occupancy. A weak site's KL of the mean is too small for a share of it to mean anything.",
     )
 
 

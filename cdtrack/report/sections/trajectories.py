@@ -156,7 +156,7 @@ def _trends(trends: Result) -> View:
     header = alt.Header(title=None, labelExpr="'KL with ' + datum.value")
     chart = (
         alt.layer(charts.rule(0), points)
-        .properties(width=440, height=charts.ROW)
+        .properties(width=440, height=charts.model_step(trends))
         .facet(column=alt.Column("axis:N", header=header), data=charts.ROWS, spacing=36)
     )
     return View(chart, "Right of the line, KL tends to rise. For transfer, the checkpoint is the source.")

@@ -50,7 +50,7 @@ SUMMARY_COLUMNS = (
     Column("kl_margin", "KL, ± share of itself", percent),
     Column("margin", "KL recovered, ± points", points),
     Column("better", "Beats shuffled gates", percent),
-    Column("unclear", "Unclear", percent),
+    Column("unclear", "No clear gap", percent),
     Column("worse", "Loses to them", percent),
     Column("weak", "At a weak site", percent),
     Column("n", "Cells", whole),
@@ -99,7 +99,7 @@ def _finding(summary: Result) -> list[Finding]:
         Finding(
             percent(row["better"]),
             f"of {row['objective']} masks clearly beat their own gates shuffled, and {percent(row['worse'])} clearly "
-            "lose. For the rest, the test text cannot tell.",
+            "lose. For the rest, the gap is uncertain or negligible.",
             f"Paired 95% bootstrap intervals, over {count(row['judged'], 'cell')}",
             summary,
         )
