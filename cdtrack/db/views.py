@@ -22,7 +22,7 @@ _ARROW = {
 _SQL = {pa.bool_(): "bool", pa.int64(): "int8", pa.float64(): "float8", pa.string(): "text"}
 
 _COLUMNS = """
-    SELECT relname, obj_description(c.oid, 'pg_class'), array_agg(ARRAY[attname::text, typname::text] ORDER BY attnum)
+    SELECT relname, obj_description(c.oid, 'pg_class'), array_agg(ARRAY[attname::text, typname::text] ORDER BY attnum), 0
     FROM pg_class c JOIN pg_attribute ON attrelid = c.oid JOIN pg_type t ON t.oid = atttypid
     WHERE relnamespace = 'cdtrack'::regnamespace AND relkind = 'v'
     GROUP BY c.oid, relname
@@ -50,7 +50,7 @@ class View:
 
 def catalogue(engine: sa.Engine) -> dict[str, View]:
     """The views, then the functions that give a table for a study."""
-    found = [(*row, 0) for row in query.run(engine, _COLUMNS).rows] + query.run(engine, _FUNCTIONS).rows
+    found = query.run(engine, _COLUMNS).rows + query.run(engine, _FUNCTIONS).rows
     return {
         name: View(
             name,

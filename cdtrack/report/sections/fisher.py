@@ -1,5 +1,7 @@
 """The paper's local theory beside the measured KL."""
 
+from typing import Any
+
 import altair as alt
 
 from cdtrack.report import charts
@@ -45,7 +47,7 @@ def build(scope: Scope) -> list[Part]:
 def _scatter(cells: Result) -> View:
     ratio = Measure("ratio", "Estimate / KL")
     across, up = Log.over(cells, "kl"), Log.over(cells, "ratio")
-    y = up.position("y", ratio.title) | {
+    y: dict[str, Any] = up.position("y", ratio.title) | {
         "axis": alt.Axis(format="~g", zindex=0, values=[0.01, 0.1, 0.25, 0.5, 0.8, 1, 1.25, 2, 4, 10, 100])
     }
     points = (
