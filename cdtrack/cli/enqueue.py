@@ -1,5 +1,7 @@
 """`cdtrack enqueue`."""
 
+import os
+import signal
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +10,12 @@ import click
 from cdtrack.cli.group import main
 
 if TYPE_CHECKING:
+    import sqlalchemy as sa
+
     from cdtrack.study.enqueue import Summary
+    from cdtrack.study.spec import Study
+
+_AXES = ("methods", "objectives", "penalties", "seeds")
 
 
 @main.command()
@@ -17,16 +24,55 @@ if TYPE_CHECKING:
 @click.option(
     "--replace", is_flag=True, help="Take over the name, though its owner, data or mask settings differ."
 )
-def enqueue(study_file: Path, dry_run: bool, replace: bool) -> None:
+@click.option(
+    "--follow",
+    is_flag=True,
+    help="Keep adding a training run's checkpoints as they are written. Ctrl-C ends the run and adds the transfer cells.",
+)
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.01, 86400),
+    default=2.0,
+    show_default=True,
+    metavar="SECONDS",
+    help="How often --follow looks at the folder.",
+)
+def enqueue(study_file: Path, dry_run: bool, replace: bool, follow: bool, interval: float) -> None:
     """Check a study and add its missing cells."""
+    if follow and dry_run:
+        raise click.UsageError("--follow writes to the database, so it cannot go with --dry-run.")
+    # `datasets` would import torch, which takes seconds; and only small files are downloaded here.
+    os.environ.setdefault("USE_TORCH", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     from cdtrack.db.connection import connect
     from cdtrack.study import enqueue, spec
 
     # A mistake in the file should not have to wait for a database.
-    spec.load(study_file)
-    summary = enqueue.enqueue(connect(), study_file, dry_run=dry_run, replace=replace)
-    _show_grid(summary)
+    study = spec.load(study_file)
+    if follow:
+        summary = _follow(connect(), study_file, replace, interval)
+    else:
+        summary = enqueue.enqueue(connect(), study_file, dry_run=dry_run, replace=replace)
+    _show_grid(study, summary)
     click.echo(sentence(summary, dry_run))
+
+
+def _follow(engine: "sa.Engine", path: Path, replace: bool, interval: float) -> "Summary":
+    from cdtrack.study.follow import Follower
+
+    def show(summary: "Summary") -> None:
+        if latest := ", ".join(f"{model.name} is at {model.checkpoints[-1]}" for model in summary.models):
+            click.echo(f"{latest}. {sentence(summary)}", err=True)
+
+    follower = Follower(engine, path, replace)
+    # A shell script starts its background jobs deaf to this signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        click.echo("Following. When training has ended, press Ctrl-C to add the transfer cells.", err=True)
+        follower.watch(interval, show)
+    except KeyboardInterrupt:
+        click.echo("\nEnding the run.", err=True)
+    return follower.end(interval)
 
 
 def sentence(summary: "Summary", dry_run: bool = False) -> str:
@@ -34,34 +80,41 @@ def sentence(summary: "Summary", dry_run: bool = False) -> str:
         f"{summary.added:,} {'would be added' if dry_run else 'added'}",
         f"{summary.done:,} already done",
     ]
-    parts += [f"{summary.failed:,} failed (`cdtrack retry` runs them again)"] if summary.failed else []
-    dropped = f" {summary.dropped:,} earlier cells {'would leave' if dry_run else 'left'} the grid; no result is deleted."
-    return f"{summary.study} has {summary.cells:,} cells: {', '.join(parts)}." + (
-        dropped if summary.dropped else ""
-    )
+    if summary.failed:
+        parts.append(f"{summary.failed:,} failed (`cdtrack retry` runs them again)")
+    if summary.held:
+        parts.append(f"{summary.held:,} paused or cancelled (see `cdtrack resume`)")
+    text = f"{summary.study} has {summary.cells:,} cells: {', '.join(parts)}."
+    if summary.dropped:
+        left = "would leave" if dry_run else "left"
+        text += f" {summary.dropped:,} earlier cells {left} the grid; no result is deleted."
+    return text
 
 
-def _show_grid(summary: "Summary") -> None:
+def _abridged(labels: list[str]) -> str:
+    return ", ".join(labels if len(labels) <= 4 else [*labels[:2], "...", f"{labels[-1]} ({len(labels)})"])
+
+
+def _show_grid(study: "Study", summary: "Summary") -> None:
     from rich.filesize import decimal
 
     from cdtrack.cli import output
 
-    def abridged(labels: list[str]) -> str:
-        return ", ".join(
-            labels if len(labels) <= 4 else [*labels[:2], "...", f"{labels[-1]} ({len(labels)})"]
-        )
-
     rows = [
         (
-            *(
-                model.name,
-                model.kind,
-                abridged(model.checkpoints),
-                ", ".join(map(str, model.layers)),
-                model.cells,
-            ),
+            model.name,
+            model.kind,
+            _abridged(model.checkpoints),
+            ", ".join(map(str, model.layers)),
+            model.cells,
+            model.done,
             "unknown" if model.download is None else decimal(model.download) if model.download else "none",
         )
         for model in summary.models
     ]
-    output.show(output.table(("model", "kind", "checkpoints", "layers", "cells", "download"), rows), "")
+    output.show(output.table(("model", "kind", "checkpoints", "layers", "cells", "done", "download"), rows))
+    axes = (f"{name} {', '.join(map(str, getattr(study, name)))}" for name in _AXES)
+    click.echo(f"\nAt each checkpoint and layer: {'; '.join(axes)}.")
+    for model in summary.models:
+        if model.missed:
+            click.echo(f"{model.name} missed {_abridged(model.missed)}: deleted before a worker read them.")

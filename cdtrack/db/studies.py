@@ -1,7 +1,7 @@
 """Writing a study, and reading how it stood before."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, cast
 
@@ -13,7 +13,8 @@ from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db import steering
 from cdtrack.db import tables as t
 from cdtrack.study import grid
-from cdtrack.study.models import Checkpoint
+from cdtrack.study.checkpoints import Checkpoint
+from cdtrack.study.deleted import Remains
 from cdtrack.study.passages import Sample
 from cdtrack.study.spec import Study
 
@@ -39,17 +40,19 @@ def earlier(connection: sa.Connection, name: str) -> Earlier | None:
 
 
 def _earlier_model(connection: sa.Connection, model: sa.Row) -> grid.EarlierModel:
-    held = t.study_checkpoints.c
-    checkpoints = connection.execute(
-        sa.select(held.checkpoint, held.step, held.checkpoint_id, held.location).where(
-            held.study_id == model.study_id, held.model == model.model
+    held = [
+        sa.select(c.checkpoint, c.step, c.checkpoint_id, c.location).where(
+            c.study_id == model.study_id, c.model == model.model
         )
-    )
+        for c in (t.study_checkpoints.c, t.missed_checkpoints.c)
+    ]
+    checkpoints = connection.execute(sa.union_all(*held))
     budget = connection.execute(sa.select(t.budgets).where(t.budgets.c.id == model.budget_id)).one()
     columns = [t.inputs.c[field.name] for field in fields(grid.Input)]
     pinned = connection.execute(sa.select(*columns).where(t.inputs.c.id == budget.input_id)).first()
     return grid.EarlierModel(
         model.origin,
+        (model.blocks, model.width),
         model.tokenizer_id,
         [Checkpoint(*row) for row in checkpoints],
         grid.Budget(budget.input_id, budget.checkpoint_id, budget.layers)
@@ -60,15 +63,48 @@ def _earlier_model(connection: sa.Connection, model: sa.Row) -> grid.EarlierMode
     )
 
 
-def survey(connection: sa.Connection, name: str, identities: list[str]) -> tuple[Counter[str | None], int]:
-    """How many of these cells are in each state (None: not stored), and how many others the study has now."""
-    given = {"name": name, "identities": identities}
-    states = connection.execute(
-        sa.text("""
-            SELECT state, count(*) FROM unnest(CAST(:identities AS text[])) AS wanted (identity)
-            LEFT JOIN cdtrack.cells USING (identity) GROUP BY state"""),
-        given,
+def in_use(connection: sa.Connection, checkpoint_ids: Collection[str]) -> set[str]:
+    cells = t.cells.c
+    running = sa.select(cells.target_id).where(
+        cells.state == "running",
+        cells.lease_ends_at > sa.func.clock_timestamp(),
+        cells.target_id.in_(checkpoint_ids),
     )
+    return set(connection.scalars(running))
+
+
+def remains(connection: sa.Connection, budget: grid.Budget, checkpoint_ids: set[str]) -> Remains:
+    # First: what stops running after this is seen as done below, or is looked at again.
+    running = in_use(connection, checkpoint_ids)
+    cells, fitted = t.cells.c, t.dictionaries.c
+    done = sa.select(cells.identity).where(
+        cells.state == "done", cells.budget_id == budget.id, cells.target_id.in_(checkpoint_ids)
+    )
+    k = budget.k or sa.select(t.budgets.c.k).where(t.budgets.c.id == budget.id).scalar_subquery()
+    dictionaries = sa.select(fitted.input_id, fitted.checkpoint_id, fitted.layer, fitted.method).where(
+        fitted.k == k, fitted.checkpoint_id.in_(checkpoint_ids)
+    )
+    return Remains(set(connection.scalars(done)), set(map(tuple, connection.execute(dictionaries))), running)
+
+
+def survey(
+    connection: sa.Connection, name: str, cells: Sequence[grid.Cell]
+) -> tuple[dict[str, Counter[str]], int]:
+    """Each model's count of cells by state, or as new or held; and how many others the study has now."""
+    given = {"name": name, "identities": [c.identity for c in cells], "models": [c.model for c in cells]}
+    counts = sa.text("""
+        WITH held AS (
+            SELECT DISTINCT cell_id FROM cdtrack.study_cells g JOIN cdtrack.studies s ON s.id = g.study_id
+            WHERE s.name = :name AND steering <> 'wanted'
+        )
+        SELECT model, CASE WHEN state <> 'done' AND cell_id IS NOT NULL THEN 'held' ELSE coalesce(state, 'new') END,
+               count(*)
+        FROM unnest(CAST(:identities AS text[]), CAST(:models AS text[])) AS wanted (identity, model)
+        LEFT JOIN cdtrack.cells c USING (identity) LEFT JOIN held ON cell_id = c.id
+        GROUP BY 1, 2""")
+    states: dict[str, Counter[str]] = defaultdict(Counter)
+    for model, state, count in connection.execute(counts, given):
+        states[model][state] = count
     dropped = sa.text("""
         SELECT count(*) FROM (
             SELECT c.identity FROM cdtrack.studies s
@@ -76,7 +112,7 @@ def survey(connection: sa.Connection, name: str, identities: list[str]) -> tuple
             WHERE s.name = :name
             EXCEPT SELECT unnest(CAST(:identities AS text[]))
         ) AS others""")
-    return Counter(dict(states.all())), connection.scalar(dropped, given)
+    return states, connection.scalar(dropped, given)
 
 
 def save(
@@ -158,18 +194,18 @@ def _name_model(connection: sa.Connection, study_id: int, planned: grid.PlannedM
             budget_id=planned.budget.id,
         )
     )
-    checkpoints = [
-        key
-        | {
+
+    def row(one: Checkpoint) -> dict[str, Any]:
+        return key | {
             "checkpoint": one.label,
-            "checkpoint_rank": rank,
             "step": one.step,
             "checkpoint_id": one.id,
             "location": one.location,
         }
-        for rank, one in enumerate(model.checkpoints)
-    ]
-    connection.execute(insert(t.study_checkpoints), checkpoints)
+
+    ranked = [row(one) | {"checkpoint_rank": rank} for rank, one in enumerate(model.checkpoints)]
+    _add(connection, t.study_checkpoints, ranked)
+    _add(connection, t.missed_checkpoints, [row(one) for one in planned.missed])
 
 
 def _place_cells(

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import re
+import zipfile
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from cdtrack.errors import CdtrackError
 from cdtrack.study.identity import digest
-from cdtrack.study.snapshots import Snapshot
+from cdtrack.study.snapshots import Incomplete, Snapshot
 
 CONFIG = "config.json"
 # In the order in which transformers prefers them.
@@ -38,12 +41,13 @@ _KINDS = {
     "ForCausalLM": "causal",
     "LMHeadModel": "causal",
     "ForMaskedLM": "masked",
-    "ForPreTraining": "masked",
+    "BertForPreTraining": "masked",
 }
-
-
-class Incomplete(CdtrackError):
-    """A checkpoint that may still be being written."""
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
+# Their heads have weights of their own, even when the last matrix is the embedding's.
+_DEEP_HEADS = ("bert", "distilbert", "modernbert", *_ROBERTAS)
+# Generous, since the worker has the last word on what passes here.
+_HEAD = re.compile(r"head|lm_|embed_out|predictions|vocab_|ff_out|^(model\.)?(output|decoder)[._]")
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class Tokenizer:
 
 
 def weight_files(snapshot: Snapshot) -> list[str]:
-    """All that the worker will load: the config and the weights."""
+    """All that the worker will load: the config, then the weights or their index and its shards."""
     first = next((name for name in _WEIGHTS if name in snapshot.sizes), None)
     if first is None and "adapter_config.json" in snapshot.sizes:
         raise CdtrackError(
@@ -82,20 +86,23 @@ def weight_files(snapshot: Snapshot) -> list[str]:
     return names
 
 
-def shape(snapshot: Snapshot, kind: str | None) -> Shape:
+def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
+    """`weights` is the file that holds or lists the tensors."""
     config = _json(snapshot, CONFIG)
 
     def number(*names: str) -> int | None:
         return next((config[name] for name in names if isinstance(config.get(name), int)), None)
 
-    classes = config.get("architectures") or []
+    model_type, classes = str(config.get("model_type")), config.get("architectures") or []
     found = next((k for name in classes for ending, k in _KINDS.items() if name.endswith(ending)), None)
     if config.get("is_encoder_decoder") or (classes and not found):
         raise CdtrackError(
-            f"{snapshot.label} is a {', '.join(classes) or config.get('model_type')}, which has no causal or masked "
+            f"{snapshot.label} is a {', '.join(classes) or model_type}, which has no causal or masked "
             "language-model head. Use a checkpoint that was saved with one."
         )
-    if found and kind and found != kind and not classes[0].endswith(("ForPreTraining", "WithLMHeadModel")):
+    if config.get("quantization_config"):
+        raise CdtrackError(f"{snapshot.label} is quantized. Use the checkpoint that it was made from.")
+    if found and kind and found != kind:
         raise CdtrackError(
             f"{snapshot.label} is a {found} model ({classes[0]}), not a {kind} one. Remove `kind`."
         )
@@ -107,24 +114,49 @@ def shape(snapshot: Snapshot, kind: str | None) -> Shape:
         raise CdtrackError(
             f"{snapshot.label}: {CONFIG} gives no number of blocks or no width. Use a text-only model."
         )
+    if model_type in _DEEP_HEADS or config.get("tie_word_embeddings") is False:
+        _require_head(snapshot, weights)
     longest = number("max_position_embeddings", "n_positions")
-    model_type = str(config.get("model_type"))
-    if longest and model_type in ("roberta", "xlm-roberta", "camembert"):
+    if longest and model_type in _ROBERTAS:
         # These count positions from after the padding id.
-        longest -= (number("pad_token_id") or 1) + 1
+        padding = number("pad_token_id")
+        longest -= (1 if padding is None else padding) + 1
     return Shape(model_type, kind, blocks, width, longest)
 
 
-def tokenizer(snapshot: Snapshot) -> Tokenizer | None:
-    """transformers would make an empty tokenizer from a folder that has none, without a word."""
+def _require_head(snapshot: Snapshot, weights: str) -> None:
+    is_index = weights.endswith(".json")
+    names = _json(snapshot, weights).get("weight_map") if is_index else snapshot.tensor_names(weights)
+    if names and not any(map(_HEAD.search, names)):
+        raise CdtrackError(
+            f"{snapshot.label}: {weights} has no weights of a language-model head. "
+            "Use a checkpoint that was saved with one."
+        )
+
+
+def tokenizer(snapshot: Snapshot, model_type: str | None = None) -> Tokenizer | None:
+    """transformers would make an empty tokenizer from a folder that has none, without a word.
+
+    The model's type picks the tokenizer's class. If it is not given, the snapshot's own config tells.
+    """
     if not any(name in snapshot.sizes for name in _VOCABULARIES):
         return None
     files = {name: snapshot.file(name).read_bytes() for name in _TOKENIZER_FILES if name in snapshot.sizes}
-    if CONFIG in snapshot.sizes:
-        # It picks the tokenizer's class. The rest of the config would only tell equal tokenizers apart.
-        files[CONFIG] = json.dumps({"model_type": _json(snapshot, CONFIG).get("model_type")}).encode()
+    # The rest of the config would only tell equal tokenizers apart.
+    config = _json(snapshot, CONFIG) if CONFIG in snapshot.sizes else {}
+    hints = {"model_type": model_type or config.get("model_type")}
+    if config.get("tokenizer_class"):
+        hints["tokenizer_class"] = config["tokenizer_class"]
+    if hints["model_type"]:
+        files[CONFIG] = json.dumps(hints).encode()
+    return _shared_tokenizer(tuple(files.items()))
+
+
+@lru_cache(4)
+def _shared_tokenizer(files: tuple[tuple[str, bytes], ...]) -> Tokenizer:
+    """A thousand checkpoints hold one copy."""
     return Tokenizer(
-        digest(files={name: hashlib.sha256(data).hexdigest() for name, data in files.items()}), files
+        digest(files={name: hashlib.sha256(data).hexdigest() for name, data in files}), dict(files)
     )
 
 
@@ -138,10 +170,15 @@ def _json(snapshot: Snapshot, name: str) -> dict[str, Any]:
 
 
 def _is_whole(snapshot: Snapshot, name: str) -> bool:
-    if snapshot.commit or not name.endswith(".safetensors"):
+    if snapshot.commit or name.endswith(".json"):
         return snapshot.sizes[name] != 0
+    path = snapshot.file(name)
+    if name.endswith(".bin"):
+        # An archive's directory is at its end. Before version 1.6, torch wrote a bare pickle.
+        with path.open("rb") as stream:
+            return stream.read(1) == b"\x80" or zipfile.is_zipfile(stream)
     try:
-        with safe_open(snapshot.file(name), "numpy"):
+        with safe_open(path, "numpy"):
             return True
     except SafetensorError:
         return False

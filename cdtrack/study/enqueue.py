@@ -1,15 +1,25 @@
 """From a study file to cells in the queue."""
 
 import getpass
+import logging
+import os
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 
+from cdtrack.catalogue import TRANSFER
 from cdtrack.db import steering, stores, studies
 from cdtrack.errors import CdtrackError
-from cdtrack.study import grid, models, passages, spec
+from cdtrack.study import deleted, grid, models, passages, spec
+from cdtrack.study.checkpoints import Warn
+from cdtrack.study.snapshots import Incomplete
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,7 +29,10 @@ class ModelSummary:
     checkpoints: list[str]
     layers: list[int]
     cells: int
+    done: int
     download: int | None  # bytes of weights on the hub; None if it does not say
+    missed: list[str]  # checkpoints that were deleted before a worker read them
+    in_use: frozenset[str]  # ids of deleted checkpoints whose cells a worker is running
 
 
 @dataclass(frozen=True)
@@ -30,45 +43,90 @@ class Summary:
     added: int  # of those, new to the database
     done: int
     failed: int
+    held: int  # paused or cancelled
     dropped: int  # no longer in the grid; their results stay in the database
 
 
 def enqueue(engine: sa.Engine, path: Path, *, dry_run: bool = False, replace: bool = False) -> Summary:
-    """All that is slow or can be wrong happens first. Then one transaction writes the study."""
+    """All that is slow or can be wrong happens first, the quickest checks foremost."""
     study = spec.load(path)
-    # Before any download or hashing, with what the file alone tells.
-    per_site = len(study.methods) * len(study.objectives) * len(study.penalties) * len(study.seeds)
-    _limit(path, per_site * sum(len(model.checkpoints or [0]) for model in study.models))
-    resolved = [
-        models.resolve(model, study.data.tokens, path.absolute().parent, f"{path}: models[{index}]")
-        for index, model in enumerate(study.models)
-    ]
-    _limit(path, sum(grid.size(study, model) for model in resolved))
+    # What the file alone tells, before any request to the hub.
+    limit(path, study, sum(len(model.checkpoints or [0]) for model in study.models))
+    found = [models.find(path, study, model, log.warning) for model in study.models]
+    limit(path, study, sum(len(one.candidates) * len(one.layers) for one in found))
     sample = passages.sample(study.data, study.seeds)
+    pinned = [one.pin() for one in found]
+    return write(engine, study, sample, pinned, log.warning, dry_run=dry_run, replace=replace)
 
+
+def write(
+    engine: sa.Engine,
+    study: spec.Study,
+    sample: passages.Sample,
+    pinned: Sequence[models.Model],
+    warn: Warn,
+    *,
+    dry_run: bool = False,
+    replace: bool = False,
+    live: Collection[str] = (),
+) -> Summary:
+    """In one transaction. The models named in `live` are being trained, and get no transfer cells yet."""
     with engine.begin() as connection:
-        if not dry_run:
+        if dry_run:
+            connection.exec_driver_sql("SET TRANSACTION READ ONLY")
+        else:
             steering.lock(connection)
-        earlier = studies.earlier(connection, study.name)
-        changed_data = _data_changes(earlier, study, sample) if earlier else []
-        if earlier and not replace:
-            _refuse_changes(earlier, study, changed_data)
-        kept = earlier.models if earlier and not changed_data else {}
-        planned = [grid.plan_model(study, model, sample, kept.get(model.spec.name)) for model in resolved]
-        cells = [cell for model in planned for cell in grid.cells(study, model)]
-        states, dropped = studies.survey(connection, study.name, [cell.identity for cell in cells])
+        kept = _earlier_models(studies.earlier(connection, study.name), study, sample, replace)
+        if unseen := ({model.name for model in study.models} & kept.keys()) - {m.spec.name for m in pinned}:
+            # Its disk may only be out of reach for a while.
+            raise Incomplete(f"{min(unseen)} has no checkpoint at present, so the study stays as it was.")
+
+        planned, cells = [], []
+        for model in pinned:
+            earlier = kept.get(model.spec.name)
+            plan = grid.plan_model(study, deleted.restore(model, earlier, warn), sample, earlier, warn)
+            plan, own = deleted.settle(study, plan, partial(studies.remains, connection, plan.budget), warn)
+            planned.append(plan)
+            cells += [cell for cell in own if cell.objective != TRANSFER or cell.model not in live]
+
+        states, dropped = studies.survey(connection, study.name, cells)
         if not dry_run:
             stores.record_first(connection)
-            studies.save(connection, study, getpass.getuser(), sample, planned, cells)
-    summaries = [_summarised(study, one.model) for one in planned]
-    return Summary(study.name, summaries, len(cells), states[None], states["done"], states["failed"], dropped)
+            studies.save(connection, study, _user(), sample, planned, cells)
+
+    def count(state: str) -> int:
+        return sum(of_model[state] for of_model in states.values())
+
+    summaries = [_summarised(plan, states[plan.model.spec.name]) for plan in planned]
+    added, done, failed, held = map(count, ("new", "done", "failed", "held"))
+    return Summary(study.name, summaries, len(cells), added, done, failed, held, dropped)
 
 
-def _limit(path: Path, cells: int) -> None:
+def limit(path: Path, study: spec.Study, sites: int) -> None:
+    cells = sites * len(study.methods) * len(study.objectives) * len(study.penalties) * len(study.seeds)
     if cells > spec.MOST_CELLS:
         raise CdtrackError(
             f"{path} has {cells:,} cells or more; the limit is {spec.MOST_CELLS:,}. Divide the study."
         )
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        # A container may run as a user that has no name.
+        return f"user {os.getuid()}"
+
+
+def _earlier_models(
+    earlier: studies.Earlier | None, study: spec.Study, sample: passages.Sample, replace: bool
+) -> dict[str, grid.EarlierModel]:
+    if earlier is None:
+        return {}
+    changed_data = _data_changes(earlier, study, sample)
+    if not replace:
+        _refuse_changes(earlier, study, changed_data)
+    return {} if changed_data else earlier.models
 
 
 def _changes(table: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -93,7 +151,7 @@ def _data_changes(earlier: studies.Earlier, study: spec.Study, sample: passages.
 
 def _refuse_changes(earlier: studies.Earlier, study: spec.Study, changed_data: list[str]) -> None:
     changes = changed_data + _changes("mask", earlier.definition, grid.settings_of(study))
-    if earlier.owner != getpass.getuser() or not earlier.same_role:
+    if earlier.owner != _user() or not earlier.same_role:
         changes.insert(0, f"it belongs to {earlier.owner} (database role {earlier.owner_role})")
     if changes:
         listed = "".join(f"\n  - {change}" for change in changes)
@@ -103,10 +161,17 @@ def _refuse_changes(earlier: studies.Earlier, study: spec.Study, changed_data: l
         )
 
 
-def _summarised(study: spec.Study, model: models.Model) -> ModelSummary:
+def _summarised(planned: grid.PlannedModel, states: Counter[str]) -> ModelSummary:
+    model = planned.model
     sizes = list({checkpoint.id: checkpoint.download for checkpoint in model.checkpoints}.values())
-    labels = [checkpoint.label for checkpoint in model.checkpoints]
-    download = None if None in sizes else sum(filter(None, sizes))
     return ModelSummary(
-        model.spec.name, model.shape.kind, labels, model.layers, grid.size(study, model), download
+        model.spec.name,
+        model.shape.kind,
+        [checkpoint.label for checkpoint in model.checkpoints],
+        model.layers,
+        states.total(),
+        states["done"],
+        None if None in sizes else sum(filter(None, sizes)),
+        [checkpoint.label for checkpoint in planned.missed],
+        planned.in_use,
     )

@@ -33,7 +33,7 @@ def rows(path: Path, source: Source) -> Iterator[Any]:
             f"{path}: its name shows no format. Set `format` to one of: {', '.join(_READERS)}."
         )
     try:
-        codecs.lookup(source.encoding)
+        "a".encode(source.encoding)
     except LookupError:
         raise CdtrackError(
             f"{path}: `encoding` is {source.encoding!r}, which is unknown. Try 'cp1252'."
@@ -64,11 +64,10 @@ def no_column(columns: Iterable[str], source: Source, place: object, hint: str =
     return CdtrackError(f"{place} has no column {source.column!r}; it has {found}. Set `column`{hint}.")
 
 
-def too_long(place: object) -> CdtrackError:
-    return CdtrackError(
-        f"{place} has a document of more than {LONGEST_DOCUMENT:,} characters. "
-        "Divide it; for plain text, set `document` to 'paragraph' or 'line'."
-    )
+def too_long(
+    place: object, fix: str = "Divide it; for plain text, set `document` to 'paragraph' or 'line'"
+) -> CdtrackError:
+    return CdtrackError(f"{place} has a document of more than {LONGEST_DOCUMENT:,} characters. {fix}.")
 
 
 def _open(path: Path, source: Source) -> IO[str]:
@@ -108,27 +107,37 @@ def _plain(path: Path, source: Source) -> Iterator[str]:
 def _json_lines(path: Path, source: Source) -> Iterator[Any]:
     for number, line in enumerate(_lines(path, source), source.skip_rows + 1):
         try:
-            yield None if line.isspace() else json.loads(line, strict=False)
-        except json.JSONDecodeError as error:
+            # Files that were joined with `cat` keep their byte-order marks.
+            line = line.removeprefix("\ufeff")
+            yield json.loads(line, strict=False) if line.strip() else None
+        except (ValueError, RecursionError) as error:
             raise CdtrackError(
-                f"{path}, line {number}, is not JSON: {error.msg}. Mend the line, or set `format`."
+                f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}. Mend the line, or set `format`."
             ) from None
 
 
 def _json(path: Path, source: Source) -> Iterator[Any]:
     """An array of rows, or one row after another: JSON Lines is often saved under this name."""
+    in_this_row = 0
 
     class Recoded:
         def read(self, size: int) -> bytes:
+            nonlocal in_this_row
+            in_this_row += size
+            if in_this_row > LONGEST_DOCUMENT:
+                raise too_long(
+                    path, "Save it as an array of rows, or as JSON Lines, with one document to a row"
+                )
             return stream.read(size).encode()
 
     with _open(path, source) as stream:
         try:
             events = ijson.parse(Recoded(), multiple_values=True)
-            first = next(events)
-            yield from ijson.items(
-                itertools.chain([first], events), "item" if first[1] == "start_array" else ""
-            )
+            first = list(itertools.islice(events, 1))
+            is_array = first == [("", "start_array", None)]
+            for row in ijson.items(itertools.chain(first, events), "item" if is_array else ""):
+                in_this_row = 0
+                yield row
         except ijson.JSONError as error:
             raise CdtrackError(
                 f"{path} is not JSON: {first_line(error)}. Mend it, or set `format`."
@@ -142,6 +151,7 @@ def _delimited(default: str) -> Callable[[Path, Source], Iterator[str]]:
             _lines(path, source),
             delimiter=source.delimiter or default,
             quoting=csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
             strict=True,
         )
         filled = (row for row in reader if any(field.strip() for field in row))

@@ -1,6 +1,5 @@
 """A study's cells, and the identity of each: everything that decides its result, and no name."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -9,12 +8,11 @@ from typing import Any, NamedTuple
 
 from cdtrack.catalogue import METHOD_VERSION, TRANSFER
 from cdtrack.study.architecture import Tokenizer
+from cdtrack.study.checkpoints import Checkpoint, Warn
 from cdtrack.study.identity import digest
-from cdtrack.study.models import Checkpoint, Model
+from cdtrack.study.models import Model
 from cdtrack.study.passages import Sample
 from cdtrack.study.spec import Study
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,9 @@ class EarlierModel:
     """A model as the study last held it."""
 
     origin: str | None
+    size: tuple[int, int]  # blocks, width
     tokenizer_id: str
-    checkpoints: list[Checkpoint]
+    checkpoints: list[Checkpoint]  # the missed ones too
     budget: Budget
     budget_input: Input | None
     budget_is_known: bool
@@ -64,6 +63,8 @@ class PlannedModel:
     tokenizer: Tokenizer
     inputs: dict[int, Input]  # by seed
     budget: Budget
+    missed: tuple[Checkpoint, ...] = ()
+    in_use: frozenset[str] = frozenset()  # deleted checkpoints whose cells a worker is running
 
 
 class Cell(NamedTuple):
@@ -85,15 +86,17 @@ class Cell(NamedTuple):
     step: int | None
 
 
-def plan_model(study: Study, model: Model, sample: Sample, earlier: EarlierModel | None) -> PlannedModel:
+def plan_model(
+    study: Study, model: Model, sample: Sample, earlier: EarlierModel | None, warn: Warn
+) -> PlannedModel:
     """`earlier` is None for a new model, and after a change of data."""
-    if earlier and model.scanned and earlier.origin == model.origin:
-        model = _with_deleted_checkpoints(model, earlier)
-    _warn_of_repeats(model)
+    _warn_of_repeats(model, warn)
     # Checkpoints may differ in their tokenizer's files. The study stays with the one that it has.
     tokenizer = next(
         (t for t in model.tokenizers if earlier and t.id == earlier.tokenizer_id), model.tokenizers[0]
     )
+    if earlier and earlier.origin == model.origin and earlier.tokenizer_id != tokenizer.id:
+        warn(f"{model.spec.name} has other tokenizer files than before, so its cells are other cells.")
     inputs = {
         seed: Input(dataset.id, tokenizer.id, model.shape.kind, study.data.tokens, seed, study.generation)
         for seed, dataset in sample.datasets.items()
@@ -104,13 +107,9 @@ def plan_model(study: Study, model: Model, sample: Sample, earlier: EarlierModel
     elif earlier and _keeps_budget(model, first, earlier):
         budget = earlier.budget
     else:
-        budget = Budget(first.id, model.checkpoints[-1].id, model.layers)
+        last = next(one for one in reversed(model.checkpoints) if one.files)
+        budget = Budget(first.id, last.id, model.layers)
     return PlannedModel(model, tokenizer, inputs, budget)
-
-
-def size(study: Study, model: Model) -> int:
-    per_site = len(study.methods) * len(study.objectives) * len(study.penalties) * len(study.seeds)
-    return len(model.checkpoints) * len(model.layers) * per_site
 
 
 def cells(study: Study, planned: PlannedModel) -> Iterator[Cell]:
@@ -137,38 +136,13 @@ def cells(study: Study, planned: PlannedModel) -> Iterator[Cell]:
             identity = digest(
                 **shared, source=source.id, layer=layer, method=method, objective=objective, penalty=penalty
             )
-            yield Cell(
-                *(
-                    identity,
-                    group,
-                    shared["input"],
-                    budget_id,
-                    source.id,
-                    target.id,
-                    layer,
-                    method,
-                    objective,
-                    penalty,
-                ),
-                *(model.spec.name, source.label, seed, rank, layer_rank, source.step),
-            )
+            decided = (shared["input"], budget_id, source.id, target.id, layer, method, objective, penalty)
+            named = (model.spec.name, source.label, seed, rank, layer_rank, source.step)
+            yield Cell(identity, group, *decided, *named)
 
 
 def settings_of(study: Study) -> dict[str, Any]:
     return study.mask.model_dump()
-
-
-def _with_deleted_checkpoints(model: Model, earlier: EarlierModel) -> Model:
-    """Trainer deletes old checkpoints, and their results must stay in the study."""
-    present = {checkpoint.label: checkpoint.id for checkpoint in model.checkpoints}
-    if any(present.get(old.label, old.id) != old.id for old in earlier.checkpoints):
-        log.warning(
-            "%s was written again since it was enqueued. Only its present checkpoints stay in the study.",
-            model.origin,
-        )
-        return model
-    deleted = [old for old in earlier.checkpoints if old.label not in present and old.step is not None]
-    return replace(model, checkpoints=sorted([*deleted, *model.checkpoints], key=lambda one: one.step or 0))
 
 
 def _keeps_budget(model: Model, first: Input, earlier: EarlierModel) -> bool:
@@ -176,21 +150,17 @@ def _keeps_budget(model: Model, first: Input, earlier: EarlierModel) -> bool:
     pinned, now = earlier.budget_input, {checkpoint.id for checkpoint in model.checkpoints}
     if pinned is None or replace(pinned, dataset_id=first.dataset_id, seed=first.seed) != first:
         return False
-    if earlier.budget.checkpoint_id in now:
+    if any(one.id == earlier.budget.checkpoint_id and one.files for one in model.checkpoints):
         return True
-    # The pinned checkpoint has left the grid, and may no longer be there to be measured.
+    # The pinned checkpoint has left the grid or was deleted, so it may no longer be there to be measured.
     same_repository = model.spec.repo is not None and model.spec.repo == earlier.origin
     return earlier.budget_is_known and (same_repository or any(old.id in now for old in earlier.checkpoints))
 
 
-def _warn_of_repeats(model: Model) -> None:
+def _warn_of_repeats(model: Model, warn: Warn) -> None:
     labels = defaultdict(list)
     for checkpoint in model.checkpoints:
         labels[checkpoint.id].append(checkpoint.label)
     for same in labels.values():
         if len(same) > 1:
-            log.warning(
-                "%s: %s are the very same files, and share their results.",
-                model.spec.name,
-                " and ".join(same),
-            )
+            warn(f"{model.spec.name}: {' and '.join(same)} are the very same files, and share their results.")

@@ -1,35 +1,14 @@
-"""A study's model, resolved to checkpoints that cannot change."""
+"""A study's model: checked, and then pinned to checkpoints that cannot change."""
 
-import logging
-import re
-import socket
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cdtrack.errors import CdtrackError
-from cdtrack.study import architecture, snapshots, spec
-from cdtrack.study.architecture import Incomplete, Shape, Tokenizer
-from cdtrack.study.identity import digest, file_digest
-from cdtrack.study.snapshots import Snapshot
-
-log = logging.getLogger(__name__)
-
-_TRAINER_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
-_STEP = re.compile(r"(?:step|checkpoint)[-_]?(\d{1,18})(?![\dkKmM])")
-_WRITTEN_LAST = "trainer_state.json"
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    label: str
-    step: int | None
-    id: str  # the hub commit, or a digest of the files
-    location: str
-    host: str = ""  # empty for the hub
-    files: dict[str, str | None] | None = None  # name: SHA-256, in a folder. None if it is already stored
-    download: int | None = 0  # bytes; None if the hub does not say
+from cdtrack.study import architecture, checkpoints, snapshots, spec
+from cdtrack.study.architecture import Shape, Tokenizer
+from cdtrack.study.checkpoints import Candidate, Checkpoint, Run, Warn
+from cdtrack.study.snapshots import Incomplete
 
 
 @dataclass(frozen=True)
@@ -46,6 +25,30 @@ class Model:
         return self.spec.repo or self.spec.path
 
 
+@dataclass(frozen=True)
+class Found:
+    """A model that has passed every check that needs no weights."""
+
+    spec: spec.Model
+    layers: list[int]
+    candidates: list[Candidate]
+    tokenizers: list[Tokenizer]
+    scanned: bool
+
+    def pin(self) -> Model:
+        pinned = []
+        for candidate in self.candidates:
+            try:
+                pinned.append(candidate.pinned)
+            except (FileNotFoundError, Incomplete):
+                # A training run may delete or rewrite a checkpoint at any time.
+                if not self.scanned:
+                    raise
+        if not pinned:
+            raise Incomplete(f"The checkpoints in {self.spec.path} changed while they were read. Try again.")
+        return Model(self.spec, self.candidates[-1].shape, self.layers, pinned, self.tokenizers, self.scanned)
+
+
 def spread(count: int, blocks: int) -> list[int]:
     """floor(i (L-1) / (n-1) + ½), in integers."""
     if count >= blocks:
@@ -55,73 +58,29 @@ def spread(count: int, blocks: int) -> list[int]:
     return [(2 * i * (blocks - 1) + count - 1) // (2 * (count - 1)) for i in range(count)]
 
 
-def resolve(model: spec.Model, tokens: int, folder: Path, place: str) -> Model:
-    """`place` is the model's, for messages; `folder` is the study file's."""
+def find(path: Path, study: spec.Study, model: spec.Model, warn: Warn, run: Run | None = None) -> Found:
+    """`path` is the study file's, and `run` is given for a model that is being trained."""
+    place = f"{path}: models[{study.models.index(model)}]"
+    if run is None and model.path and not model.checkpoints and Run(model).numbered():
+        run = Run(model)
     try:
-        scanned = _scan(Path(model.path)) if model.path and not model.checkpoints else []
-        found = scanned or list(_listed(model))
-        if repeated := [label for label, n in Counter(label for label, _, _ in found).items() if n > 1]:
+        found = run.scan(warn) if run else checkpoints.listed(model)
+        if repeated := [label for label, n in Counter(one.label for one in found).items() if n > 1]:
             raise CdtrackError(f"two checkpoints are called {repeated[0]!r}. Give each its own `label`.")
-        files = [architecture.weight_files(snapshot) for _, _, snapshot in found]
-        shapes = [architecture.shape(snapshot, model.kind) for _, _, snapshot in found]
-        for (label, _, _), shape in zip(found, shapes, strict=True):
-            _check_shape(shape, shapes[-1], label, tokens)
-        tokenizers = _tokenizers(model, [snapshot for _, _, snapshot in found], folder)
+        for one in found:
+            _check_shape(one.shape, found[-1].shape, one.label, study.data.tokens)
+        if model.tokenizer:
+            tokenizers = [_named_tokenizer(model.tokenizer, path.absolute().parent)]
+        else:
+            tokenizers = _own_tokenizers(model, found, warn)
     except CdtrackError as error:
-        raise CdtrackError(f"{place} ({model.name}): {error}") from error
+        raise type(error)(f"{place} ({model.name}): {error}") from error
 
-    blocks = shapes[-1].blocks
+    blocks = found[-1].shape.blocks
     layers = spread(model.layers, blocks) if isinstance(model.layers, int) else sorted(model.layers)
     if layers[-1] >= blocks:
         raise CdtrackError(f"{place}.layers has {layers[-1]}, but {model.name} has blocks 0 to {blocks - 1}.")
-    checkpoints = [_pinned(*one, names) for one, names in zip(found, files, strict=True)]
-    return Model(model, shapes[-1], layers, checkpoints, tokenizers, bool(scanned))
-
-
-def _scan(run: Path) -> list[tuple[str, int | None, Snapshot]]:
-    """The whole checkpoint-N folders, by number."""
-    numbered = [
-        (int(match[1]), snapshots.of_folder(path))
-        for path in (run.iterdir() if run.is_dir() else ())
-        if (match := _TRAINER_FOLDER.fullmatch(path.name)) and path.is_dir()
-    ]
-    from_trainer = any(
-        name in one.sizes for _, one in numbered for name in (_WRITTEN_LAST, "training_args.bin")
-    )
-    whole: list[tuple[str, int | None, Snapshot]] = []
-    for step, snapshot in sorted(numbered, key=lambda pair: (pair[0], pair[1].location)):
-        try:
-            architecture.weight_files(snapshot)
-            if from_trainer and _WRITTEN_LAST not in snapshot.sizes:
-                raise Incomplete(f"{snapshot.label} has no {_WRITTEN_LAST}, which Trainer writes last.")
-            whole.append((Path(snapshot.location).name, step, snapshot))
-        except Incomplete as error:
-            log.warning("Skipped a half-written checkpoint. %s", error)
-    if numbered and not whole:
-        raise Incomplete(f"{run} has no completely written checkpoint. Wait for one.")
-    return whole
-
-
-def _listed(model: spec.Model) -> Iterator[tuple[str, int | None, Snapshot]]:
-    for given in model.checkpoints or [spec.Checkpoint()]:
-        entry = spec.Checkpoint(revision=given) if isinstance(given, str) else given
-        if repo := None if entry.path else entry.repo or model.repo:
-            if not (entry.repo or entry.revision) and model.checkpoints:
-                # Taking `main` here would put the final model under an early checkpoint's label.
-                raise CdtrackError(
-                    f"the checkpoint {entry.label!r} names no `revision`, `repo` or `path`. Add one."
-                )
-            snapshot = snapshots.of_repository(repo, entry.revision or "main")
-            name = entry.revision or entry.repo or "main"
-        else:
-            path = Path(entry.path or Path(str(model.path), entry.revision or entry.label or ""))
-            snapshot, name = snapshots.of_folder(path), entry.revision or path.name
-        step = _STEP.search(name)
-        yield (
-            entry.label or name,
-            entry.step if entry.step is not None or not step else int(step[1]),
-            snapshot,
-        )
+    return Found(model, layers, found, tokenizers, run is not None)
 
 
 def _check_shape(shape: Shape, last: Shape, label: str, tokens: int) -> None:
@@ -137,39 +96,43 @@ def _check_shape(shape: Shape, last: Shape, label: str, tokens: int) -> None:
         )
 
 
-def _tokenizers(model: spec.Model, checkpoints: list[Snapshot], folder: Path) -> list[Tokenizer]:
-    if model.tokenizer:
-        path = spec.beside(folder, model.tokenizer)
-        is_folder = path.exists() or model.tokenizer.startswith((".", "/", "~"))
-        places = [
-            snapshots.of_folder(path)
-            if is_folder
-            else snapshots.of_repository(model.tokenizer, "main", "tokenizer_config.json")
-        ]
-    else:
-        runs = dict.fromkeys(
-            Path(one.location).parent
-            for one in checkpoints
-            if _TRAINER_FOLDER.fullmatch(Path(one.location).name) and not one.commit
-        )
-        places = [
-            *checkpoints,
-            *map(snapshots.of_folder, [Path(model.path)] if model.path else []),
-            *map(snapshots.of_folder, runs),
-        ]
-    found = {tokenizer.id: tokenizer for tokenizer in map(architecture.tokenizer, places) if tokenizer}
-    if not found:
-        raise CdtrackError(
-            f"{places[0].label} has no tokenizer files. Set `tokenizer` to the folder or repository of the "
-            "tokenizer that the model was trained with."
-        )
-    return list(found.values())
+def _named_tokenizer(name: str, folder: Path) -> Tokenizer:
+    path = spec.beside(folder, name)
+    try:
+        if path.exists() or name.startswith((".", "/", "~")):
+            snapshot = snapshots.of_folder(path.parent if path.name == "tokenizer.json" else path)
+        else:
+            snapshot = snapshots.of_repository(name, "main", "tokenizer_config.json")
+    except CdtrackError as error:
+        raise CdtrackError(f"`tokenizer` is {name!r}. {error}") from error
+    if tokenizer := architecture.tokenizer(snapshot):
+        return tokenizer
+    raise _no_tokenizer(snapshot.label)
 
 
-def _pinned(label: str, step: int | None, snapshot: Snapshot, names: list[str]) -> Checkpoint:
-    if snapshot.commit:
-        sizes = [snapshot.sizes[name] for name in names]
-        size = None if None in sizes else sum(filter(None, sizes))
-        return Checkpoint(label, step, snapshot.commit, snapshot.location, "", dict.fromkeys(names), size)
-    files: dict[str, str | None] = {name: file_digest(snapshot.file(name)) for name in names}
-    return Checkpoint(label, step, digest(files=files), snapshot.location, socket.gethostname(), files)
+def _own_tokenizers(model: spec.Model, found: list[Candidate], warn: Warn) -> list[Tokenizer]:
+    """Those of the checkpoints, and then of the folders that hold them."""
+    tokenizers = [one.tokenizer for one in found if one.tokenizer]
+    if len({one.id for one in tokenizers}) > 1:
+        warn(
+            f"The checkpoints of {model.name} differ in their tokenizer's files, and all will be read with one "
+            "of them. Set `tokenizer` to choose it."
+        )
+    folders = [Path(one.snapshot.location) for one in found if not one.snapshot.commit]
+    runs = [folder.parent for folder in folders if checkpoints.TRAINER_FOLDER.fullmatch(folder.name)]
+    for run in dict.fromkeys([Path(model.path), *runs] if model.path else runs):
+        # With the model's type, since the run's folder gets a config of its own only when training ends.
+        if run.is_dir() and (
+            one := architecture.tokenizer(snapshots.of_folder(run), found[-1].shape.model_type)
+        ):
+            tokenizers.append(one)
+    if not tokenizers:
+        raise _no_tokenizer(found[0].snapshot.label)
+    return list({one.id: one for one in tokenizers}.values())
+
+
+def _no_tokenizer(place: str) -> CdtrackError:
+    return CdtrackError(
+        f"{place} has no tokenizer files. Set `tokenizer` to the folder or repository of the "
+        "tokenizer that the model was trained with."
+    )

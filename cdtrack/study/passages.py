@@ -22,6 +22,7 @@ CHARACTERS_PER_TOKEN = 6
 BLOCK = 8
 # A source's pool has this many times the passages that it must give, so that whole documents can be dealt out.
 _POOL = 4
+_FEW_DOCUMENTS = 10
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces: each character counts as a word.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 _TWO_WORDS = re.compile(rf"\s|[{_UNSPACED}].|.[{_UNSPACED}]")
@@ -106,18 +107,35 @@ class _Pool:
 def sample(data: Data, seeds: Sequence[int]) -> Sample:
     chosen: dict[int, list[tuple[str, int, _Candidate]]] = {seed: [] for seed in seeds}
     digests = []
+    in_blocks: set[str] = set()
+    streams = [sources.documents(source) for source in data.sources]
     for index, source in enumerate(data.sources):
         count = len(data.sources)
         needs = {split: size // count + (index < size % count) for split, size in data.sizes.items()}
         pools = {seed: _Pool(seed, _POOL * sum(needs.values()) + 16 * BLOCK) for seed in seeds}
-        digests.append(_fill(pools.values(), sources.documents(source), CHARACTERS_PER_TOKEN * data.tokens))
+        digests.append(_fill(pools.values(), streams[index], CHARACTERS_PER_TOKEN * data.tokens))
         for seed, pool in pools.items():
             # What an earlier source gave, and the rest of those documents, could land in another split here.
             taken = {part for _, _, earlier in chosen[seed] for part in (earlier.text, earlier.document)}
             fresh = [c for c in pool.drawn() if c.text not in taken and c.document not in taken]
-            dealt = _divide(fresh, needs, seed, source.label)
+            dealt = _divide(fresh, needs, seed, source.label, in_blocks)
             chosen[seed] += [(split, index, candidate) for split in needs for candidate in dealt[split]]
-    return Sample({seed: _dataset(chosen[seed], seed) for seed in seeds}, digests)
+    for label in sorted(in_blocks):
+        log.warning(
+            "%s has too few documents to give each split its own, so it is divided in blocks of %d passages. "
+            "Splits then share documents, and `kl_se` treats each block as one.",
+            label,
+            BLOCK,
+        )
+    datasets = {seed: _dataset(chosen[seed], seed) for seed in seeds}
+    tested = min(len({p.document for p in one.passages if p.split == "test"}) for one in datasets.values())
+    if tested < min(_FEW_DOCUMENTS, data.test // BLOCK):
+        log.warning(
+            "The test split comes from only %d documents, so `kl_se` and the intervals are rough or undefined. "
+            "Add documents; for plain text, set `document` to 'paragraph'.",
+            tested,
+        )
+    return Sample(datasets, digests)
 
 
 def _fill(pools: Iterable[_Pool], documents: Iterable[str], size: int) -> str:
@@ -134,22 +152,17 @@ def _fill(pools: Iterable[_Pool], documents: Iterable[str], size: int) -> str:
 
 
 def _divide(
-    pool: list[_Candidate], needs: Mapping[str, int], seed: int, label: str
+    pool: list[_Candidate], needs: Mapping[str, int], seed: int, label: str, in_blocks: set[str]
 ) -> dict[str, list[_Candidate]]:
     if dealt := _deal([replace(candidate, block=0) for candidate in pool], needs, seed):
         return dealt
     if dealt := _deal(pool, needs, seed):
-        log.warning(
-            "%s has too few documents to give each split its own, so it is divided in blocks of %d passages. "
-            "Splits then share documents, and `kl_se` treats each block as one.",
-            label,
-            BLOCK,
-        )
+        in_blocks.add(label)
         return dealt
     needed = sum(needs.values())
     raise CdtrackError(
-        f"{label} has too little text: {len(pool):,} distinct passages, where the splits need {needed:,} and a few "
-        "to spare. Add text, or lower data.train, data.calibration, data.test or data.tokens."
+        f"{label} has too little text: {len(pool):,} distinct passages of its own, where the splits need {needed:,} "
+        "and a few to spare. Add text, or lower data.train, data.calibration, data.test or data.tokens."
     )
 
 

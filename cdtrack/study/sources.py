@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cdtrack.errors import CdtrackError, first_line
-from cdtrack.study import formats
+from cdtrack.study import formats, snapshots
 from cdtrack.study.spec import Source
 
 log = logging.getLogger(__name__)
@@ -17,13 +17,19 @@ log = logging.getLogger(__name__)
 HUB_DOCUMENTS = 100_000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _PATIENCE = 1000
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt))?", re.IGNORECASE)
 
 
 def documents(source: Source) -> Iterator[str]:
+    """A path that leads nowhere is refused at once, before any source has been read."""
+    return _documents(source, _files(source) if source.path else [])
+
+
+def _documents(source: Source, files: list[Path]) -> Iterator[str]:
     if source.path is None:
         texts, limit = _texts(_hub_rows(source), source, source.label), source.max_documents or HUB_DOCUMENTS
     else:
-        texts = (text for path in _files(source) for text in _texts(formats.rows(path, source), source, path))
+        texts = (text for path in files for text in _texts(formats.rows(path, source), source, path))
         limit = source.max_documents or 0
     for count, text in enumerate(texts, 1):
         yield text
@@ -38,22 +44,21 @@ def _files(source: Source) -> list[Path]:
     path = Path(source.label)
     if path.is_file():
         return [path]
-    if path.is_dir():
-        visible = [
-            p
-            for p in path.rglob("*")
-            if p.is_file() and not any(part.startswith(".") for part in p.relative_to(path).parts)
-        ]
-        found = [p for p in visible if source.format or formats.of(p)]
-        if skipped := sorted(set(visible) - set(found)):
-            log.warning(
-                "%s: skipped %d files of no known format, such as %s.", path, len(skipped), skipped[0].name
-            )
-    else:
-        # Only the part that does not exist is a pattern: a real folder may have brackets in its name.
-        root = next(parent for parent in path.parents if parent.exists())
-        matches = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
-        found = [root / match for match in matches if (root / match).is_file()]
+    # Only the part that does not exist is a pattern: a real folder may have brackets in its name.
+    root = next(parent for parent in (path, *path.parents) if parent.exists())
+    pattern = "**" if root == path else str(path.relative_to(root))
+    matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 - Path's takes hidden files too
+    visible = {root / match for match in matches if (root / match).is_file()}
+    found = {p for p in visible if (source.format or formats.of(p)) and not _ABOUT_THE_DATA.fullmatch(p.name)}
+    if visible and not found:
+        raise CdtrackError(f"No file at {path} has a name that shows its format. Set `format`.")
+    if skipped := sorted(visible - found):
+        log.warning(
+            "%s: skipped %d files that do not look like data, such as %s.",
+            path,
+            len(skipped),
+            skipped[0].name,
+        )
     if not found:
         raise CdtrackError(
             f"There is no text file at {path}. Check `path`, which is relative to the study file."
@@ -62,17 +67,28 @@ def _files(source: Source) -> list[Path]:
 
 
 def _hub_rows(source: Source) -> Iterator[Any]:
+    commit = snapshots.dataset_commit(source.label, source.revision or "main")
     import datasets
 
     try:
-        yield from datasets.load_dataset(
-            source.dataset, source.config, split=source.split, revision=source.revision, streaming=True
+        # With the prefix, a folder of the same name is not taken for it.
+        rows = datasets.load_dataset(
+            f"hf://datasets/{source.dataset}",
+            source.config,
+            split=source.split,
+            revision=commit or source.revision,
+            streaming=True,
         )
+        # Images and sound beside the text would need libraries of their own.
+        yield from rows.decode(False) if rows.features else rows
     except Exception as error:
-        raise CdtrackError(
-            f"Cannot read the data set {source.dataset}: {first_line(error)}. "
-            "Check `dataset`, `config` and `split`; a gated one needs `hf auth login`."
-        ) from error
+        if commit is None:
+            fix = "HF_HUB_OFFLINE is set: unset it, or save the data as a file and give its `path`"
+        else:
+            fix = "Check `config` and `split`; a gated one needs `hf auth login`"
+        # The lines after the first list the configurations.
+        cause = first_line(Exception(" ".join(str(error).split())[:400]))
+        raise CdtrackError(f"Cannot read the data set {source.dataset}: {cause}. {fix}.") from error
 
 
 def _texts(rows: Iterable[Any], source: Source, place: object) -> Iterator[str]:
@@ -90,7 +106,7 @@ def _texts(rows: Iterable[Any], source: Source, place: object) -> Iterator[str]:
         if row and isinstance(row, dict | list | bytes):
             raise CdtrackError(
                 f"{place} holds a {type(row).__name__} where a document's text should be. "
-                "Set `column` to one that holds strings, one document to a row."
+                "Set `column` to one that holds strings, or save the data with one document to a row."
             )
         if isinstance(row, str) and (text := _cleaned(row, place)):
             yield text

@@ -61,7 +61,9 @@ def _beside_the_file(path: str, info: ValidationInfo) -> str:
 
 
 def beside(folder: Path, path: str) -> Path:
-    return (folder / os.path.expanduser(path)).resolve()  # noqa: PTH111 - Path's raises for an unknown user
+    joined = folder / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user
+    # A link's own name tells the format: DVC and the hub's cache link to files that are named by a hash.
+    return joined.parent.resolve() / joined.name if joined.is_file() else joined.resolve()
 
 
 Text = Annotated[str, AfterValidator(_printable)]
@@ -79,10 +81,14 @@ class _Table(pydantic.BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                if key in Study.model_fields:
-                    raise ValueError(f"has the key {key!r}, which belongs above the first [table].")
+                if home := next((name for name, table in _HOMES.items() if key in table.model_fields), None):
+                    raise ValueError(f"has the key {key!r}, which belongs {home}.")
                 raise ValueError(f"has the unknown key {key!r}. {suggestion(key, cls.model_fields)}")
         return given
+
+
+_OF_DATASETS = {"config", "split", "revision"}
+_OF_FILES = {"format", "encoding", "delimiter", "quoted", "skip_rows", "document"}
 
 
 class Source(_Table):
@@ -104,8 +110,9 @@ class Source(_Table):
     def _one_place(self) -> Self:
         if (self.path is None) == (self.dataset is None):
             raise ValueError("needs either `path` or `dataset`.")
-        if self.path and (misplaced := self.model_fields_set & {"config", "split", "revision"}):
-            raise ValueError(f"has {min(misplaced)!r}, which only applies to a hub `dataset`. Remove it.")
+        if misplaced := self.model_fields_set & (_OF_DATASETS if self.path else _OF_FILES):
+            other = "a hub `dataset`" if self.path else "a `path`"
+            raise ValueError(f"has {min(misplaced)!r}, which only applies to {other}. Remove it.")
         return self
 
     @property
@@ -118,7 +125,7 @@ class Data(_Table):
     train: Annotated[int, Field(ge=4, le=MOST_EXAMPLES)] = 2048
     calibration: Annotated[int, Field(ge=2, le=MOST_EXAMPLES)] = 512
     test: Annotated[int, Field(ge=2, le=MOST_EXAMPLES)] = 512
-    sources: Several[Source]
+    sources: Several[Annotated[Source, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -208,6 +215,20 @@ class Study(_Table):
         return self
 
 
+_HOMES: dict[str, type[_Table]] = {
+    "above the first [table]": Study,
+    "under [data]": Data,
+    "under [mask]": Mask,
+    "under [[models]]": Model,
+    "under [[data.sources]]": Source,
+}
+_MISSING = {
+    "data": "a [[data.sources]] table",
+    "data.sources": "a [[data.sources]] table",
+    "models": "a [[models]] table",
+}
+
+
 def load(path: Path) -> Study:
     try:
         given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -216,7 +237,7 @@ def load(path: Path) -> Study:
     except UnicodeDecodeError:
         raise CdtrackError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise CdtrackError(f"{path} is not valid TOML: {error}.") from None
+        raise CdtrackError(f"{path} is not valid TOML: {error}. `cdtrack init` writes an example.") from None
     try:
         return Study.model_validate(given, context={"folder": path.absolute().parent})
     except pydantic.ValidationError as error:
@@ -231,7 +252,7 @@ def _problem(error: Any) -> str:
     if error["type"] == "value_error":
         return f"{place} {error['ctx']['error']}"
     if error["type"] == "missing":
-        return f"{place} is missing. Add it."
+        return f"{place} is missing. Add {_MISSING.get(place, 'it')}."
     if error["type"] == "too_short":
         return f"{place} is empty. Give at least one."
     if error["type"] == "model_type":

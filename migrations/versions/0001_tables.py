@@ -414,6 +414,24 @@ def upgrade() -> None:
         comment="Two dictionaries of one layer and method whose concepts have been matched.",
     )
     op.create_table(
+        "missed_checkpoints",
+        sa.Column("study_id", sa.BigInteger(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("checkpoint", sa.Text(), nullable=False),
+        sa.Column("step", sa.BigInteger(), nullable=True),
+        sa.Column("checkpoint_id", sa.Text(), nullable=False),
+        sa.Column("location", sa.Text(), nullable=False),
+        sa.ForeignKeyConstraint(["checkpoint_id"], ["cdtrack.checkpoints.id"]),
+        sa.ForeignKeyConstraint(
+            ["study_id", "model"],
+            ["cdtrack.study_models.study_id", "cdtrack.study_models.model"],
+            ondelete="CASCADE",
+        ),
+        sa.PrimaryKeyConstraint("study_id", "model", "checkpoint"),
+        schema="cdtrack",
+        comment="Checkpoints that a training run deleted before a worker read them. They are not in the grid.",
+    )
+    op.create_table(
         "study_checkpoints",
         sa.Column("study_id", sa.BigInteger(), nullable=False),
         sa.Column("model", sa.Text(), nullable=False),

@@ -25,6 +25,6 @@ from cdtrack.db.tables.definitions import (
     tokenizers,
 )
 from cdtrack.db.tables.fleet import artifacts, refusals, stores, workers
-from cdtrack.db.tables.grids import studies, study_cells, study_checkpoints, study_models
+from cdtrack.db.tables.grids import missed_checkpoints, studies, study_cells, study_checkpoints, study_models
 from cdtrack.db.tables.outcomes import MEASURES, concept_scores, results
 from cdtrack.db.tables.queue import attempts, cells

@@ -58,6 +58,19 @@ study_checkpoints = sa.Table(
     comment="A model's checkpoints, in training order.",
 )
 
+missed_checkpoints = sa.Table(
+    "missed_checkpoints",
+    metadata,
+    sa.Column("study_id", sa.BigInteger, primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("checkpoint", sa.Text, primary_key=True),
+    sa.Column("step", sa.BigInteger),
+    refers("checkpoint_id", checkpoints),
+    required("location", sa.Text),
+    sa.ForeignKeyConstraint(["study_id", "model"], list(study_models.primary_key), ondelete="CASCADE"),
+    comment="Checkpoints that a training run deleted before a worker read them. They are not in the grid.",
+)
+
 study_cells = sa.Table(
     "study_cells",
     metadata,

@@ -1,0 +1,144 @@
+"""Keeping a study up with training runs that are still writing checkpoints.
+
+All that matters is in the database and the folders, so a follower may be stopped and started at any time.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from cdtrack.catalogue import TRANSFER
+from cdtrack.db import studies
+from cdtrack.errors import CdtrackError, first_line
+from cdtrack.study import architecture, enqueue, models, passages, spec
+from cdtrack.study.checkpoints import WRITTEN_LAST, Run, Stamps
+from cdtrack.study.enqueue import Summary
+from cdtrack.study.snapshots import Incomplete
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    def __init__(self, engine: sa.Engine, path: Path, replace: bool = False) -> None:
+        self._engine, self._path, self._replace = engine, path, replace
+        self._study = study = spec.load(path)
+        self._runs = _live_runs(path, study)
+        self._said: set[str] = set()
+        self._others = {
+            model.name: models.find(path, study, model, self._warn)
+            for model in study.models
+            if model.name not in self._runs
+        }
+        self._sample = passages.sample(study.data, study.seeds)
+        self._written: list[dict[Path, Stamps]] | None = None
+        self._in_use: set[str] = set()
+
+    def watch(self, interval: float, show: Callable[[Summary], None]) -> None:
+        """Until it is interrupted. It outlasts a database or a disk that is away for a while."""
+        while True:
+            try:
+                if summary := self.poll():
+                    show(summary)
+            except (sa.exc.OperationalError, OSError) as error:
+                self._warn(f"{first_line(getattr(error, 'orig', error))}. Trying again.")
+            time.sleep(interval)
+
+    def poll(self) -> Summary | None:
+        """Writes the study if a checkpoint has come or gone, or a worker is through with a deleted one."""
+        listing = [run.listing() for run in self._runs.values()]
+        if listing == self._written and not self._use_has_changed():
+            return None
+        try:
+            summary = self._write(live=True)
+        except Incomplete as error:
+            self._warn(str(error))
+            return None
+        self._written = listing
+        return summary
+
+    def end(self, interval: float) -> Summary:
+        """Adds the transfer cells, once it is known what is left of each deleted checkpoint."""
+        self._write(live=True)
+        while self._in_use:
+            self._say(logging.INFO, "Waiting for workers to finish the checkpoints that were deleted.")
+            time.sleep(interval)
+            if self._use_has_changed():
+                self._write(live=True)
+        summary = self._write(live=False)
+        if not summary.models:
+            raise CdtrackError(
+                "No checkpoint was written, so the study has no cells. Check each model's `path`."
+            )
+        return summary
+
+    def _use_has_changed(self) -> bool:
+        if not self._in_use:
+            return False
+        with self._engine.connect() as connection:
+            return studies.in_use(connection, self._in_use) != self._in_use
+
+    def _write(self, live: bool) -> Summary:
+        study, pinned = self._study, []
+        for model in study.models:
+            run = self._runs.get(model.name)
+            try:
+                found = self._others.get(model.name) or models.find(self._path, study, model, self._warn, run)
+                pinned.append(found.pin())
+            except Incomplete:
+                if run is None:
+                    raise
+                self._say(logging.INFO, f"{run.folder} has no checkpoint-N folder with a {WRITTEN_LAST} yet.")
+        enqueue.limit(self._path, study, sum(len(one.checkpoints) * len(one.layers) for one in pinned))
+        summary = enqueue.write(
+            self._engine,
+            study,
+            self._sample,
+            pinned,
+            self._warn,
+            replace=self._replace,
+            live=self._runs if live else (),
+        )
+        # Whoever takes the name over later keeps it.
+        self._replace = False
+        self._in_use = {one for model in summary.models for one in model.in_use}
+        for one in summary.models:
+            for label in one.missed:
+                self._warn(f"{one.name}: {label} was deleted before a worker read it, and is missed.")
+        return summary
+
+    def _warn(self, message: str) -> None:
+        self._say(logging.WARNING, message)
+
+    def _say(self, level: int, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.log(level, "%s", message)
+
+
+def _live_runs(path: Path, study: spec.Study) -> dict[str, Run]:
+    """Every model that is a folder with no list of checkpoints, unless that folder is itself a saved model."""
+    runs = {}
+    for index, model in enumerate(study.models):
+        if model.path is None or model.checkpoints:
+            continue
+        run = Run(model, live=True)
+        if (run.folder / architecture.CONFIG).exists() and not run.numbered():
+            continue
+        if model.concepts is None:
+            raise CdtrackError(
+                f"{path}: models[{index}] needs `concepts` to be followed, since K would come from a last "
+                "checkpoint that does not exist yet. An eighth of the model's width is usual."
+            )
+        runs[model.name] = run
+    if not runs:
+        raise CdtrackError(
+            f"{path} has nothing to follow. Give a model the `path` of a training run's folder, and no `checkpoints`."
+        )
+    if study.objectives == [TRANSFER]:
+        raise CdtrackError(
+            f"{path}: with only transfer, no worker would read a checkpoint before the run ends. Add an objective."
+        )
+    return runs
