@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import sqlalchemy as sa
 from filelock import FileLock
 
 from cdtrack.db import sqlite_runs
@@ -243,7 +244,7 @@ class Store:
                     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
                         MlflowClient(sqlite_uri(Path(scratch, file.name)))
                         Path(scratch, file.name).rename(file)
-                self._client = MlflowClient(self.address.uri)
+                self._client = MlflowClient(_backend(self.address))
         return self._client
 
     def _folder(self) -> Path:
@@ -291,6 +292,14 @@ class Archive:
         raise errors[0]
 
 
+def _backend(address: Address) -> str:
+    """A role's tables go to the schema of its own name, if there is one. In ours, MLflow's would collide."""
+    if not address.uri.startswith("postgresql") or (url := sa.make_url(address.uri)).username != "cdtrack":
+        return address.uri
+    options = f"-csearch_path=public {url.query.get('options', '')}".strip()
+    return url.update_query_dict({"options": options}).render_as_string(hide_password=False)
+
+
 def ui_command(address: Address, port: int) -> tuple[list[str], dict[str, str]]:
     """Arguments and environment. The URI may hold a password, so it stays out of the arguments."""
     arguments = [
@@ -305,5 +314,5 @@ def ui_command(address: Address, port: int) -> tuple[list[str], dict[str, str]]:
         "--workers",
         "1",
     ]
-    settings = {"MLFLOW_BACKEND_STORE_URI": address.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    settings = {"MLFLOW_BACKEND_STORE_URI": _backend(address), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return arguments, os.environ | environment() | settings

@@ -53,6 +53,7 @@ def missing(engine: sa.Engine, due: Due) -> Sequence[sa.Row]:
     return execute(
         engine,
         f"""
+        -- Every lookup is a subquery of its own, which keeps the planner from scanning a table to join it.
         WITH changed AS MATERIALIZED (
             SELECT DISTINCT ON (g.study_id, g.model, g.seed, g.layer, g.method, g.checkpoint_rank)
                    g.study_id, g.model, g.seed, g.layer, g.method, g.checkpoint_rank, r.dictionary_id AS id
@@ -81,10 +82,10 @@ def missing(engine: sa.Engine, due: Due) -> Sequence[sa.Row]:
             ) AS other
         )
         SELECT earlier_id, later_id FROM wanted
-        JOIN cdtrack.dictionaries d ON d.id = later_id
+        CROSS JOIN LATERAL (SELECT * FROM cdtrack.dictionaries WHERE id = later_id LIMIT 1) AS d
         JOIN cdtrack.inputs i ON i.id = d.input_id AND i.method_version = {METHOD_VERSION}
-        WHERE NOT EXISTS (
-            SELECT FROM cdtrack.matchings m WHERE (m.earlier_id, m.later_id) = (wanted.earlier_id, wanted.later_id))
+        WHERE (SELECT true FROM cdtrack.matchings m
+               WHERE (m.earlier_id, m.later_id) = (wanted.earlier_id, wanted.later_id)) IS NULL
         ORDER BY md5(concat(d.input_id, d.layer, d.method, now())), later_id""",
         cell_ids=due.cell_ids,
         study_ids=list(due.studies),

@@ -121,7 +121,8 @@ def _leader(scope: Scope) -> str:
             ({front} {first} 1)
             UNION ALL ({front} AND target_id = :loaded {first} 1)
             UNION ALL ({front} AND target_id = (TABLE own) {first} 1)
-            UNION ALL (SELECT * FROM ({front} {first} {_WINDOW}) AS near
+            -- Told the limit, a planner with stale statistics would read and sort the whole queue.
+            UNION ALL (SELECT * FROM ({front} {first} (SELECT {_WINDOW})) AS near
                        WHERE objective <> 'transfer' AND target_id NOT IN (TABLE others) LIMIT 1)
         ) AS leader
         -- Transfer comes last, when others have stored the dictionaries that it needs.

@@ -43,7 +43,8 @@ def refuse(engine: sa.Engine, worker_id: int, checkpoint_id: str, reason: str) -
     refusal = insert(t.refusals).values(
         worker_id=worker_id, checkpoint_id=checkpoint_id, reason=scrub(reason)
     )
-    execute(engine, refusal.on_conflict_do_nothing())
+    latest = {"reason": refusal.excluded.reason, "created_at": sa.func.clock_timestamp()}
+    execute(engine, refusal.on_conflict_do_update(t.refusals.primary_key, set_=latest))
     unreserved = sa.update(t.workers).filter_by(id=worker_id, next_checkpoint_id=checkpoint_id)
     execute(engine, unreserved.values(next_checkpoint_id=None))
 

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import pickle
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,23 +47,31 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
     own_code = needs_own_code(folder / "config.json")
     if own_code and not trust.remote_code:
         raise Untrusted("remote_code", "The model needs Python code that came with it.")
+    # Its loader may also download kernels and run them.
+    if json.loads((folder / "config.json").read_bytes()).get("quantization_config"):
+        raise EngineError(
+            "The checkpoint is quantised, and cdtrack measures in float32. Use the original weights."
+        )
     try:
         model, info = getattr(transformers, _CLASSES[kind]).from_pretrained(
             folder,
             dtype=torch.float32,
             # Said outright, since a config may name kernels to download and run.
             attn_implementation=None,
+            experts_implementation=None,
             trust_remote_code=own_code,
-            weights_only=not trust.pickles,
+            weights_only=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
     except pickle.UnpicklingError as error:
-        if trust.pickles:
-            raise EngineError(f"The weights are damaged: {error}. Save them again.") from error
-        raise Untrusted(
-            "pickles", "The weights are a pickle that holds more than tensors, and could run code."
-        ) from error
+        if not trust.pickles:
+            reason = "The weights are a pickle that holds more than tensors, and could run code."
+            raise Untrusted("pickles", reason) from error
+        # transformers takes weights_only=False, but does not pass it on.
+        with tempfile.TemporaryDirectory() as scratch:
+            _copy_tensors(folder, Path(scratch))
+            return load_model(Path(scratch), kind, device, replace(trust, pickles=False))
     except (ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise EngineError(f"transformers cannot load this as a {kind} language model: {cause}") from error
@@ -77,6 +86,15 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
     for weight in model.parameters():
         weight.data = weight.data.to(device, copy=True)
     return model.to(device)
+
+
+def _copy_tensors(folder: Path, copy: Path) -> None:
+    for path in folder.iterdir():
+        if path.suffix == ".bin":
+            held = torch.load(path, map_location="cpu", weights_only=False)
+            torch.save({name: one for name, one in held.items() if torch.is_tensor(one)}, copy / path.name)
+        else:
+            (copy / path.name).symlink_to(path.resolve())
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -31,6 +31,7 @@ class Downloads:
     def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
         self._budget = budget
         self._ahead: tuple[str, threading.Event] | None = None
+        self._thread: threading.Thread | None = None
 
     @contextmanager
     def fetched(
@@ -59,9 +60,12 @@ class Downloads:
             return
         self.let_go()
         unwanted = threading.Event()
-        self._ahead = commit, unwanted
+        self._ahead, before = (commit, unwanted), self._thread
 
         def fetch() -> None:
+            # Until it ends, its checkpoint cannot make way.
+            if before:
+                before.join()
             try:
                 with self.fetched(repo, commit, names, may_exceed=False):
                     unwanted.wait()
@@ -69,7 +73,8 @@ class Downloads:
                 # It is tried again when it is needed, and then the error has cells to belong to.
                 log.debug("%s was not downloaded ahead: %s", repo, first_line(error))
 
-        threading.Thread(target=fetch, name="download", daemon=True).start()
+        self._thread = threading.Thread(target=fetch, name="download", daemon=True)
+        self._thread.start()
 
     def let_go(self) -> None:
         if self._ahead:

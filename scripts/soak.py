@@ -1,0 +1,196 @@
+"""Run a study on workers that are killed, frozen and stopped while PostgreSQL and MLflow crash, and check it.
+
+Run from the repository's root as `python -m scripts.soak`. Everything is started on loopback in a temporary
+folder. The seed fixes the faults and their lengths; where a fault lands in a worker's code is up to the clock.
+"""
+
+import itertools
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import psutil
+
+from cdtrack.catalogue import DEFAULT_METHODS, OBJECTIVES
+from cdtrack.db import connection, migrate, stores
+from cdtrack.study.enqueue import enqueue
+from tests import audit, services, tiny
+
+FAULTS = ("SIGKILL", "SIGSTOP", "SIGTERM", "database restart", "MLflow restart")
+# An MLflow server takes seconds to start, so it gets the fewest.
+_WEIGHTS = (6, 5, 5, 3, 1)
+LEASE = 4
+TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Report:
+    cells: int
+    faults: Counter
+    outcomes: dict[str, int]
+    difference: float
+    memory: dict[int, float]  # the undisturbed worker's resident MB, by cells done
+
+
+class Fleet:
+    def __init__(self, folder, url, size, stack):
+        self._folder, self._stack, self._numbers = folder, stack, itertools.count()
+        self._environment = {"CDTRACK_DATABASE_URL": url.render_as_string()}
+        folder.mkdir()
+        self.workers = [self._start() for _ in range(size)]
+
+    def _start(self):
+        log = self._folder / f"{next(self._numbers)}.log"
+        worker = services.Worker(log, "--drain", "--lease", LEASE, environment=self._environment)
+        self._stack.enter_context(worker)
+        # Until then it would rightly refuse to start on a database that is down.
+        worker.wait_for("is ready")
+        return worker
+
+    def replace(self, worker, number):
+        """A worker may also have ended just before, with nothing left to do."""
+        worker.send(number)
+        assert worker.wait() in (0, -number, 128 + number), worker.output
+        self.workers[self.workers.index(worker)] = self._start()
+
+    def check(self):
+        for worker in self.workers:
+            assert worker.status in (None, 0), worker.output
+
+
+def soak(folder, mlflow, seed, faults, workers, checkpoints, **grid):
+    tiny.save_run(folder / "run", range(1, checkpoints + 1))
+    study = tiny.write_study(folder, **grid)
+    with ExitStack() as stack:
+        postgres = stack.enter_context(services.Postgres(folder / "postgres"))
+        calm, rough = (_database(postgres, name, stack) for name in ("calm", "rough"))
+        with rough.begin() as open_:
+            stores.record(open_, stores.address(mlflow.uri))
+        enqueue(calm, study)
+        cells = enqueue(rough, study).cells
+        memory = _undisturbed(calm, Fleet(folder / "calm", calm.url, 1, stack).workers[0])
+
+        fleet = Fleet(folder / "rough", rough.url, workers, stack)
+        dealt = _disturb(rough, fleet, postgres, mlflow, random.Random(seed), faults, cells)
+        services.wait_until(lambda: None not in [worker.status for worker in fleet.workers], seconds=3600)
+        fleet.check()
+        assert audit.states(rough) == {"done": cells}
+        audit.check(rough)
+        return Report(cells, dealt, audit.outcomes(rough), audit.differences(calm, rough), memory)
+
+
+def _database(postgres, name, stack):
+    admin = connection.open_engine(postgres.url)
+    with admin.connect().execution_options(isolation_level="AUTOCOMMIT") as open_:
+        open_.exec_driver_sql(f"CREATE DATABASE {name}")
+    admin.dispose()
+    engine = connection.open_engine(postgres.url.set(database=name))
+    stack.callback(engine.dispose)
+    migrate.upgrade(engine)
+    return engine
+
+
+def _undisturbed(engine, worker):
+    memory = {}
+    while worker.status is None:
+        with suppress(psutil.NoSuchProcess):
+            size = psutil.Process(worker.pid).memory_info().rss / 1e6
+            memory.setdefault(audit.states(engine).get("done", 0), size)
+        time.sleep(0.5)
+    assert worker.status == 0, worker.output
+    return memory
+
+
+def _disturb(engine, fleet, postgres, mlflow, chance, count, cells):
+    """Every kind at least once. Each waits for its share of the cells, and counts only if work is left."""
+    plan = [*FAULTS, *chance.choices(FAULTS, _WEIGHTS, k=count - len(FAULTS))]
+    chance.shuffle(plan)
+    dealt = Counter()
+    for place, fault in enumerate(plan):
+        pick, pause, length = chance.random(), chance.uniform(0, 0.3), chance.uniform(0.25, 3) * LEASE
+        if not (busy := _busy(engine, fleet, int(0.6 * cells * place / count))):
+            break
+        victim = busy[int(pick * len(busy))]
+        time.sleep(pause)
+        states = audit.states(engine)
+        click.echo(f"{place + 1:3} {fault:17} {states}", err=True)
+        dealt[fault] += states != {"done": cells}
+        if fault == "SIGSTOP":
+            victim.send(signal.SIGSTOP)
+            # The faults that follow go on meanwhile.
+            threading.Timer(length, victim.send, [signal.SIGCONT]).start()
+        elif fault == "database restart":
+            postgres.crash()
+            time.sleep(length / 2)
+            postgres.start()
+        elif fault == "MLflow restart":
+            mlflow.stop()
+            mlflow.start()
+        else:
+            fleet.replace(victim, getattr(signal, fault))
+    return dealt
+
+
+def _busy(engine, fleet, done):
+    """The workers that hold cells, once that many are done; none if all are."""
+    while set(states := audit.states(engine)) & {"pending", "running"}:
+        fleet.check()
+        holding = "SELECT DISTINCT pid FROM attempts JOIN workers w ON w.id = worker_id WHERE outcome IS NULL"
+        pids = {pid for (pid,) in audit.rows(engine, holding)}
+        busy = [worker for worker in fleet.workers if worker.pid in pids]
+        if busy and states.get("done", 0) >= done:
+            return busy
+        time.sleep(0.1)
+    return []
+
+
+@click.command()
+@click.option("--seed", default=0, show_default=True)
+@click.option("--checkpoints", default=8, show_default=True, help="Each has 96 cells.")
+@click.option("--faults", type=click.IntRange(len(FAULTS)), default=60, show_default=True)
+@click.option("--workers", default=4, show_default=True)
+@click.option("--keep", type=click.Path(path_type=Path), help="Work in this new folder, and keep the logs.")
+def main(seed, checkpoints, faults, workers, keep):
+    grid = {
+        "methods": list(DEFAULT_METHODS),
+        "objectives": list(OBJECTIVES),
+        "penalties": [0.001, 0.003, 0.01],
+    }
+    with ExitStack() as stack:
+        folder = (keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))).resolve()
+        os.environ.update(CDTRACK_HOME=str(folder / "home"), OMP_NUM_THREADS="1")
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        mlflow = stack.enter_context(services.Mlflow(folder / "mlflow"))
+        report = soak(folder, mlflow, seed, faults, workers, checkpoints, **grid)
+    click.echo(
+        f"{report.cells} cells on {workers} workers: each has one result, K concept rows and its artifacts."
+    )
+    click.echo(f"{report.faults.total()} faults: {dict(report.faults)}")
+    click.echo(f"Attempts: {report.outcomes}")
+    click.echo(f"Largest relative difference from the undisturbed run: {report.difference:.1e}")
+    marks = {
+        done * 8 // report.cells: (done, size)
+        for done, size in report.memory.items()
+        if 0 < done < report.cells
+    }
+    click.echo(
+        "Undisturbed worker's memory: "
+        + ", ".join(f"{size:.0f} MB at {done}" for done, size in marks.values())
+    )
+    if report.faults.total() < faults:
+        sys.exit("The cells ran out before the faults did. Raise --checkpoints.")
+    if report.difference > TOLERANCE:
+        sys.exit("The results differ.")
+
+
+if __name__ == "__main__":
+    main()

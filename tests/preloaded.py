@@ -1,0 +1,27 @@
+"""What a worker would spend seconds importing. `services.Worker` forks from a process that has done so."""
+
+import gc
+import os
+from importlib import import_module
+
+import sqlalchemy.orm
+
+from cdtrack import artifacts
+
+os.environ.update(artifacts.environment(), TRANSFORMERS_VERBOSITY="error")
+for _name in (
+    "cdtrack.cli",
+    "cdtrack.db.connection",
+    "cdtrack_runner.worker.loop",
+    "cdtrack.cli.output",
+    "cdtrack.db.status",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "sqlalchemy.dialects.postgresql.psycopg",
+    "torch._dynamo",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.gpt_neox.modeling_gpt_neox",
+):
+    import_module(_name)
+sqlalchemy.orm.configure_mappers()
+gc.freeze()

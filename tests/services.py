@@ -1,0 +1,183 @@
+"""Real processes to kill, freeze and restart: workers, an MLflow server and PostgreSQL.
+
+Each is a context manager that leaves nothing running.
+"""
+
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest.mock import patch
+
+from cdtrack import artifacts
+from cdtrack.cli import main
+from cdtrack.db import local
+
+# Only a test that is failing waits this long.
+DEADLINE = 600
+
+
+def wait_until(condition, explain=str, seconds=DEADLINE):
+    """The first true value of `condition()`."""
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > end:
+            raise TimeoutError(f"Still waiting after {seconds} s. {explain()}")
+        time.sleep(0.1)
+    return value
+
+
+class _Service:
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Worker(_Service):
+    """`cdtrack work` on the CPU, in a process of its own with this one's environment.
+
+    `prelude` is called there first, and must be picklable.
+    """
+
+    def __init__(self, log, *arguments, prelude=None, environment=None):
+        self._log = Path(log)
+        self._log.touch()
+        forkserver.set_forkserver_preload(["tests.preloaded"])
+        # Before Python 3.12.8 the server does not get this process's sys.path.
+        with patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
+            forkserver.ensure_running()
+        command = ["work", "--device", "cpu", *map(str, arguments)]
+        self._process = multiprocessing.get_context("forkserver").Process(
+            target=_run, args=(command, os.environ | (environment or {}), self._log, prelude), daemon=True
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def status(self):
+        """None while it runs; minus the signal's number if one killed it."""
+        return self._process.exitcode
+
+    def send(self, number):
+        if self.status is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def wait_for(self, text):
+        wait_until(lambda: text in self.output or self.status is not None, lambda: self.output)
+        assert text in self.output, self.output
+
+    def wait(self):
+        wait_until(lambda: self.status is not None, lambda: self.output)
+        return self.status
+
+    def stop(self):
+        self.send(signal.SIGKILL)
+        self._process.join()
+
+
+def _run(command, environment, log, prelude):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if prelude:
+        prelude()
+    main(command, "cdtrack")
+
+
+class Mlflow(_Service):
+    """`mlflow server` on loopback, with proxied artifacts. It keeps its port and its data across restarts."""
+
+    def __init__(self, folder):
+        self.folder, self.artifacts = Path(folder), Path(folder, "artifacts")
+        self.artifacts.mkdir(parents=True, exist_ok=True)
+        self._backend = f"sqlite:///{self.folder / 'mlflow.db'}"
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        self.uri = f"http://127.0.0.1:{self._port}"
+        self._process = None
+        self.start()
+
+    def start(self):
+        if self._process:
+            return
+        arguments = ["--host", "127.0.0.1", "--port", str(self._port), "--workers", "1"]
+        settings = {"MLFLOW_BACKEND_STORE_URI": self._backend, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        log = self.folder / "log"
+        with log.open("a") as file:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "mlflow",
+                    "server",
+                    *arguments,
+                    "--artifacts-destination",
+                    self.artifacts,
+                ],
+                env=os.environ | artifacts.environment() | settings,
+                cwd=self.folder,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        try:
+            wait_until(lambda: self._answers() or self._process.poll() is not None, log.read_text)
+            assert self._process.poll() is None, log.read_text()
+        except BaseException:
+            self.stop()
+            raise
+
+    def send(self, number):
+        os.killpg(self._process.pid, number)
+
+    def stop(self):
+        """As in a crash."""
+        if self._process:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._process = None
+            wait_until(lambda: not self._answers())
+
+    def _answers(self):
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(OSError), direct.open(f"{self.uri}/health", timeout=5):
+            return True
+        return False
+
+
+class Postgres(_Service):
+    """A server of its own, with no schema yet. Workers that are given `url` cannot start it themselves."""
+
+    def __init__(self, folder):
+        self._home = patch.dict(os.environ, CDTRACK_HOME=str(folder))
+        self.start()
+
+    def start(self):
+        with self._home:
+            self.url = local.start()
+
+    def stop(self):
+        with self._home:
+            local.stop()
+
+    def crash(self):
+        """Without a checkpoint, so that the next start recovers from the log."""
+        with self._home:
+            local._run("pg_ctl", "stop", "--mode=immediate", "--pgdata={root}/data").check_returncode()

@@ -1,0 +1,82 @@
+"""Preludes for `services.Worker`: each makes something happen at a chosen call in the worker's own code."""
+
+import itertools
+import os
+import pkgutil
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from tests.services import wait_until
+
+WAVE = "cdtrack_runner.engine.masks:fit"
+COMMIT = "cdtrack.db.results:commit"
+END_RUNS = "cdtrack.artifacts:Store.end_runs"
+MATCH = "cdtrack_runner.engine.concepts:match"
+FIT = "cdtrack.db.shared:add_dictionary"
+
+
+def _before(target, action):
+    module, _, path = target.partition(":")
+    *outer, name = path.split(".")
+    owner = pkgutil.resolve_name(f"{module}:{'.'.join(outer)}")
+    original, calls = getattr(owner, name), itertools.count(1)
+
+    def wrapped(*arguments, **options):
+        action(next(calls), *arguments)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapped)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Holds the worker before a call, until the test opens it."""
+
+    file: Path
+    target: str
+    call: int = 1
+
+    def __call__(self):
+        _before(self.target, self._hold)
+
+    def _hold(self, call, *_):
+        if call == self.call:
+            self.file.touch()
+            while self.file.exists():
+                time.sleep(0.05)
+
+    def reached_by(self, worker):
+        wait_until(lambda: self.file.exists() or worker.status is not None, lambda: worker.output)
+        assert self.file.exists(), worker.output
+
+    def open(self):
+        self.file.unlink()
+
+
+def die_before(target, call=1):
+    _before(target, lambda number, *_: number == call and os.kill(os.getpid(), signal.SIGKILL))
+
+
+def die_on_penalty(penalty):
+    def poisoned(_call, _subject, problems, *_):
+        if any(problem.penalty == penalty for problem in problems):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    _before(WAVE, poisoned)
+
+
+def use_hub():
+    """The library read its variables in the process that this one was forked from."""
+    constants.ENDPOINT = os.environ["HF_ENDPOINT"]
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
+    for name in ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"):
+        setattr(constants, name, os.environ[name])
+    constants.HF_HUB_OFFLINE, constants.HF_HUB_DISABLE_XET, constants.HF_HUB_DISABLE_TELEMETRY = (
+        False,
+        True,
+        True,
+    )

@@ -1,0 +1,197 @@
+"""Workers and a team's MLflow."""
+
+import signal
+import socket
+from functools import partial
+
+import pytest
+
+from cdtrack import artifacts
+from cdtrack.db import sqlite_runs, stores
+from cdtrack.db.statement import execute
+from cdtrack.errors import CdtrackError
+from scripts import soak
+from tests import audit, services
+from tests.services import wait_until
+from tests.worker.mishaps import COMMIT, END_RUNS, WAVE, Gate, die_before
+
+DRAIN = ("work", "--device", "cpu", "--drain")
+
+
+@pytest.fixture(scope="module")
+def running_server(tmp_path_factory):
+    with services.Mlflow(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server
+
+
+@pytest.fixture
+def mlflow(running_server, database):
+    """The database's store. Workers learn of it from there."""
+    running_server.start()
+    with database.begin() as connection:
+        stores.record(connection, stores.address(running_server.uri))
+    return running_server
+
+
+def test_an_outage_loses_no_work_and_costs_no_attempts(database, mlflow, study, worker, tmp_path):
+    study(penalties=[0.001, 0.01], seeds=[0, 1])
+    moments = [
+        (WAVE, 1),
+        (END_RUNS, 2),
+        ("cdtrack.artifacts:Store._put", 4),
+        ("cdtrack.artifacts:Store.get", 2),
+    ]
+    gates = [Gate(tmp_path / f"gate-{place}", *moment) for place, moment in enumerate(moments)]
+    fleet = []
+    for gate in gates:
+        fleet.append(worker("--drain", "--lease", 10, prelude=gate))
+        gate.reached_by(fleet[-1])
+    mlflow.stop()
+    for gate, one in zip(gates, fleet, strict=True):
+        gate.open()
+        one.wait_for("Waiting for MLflow")
+    late = worker()
+    late.wait_for("Waiting for MLflow")
+    late.send(signal.SIGTERM)
+    assert late.wait() == 128 + signal.SIGTERM
+    mlflow.start()
+    assert [one.wait() for one in fleet] == [0] * 4
+    assert audit.outcomes(database) == {"done": 32}
+    assert len(audit.runs(database)) == 32
+    audit.check(database)
+    assert len(list(mlflow.artifacts.rglob("cell-*.safetensors"))) == 32
+    assert "View run" not in fleet[0].output
+
+
+def test_a_worker_told_to_stop_while_the_server_hangs_hands_its_cells_back(
+    database, mlflow, study, worker, tmp_path
+):
+    study()
+    gate = Gate(tmp_path / "gate", "cdtrack.artifacts:Store.open_cells")
+    stopped = worker(prelude=gate)
+    gate.reached_by(stopped)
+    mlflow.send(signal.SIGSTOP)
+    try:
+        gate.open()
+        stopped.send(signal.SIGTERM)
+        assert stopped.wait() == 128 + signal.SIGTERM
+    finally:
+        mlflow.send(signal.SIGCONT)
+    assert audit.outcomes(database) == {"preempted": 4}
+
+
+def test_no_run_stays_running_for_a_dead_attempt(database, mlflow, study, worker, drain):
+    study()
+    assert worker("--lease", 1, prelude=partial(die_before, COMMIT)).wait() == -signal.SIGKILL
+    assert [run.info.status for run in audit.runs(database)] == ["RUNNING"] * 2
+    drain(lease=1)
+    assert sorted(run.info.status for run in audit.runs(database)) == ["FINISHED"] * 8 + ["KILLED"] * 2
+    audit.check(database)
+
+
+def test_a_file_that_the_server_lost_or_changed_is_damage_and_no_outage(mlflow):
+    store = artifacts.Store(stores.address(mlflow.uri))
+    store.prepare()
+    file = store.put_shared("lost", b"right")
+    [path] = mlflow.artifacts.rglob(file.path)
+    path.write_bytes(b"wrong")
+    with pytest.raises(artifacts.Damaged, match="SHA-256"):
+        store.get(file)
+    path.unlink()
+    with pytest.raises(artifacts.Damaged, match="not there"):
+        store.get(file)
+
+
+def test_a_server_that_cannot_store_files_is_waited_for_and_gets_one_run(mlflow):
+    store = artifacts.Store(stores.address(mlflow.uri))
+    store.prepare()
+    run = sqlite_runs.Run("once", {"test": "once"}, {"p": "1"}, [("m", 1.0, 0)], b"x")
+    aside = mlflow.artifacts.rename(mlflow.folder / "aside")
+    mlflow.artifacts.touch()
+    try:
+        with pytest.raises(artifacts.StoreDown):
+            store.open_cells([run])
+    finally:
+        mlflow.artifacts.unlink()
+        aside.rename(mlflow.artifacts)
+    [file] = store.open_cells([run])
+    assert list(store.open_runs(run.tags)) == [file.run_id]
+
+
+def test_a_worker_refuses_an_experiment_that_keeps_artifacts_on_its_own_disk(
+    database, mlflow, cdtrack, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(artifacts, "CELLS", "on-disk")
+    audit.client(database).create_experiment("on-disk", str(tmp_path))
+    assert "--artifacts-destination" in cdtrack(*DRAIN, status=1).stderr
+    assert audit.value(database, "SELECT count(*) FROM workers") == 0
+
+
+def test_a_worker_refuses_another_store_than_the_teams(database, study, cdtrack, monkeypatch):
+    study()
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mine.db")
+        assert "Unset the variable" in cdtrack(*DRAIN, status=1).stderr
+    execute(database, "UPDATE cdtrack.stores SET host = :host", host=f"not-{socket.gethostname()}")
+    assert "cannot write" in cdtrack(*DRAIN, status=1).stderr
+    assert audit.value(database, "SELECT count(*) FROM workers") == 0
+
+
+def test_an_experiment_deleted_under_a_worker_stops_it_at_no_cost(database, study, worker, drain, tmp_path):
+    study()
+    gate = Gate(tmp_path / "gate", WAVE)
+    stopped = worker(prelude=gate)
+    gate.reached_by(stopped)
+    client = audit.client(database)
+    experiment = client.get_experiment_by_name("cdtrack").experiment_id
+    client.delete_experiment(experiment)
+    try:
+        gate.open()
+        assert stopped.wait() == 1
+    finally:
+        client.restore_experiment(experiment)
+    assert f"mlflow experiments restore -x {experiment}" in stopped.output
+    assert audit.outcomes(database) == {"preempted": 4}
+
+
+def test_dictionaries_in_the_earlier_store_are_used_after_a_move(database, running_server, study, drain):
+    study(objectives=["reconstruction"])
+    drain()
+    running_server.start()
+    with database.begin() as connection:
+        stores.record(connection, stores.address(running_server.uri))
+    study()
+    shift = drain()
+    assert (shift.done, len(audit.runs(database))) == (4, 4)
+    assert not [stage for stage in shift.stages if "svd" in stage]
+
+
+def test_nobody_waits_for_an_earlier_store_that_is_gone(mlflow):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        gone = stores.address(f"http://127.0.0.1:{closed.getsockname()[1]}")
+        archive = artifacts.Archive([stores.address(mlflow.uri), gone])
+        with pytest.raises(CdtrackError, match="earlier store") as raised:
+            archive.get(artifacts.Artifact("0" * 32, "file", "0" * 64))
+    assert not isinstance(raised.value, artifacts.StoreDown | artifacts.Damaged)
+
+
+def test_workers_that_start_together_can_keep_mlflows_tables_in_the_same_database(
+    database, study, worker, monkeypatch
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database.url.render_as_string())
+    study()
+    fleet = [worker("--drain") for _ in range(2)]
+    wait_until(lambda: None not in [one.status for one in fleet] or "Waiting" in fleet[0].output)
+    assert [one.status for one in fleet] == [0, 0], fleet[0].output
+    assert audit.value(database, "SELECT count(*) FROM public.runs WHERE name LIKE 'tiny%'") == 8
+    audit.check(database)
+
+
+def test_a_short_soak_loses_and_changes_nothing(running_server, tmp_path):
+    running_server.start()
+    grid = {"objectives": ["reconstruction", "downstream"], "penalties": [0.001, 0.01]}
+    report = soak.soak(tmp_path, running_server, seed=0, faults=5, workers=2, checkpoints=6, **grid)
+    assert report.cells == 48
+    assert report.faults.total() >= 3
+    assert report.difference < soak.TOLERANCE
