@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import os
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -33,11 +32,9 @@ def failures(engine):
 
 
 def client(engine):
-    os.environ.update(artifacts.environment())
-    from mlflow import MlflowClient
-
+    """MLflow's own."""
     with engine.connect() as connection:
-        return MlflowClient(stores.with_credentials(stores.history(connection)[0]).uri)
+        return artifacts.Store(stores.for_writing(connection))._connected()
 
 
 def runs(engine):

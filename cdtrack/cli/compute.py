@@ -4,7 +4,7 @@ import importlib.util
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -29,6 +29,13 @@ _DEMO_QUERY = """
     FROM cell_results WHERE study = %s GROUP BY objective ORDER BY soft_occupancy DESC"""
 
 
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail("nan is not a number.", param, ctx)
+        return number
+
+
 def require_worker() -> None:
     if missing := [
         name for name in ("torch", "transformers", "psutil") if not importlib.util.find_spec(name)
@@ -48,7 +55,7 @@ def require_worker() -> None:
 @click.option("--max-cells", type=click.IntRange(1), help="Exit after taking this many cells.")
 @click.option(
     "--lease",
-    type=click.FloatRange(1, 86400),
+    type=_Number(1, 86400),
     default=60,
     show_default=True,
     metavar="SECONDS",
@@ -56,13 +63,13 @@ def require_worker() -> None:
 )
 @click.option(
     "--memory",
-    type=click.FloatRange(0, 1e6, min_open=True),
+    type=_Number(0, 1e6, min_open=True),
     metavar="GB",
     help="The device's memory to plan for.  [default: 90% of what is free on a GPU, 50% on a CPU]",
 )
 @click.option(
     "--disk",
-    type=click.FloatRange(0, 1e6),
+    type=_Number(0, 1e6),
     default=50,
     show_default=True,
     metavar="GB",

@@ -51,13 +51,12 @@ class Scope:
     passed_over: str | None = None  # a checkpoint
 
     def claimable(self) -> str:
-        return (
-            f"c.state = 'pending' AND (c.not_before IS NULL OR c.not_before <= now()) AND {self.condition()}"
-        )
+        return f"c.state = 'pending' AND coalesce(c.not_before <= now(), true) AND {self.condition()}"
 
     def condition(self) -> str:
         """On `cells c`. Only the filters in use, so that the planner sees a plain scan of the queue's index."""
-        parts = ["c.priority IS NOT NULL", f"c.method_version = {METHOD_VERSION}"]
+        # Of a plain equality, a planner with no statistics yet would expect next to no rows, and sort them all.
+        parts = ["c.priority IS NOT NULL", f"coalesce(c.method_version = {METHOD_VERSION}, false)"]
         if self.study_id is not None:
             parts.append("""(SELECT true FROM cdtrack.study_cells g
                 WHERE g.cell_id = c.id AND g.study_id = :study_id AND g.steering = 'wanted' LIMIT 1)""")
@@ -121,7 +120,7 @@ def _leader(scope: Scope) -> str:
             ({front} {first} 1)
             UNION ALL ({front} AND target_id = :loaded {first} 1)
             UNION ALL ({front} AND target_id = (TABLE own) {first} 1)
-            -- Told the limit, a planner with stale statistics would read and sort the whole queue.
+            -- A limit that the planner cannot see makes it choose a plan that starts fast.
             UNION ALL (SELECT * FROM ({front} {first} (SELECT {_WINDOW})) AS near
                        WHERE objective <> 'transfer' AND target_id NOT IN (TABLE others) LIMIT 1)
         ) AS leader

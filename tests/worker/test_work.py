@@ -170,6 +170,12 @@ def test_a_worker_given_a_study_takes_no_other_cell(database, study, cdtrack):
     ]
 
 
+@pytest.mark.parametrize("flag", ["--lease", "--memory", "--disk", "--max-cells"])
+@pytest.mark.parametrize("value", ["nan", "inf", "-1"])
+def test_a_senseless_limit_is_refused(cdtrack, flag, value):
+    assert flag in cdtrack("work", flag, value, status=2).stderr
+
+
 def test_draining_an_empty_queue_ends_at_once(database, cdtrack):
     assert "finished 0 cells" in cdtrack("work", "--device", "cpu", "--drain").stderr
 

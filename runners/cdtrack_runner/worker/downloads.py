@@ -11,9 +11,11 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from filelock import FileLock
+from huggingface_hub.utils.tqdm import tqdm
 
 from cdtrack.errors import first_line
 from cdtrack.home import folder
@@ -25,6 +27,13 @@ DEFAULT_BUDGET = 50 * 10**9
 
 class NoRoom(Exception):
     pass
+
+
+class _NoBar(tqdm):
+    """The library's bar would run through the worker's."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class Downloads:
@@ -87,7 +96,7 @@ class Downloads:
             return
         # What a killed worker left half downloaded.
         shutil.rmtree(files / ".cache", ignore_errors=True)
-        needed = sum(path.stat().st_size for path in files.glob("*"))
+        needed = _bytes_in(files)
         for name in absent:
             url = huggingface_hub.hf_hub_url(repo, name, revision=place.name)
             needed += huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
@@ -98,9 +107,14 @@ class Downloads:
             if not self._trim(self._budget - growth) and not may_exceed:
                 raise NoRoom("the disk budget is taken")
             (place / "size").write_text(str(needed))
-        log.debug("Downloading %.2g GB of %s at %s.", needed / 1e9, repo, place.name[:12])
+        log.info("Downloading %s at %s (%.2g GB).", repo, place.name[:12], needed / 1e9)
         for name in absent:
-            huggingface_hub.hf_hub_download(repo, name, revision=place.name, local_dir=files)
+            huggingface_hub.hf_hub_download(
+                repo, name, revision=place.name, local_dir=files, tqdm_class=_NoBar
+            )
+        with _turn():
+            # A mirror may not tell sizes beforehand.
+            (place / "size").write_text(str(_bytes_in(files)))
 
     @contextmanager
     def _held(self, place: Path) -> Iterator[None]:
@@ -130,6 +144,10 @@ class Downloads:
             shutil.rmtree(marker.parent, ignore_errors=True)
             taken -= sizes[marker]
         return taken <= room
+
+
+def _bytes_in(files: Path) -> int:
+    return sum(path.stat().st_size for path in files.glob("*") if path.is_file())
 
 
 def _size(marker: Path) -> int:
