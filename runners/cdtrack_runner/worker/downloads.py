@@ -6,8 +6,10 @@ are deleted, least recently used first. The user's Hugging Face cache is only re
 
 import fcntl
 import logging
+import os
 import shutil
 import threading
+import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -123,8 +125,9 @@ class Downloads:
                 place.mkdir(exist_ok=True)
                 size = stack.enter_context((place / "size").open("a+"))
                 fcntl.flock(size, fcntl.LOCK_SH)
-                (place / "size").touch()
             yield
+            # The file system's own clock is too coarse to keep the order.
+            os.utime(size.fileno(), ns=(time.time_ns(),) * 2)
 
     def _trim(self, room: int) -> bool:
         """Whether what stays takes no more than `room`."""
