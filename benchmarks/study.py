@@ -100,13 +100,13 @@ def hook_estimate(engine: sa.Engine, study: spec.Study) -> float:
             start = machine.now()
             hook.logits(anatomy, batch)
             forward = machine.now() - start
-        for layer, _, k, cells, downstream, transfer in counts:
+        for layer, _, k, cells, downstream, transfers in counts:
             atoms = torch.eye(k, anatomy.model.config.hidden_size, device=machine.DEVICE)
             start = machine.now()
             baselines.mask_step(
                 baselines.plain_hook(anatomy, batch), layer, log_p[:, :k] * 0.01, atoms, log_p
             )
-            steps = (downstream + transfer) * study.mask.steps + transfer * ALIGNMENT_STEPS
+            steps = (downstream + transfers) * study.mask.steps + transfers * ALIGNMENT_STEPS
             total += steps * (machine.now() - start) + cells * VARIANTS * batches * forward
     return total
 
