@@ -10,7 +10,7 @@ SELECT study, penalty, model, checkpoint, layer, method, objective, checkpoint_r
        count(*) AS planned,
        count(kl) AS n
 FROM cdtrack.planned_results
-GROUP BY checkpoint_rank, layer, method, objective, model, penalty, study, checkpoint, layer_rank
+GROUP BY study, penalty, model, checkpoint, layer, method, objective, checkpoint_rank, layer_rank
 HAVING count(kl) > 0;
 
 COMMENT ON VIEW cdtrack.seed_spread IS 'A row per model, checkpoint, layer, method and objective: how its finished seeds differ.';

@@ -4,7 +4,7 @@ SELECT study, model, checkpoint, layer, method, seed, checkpoint_rank, layer_ran
        min(k) AS k,
        min(cell_id) FILTER (WHERE kl IS NOT NULL) AS cell_id
 FROM cdtrack.planned_results
-GROUP BY checkpoint_rank, layer, seed, method, model, study, checkpoint, layer_rank, step;
+GROUP BY study, model, layer, method, seed, checkpoint_rank, checkpoint, layer_rank, step;
 
 COMMENT ON VIEW cdtrack.study_dictionaries IS 'A row per planned model, checkpoint, layer, method and seed: the dictionary that all its objectives and penalties share.';
 COMMENT ON COLUMN cdtrack.study_dictionaries.study IS 'The study''s name.';
