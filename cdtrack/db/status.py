@@ -34,7 +34,8 @@ def status(engine: sa.Engine, study: str | None = None) -> Status:
             steering.study_id(connection, study)
         studies, workers = _progress(connection, study), _workers(connection)
         failures, waiting = _failures(connection, study), _waiting(connection, study)
-    return Status(studies, workers, failures, waiting, repeated_weights(engine, study))
+        missed = _missed(connection, study)
+    return Status(studies, workers, failures, waiting, repeated_weights(engine, study) + missed)
 
 
 def _rows(connection: sa.Connection, sql: str, **parameters: Any) -> Rows:
@@ -148,6 +149,19 @@ def _waiting(connection: sa.Connection, study: str | None) -> Rows:
         WHERE reason IS NOT NULL GROUP BY 1, 2 ORDER BY 1, 3 DESC, 2""",
         study=study,
     )
+
+
+def _missed(connection: sa.Connection, study: str | None) -> list[str]:
+    """They leave the grid, so the counts alone would make the study look whole."""
+    rows = _rows(
+        connection,
+        f"""
+        SELECT study, model, count(*) FROM (SELECT id, name AS study FROM cdtrack.studies) AS s
+        JOIN cdtrack.missed_checkpoints ON study_id = s.id WHERE {_IN_STUDY} GROUP BY 1, 2 ORDER BY 1, 2""",
+        study=study,
+    )
+    sentence = "In {study}, {model} lacks {count} of its checkpoints, deleted before a worker read them: see missed_checkpoints."
+    return [sentence.format(**row) for row in rows]
 
 
 def repeated_weights(

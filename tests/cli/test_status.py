@@ -54,6 +54,20 @@ def test_time_left_is_the_busy_time_per_cell_shared_among_the_present_workers(da
     assert status("more")["studies"][0]["seconds_left"] == pytest.approx(8 * 25 / 2)
 
 
+def test_it_warns_of_repeated_weights_and_of_missed_checkpoints(database, add, status):
+    add()
+    assert status()["warnings"] == []
+    execute(database, "UPDATE cdtrack.checkpoints SET fingerprint = 'same'")
+    execute(
+        database,
+        """INSERT INTO cdtrack.missed_checkpoints (study_id, model, checkpoint, checkpoint_id, location)
+           SELECT study_id, model, 'gone', checkpoint_id, '' FROM cdtrack.study_checkpoints LIMIT 1""",
+    )
+    repeated, missed = status()["warnings"]
+    assert "step0 and step100 of lm hold the same weights" in repeated
+    assert "lm lacks 1 of its checkpoints" in missed
+
+
 def test_a_dead_worker_is_shown_while_it_has_cells(database, add, take, cdtrack):
     add()
     take(limit=2)
