@@ -17,7 +17,7 @@ from scripts import trial
 from scripts.trial import cdtrack
 from tests import tiny
 from tests.db import logins
-from tests.db.waiting import wait_until
+from tests.services import wait_until
 
 # Two server connections for each role, handed out in turn, so that consecutive transactions get different ones.
 SETTINGS = """

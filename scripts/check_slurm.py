@@ -22,7 +22,7 @@ from scripts import trial
 from scripts.trial import cdtrack, one
 from tests import tiny
 from tests.db import logins
-from tests.db.waiting import wait_until
+from tests.services import wait_until
 
 # Pre-emption cancels here, so it is cdtrack that must ask for the requeue.
 SETTINGS = """

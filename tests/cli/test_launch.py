@@ -13,7 +13,7 @@ from cdtrack.db import query
 from cdtrack.db.statement import execute
 from tests import tiny
 from tests.db import logins
-from tests.db.waiting import wait_until
+from tests.services import wait_until
 
 
 @pytest.fixture

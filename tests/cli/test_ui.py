@@ -7,7 +7,7 @@ import mlflow
 
 from cdtrack import artifacts
 from cdtrack.db import query
-from tests.db.waiting import wait_until
+from tests.services import wait_until
 
 
 def test_ui_serves_the_local_stores_runs_and_leaves_no_server_behind(demo, cdtrack, monkeypatch):
