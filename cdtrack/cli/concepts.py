@@ -80,7 +80,7 @@ def _lines(rows: list[dict[str, Any]]) -> list["Text"]:
     state = "selected" if first["selected"] else "not selected"
     title = f"Concept {first['concept']}: gate {first['gate']:.2f} ({state}), τ {first['tau']:.3g}, ω {first['omega']:.3g}"
     if first["place"] is None:
-        return [output.heading(title), output.plain("  No train passage has a positive code.")]
+        return [output.heading(title), output.plain("  Its code is zero on every train passage.")]
     lines = [output.plain(f"{row['code']:>9.3g}  {_one_line(row['marked'])}") for row in rows]
     for line in lines:
         line.highlight_regex("⟦[^⟦]*⟧", "reverse")

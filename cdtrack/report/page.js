@@ -86,7 +86,7 @@ class Excerpts extends Exhibit {
           element("span", { className: "before" }, element("span", {}, visible(before))),
           element("span", { className: row.model_kind }, element("mark", {}, visible(token)), visible(after)),
         ),
-      ) ?? [element("li", { className: "causal" }, "No train passage has a positive code.")];
+      ) ?? [element("li", { className: "causal" }, "Its code is zero on every train passage.")];
       return element("div", { className: "concept" }, about, element("ul", {}, ...passages));
     });
     this.root.querySelector(".chart").replaceChildren(...concepts);

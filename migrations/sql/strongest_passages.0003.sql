@@ -7,7 +7,7 @@ SELECT d.study, d.model, d.checkpoint, d.layer, d.method, d.seed, e.concept, e.p
        END AS marked
 FROM cdtrack.study_dictionaries d, cdtrack.excerpts(d.dictionary_id) AS e;
 
-COMMENT ON VIEW cdtrack.strongest_passages IS 'A row per dictionary, concept and place: the train passages with the concept''s largest positive codes, around the target token.';
+COMMENT ON VIEW cdtrack.strongest_passages IS 'A row per dictionary, concept and place: the train passages with the concept''s largest positive codes (or most negative, if it has none), around the target token.';
 COMMENT ON COLUMN cdtrack.strongest_passages.study IS 'The study''s name.';
 COMMENT ON COLUMN cdtrack.strongest_passages.model IS 'The model''s name in this study.';
 COMMENT ON COLUMN cdtrack.strongest_passages.checkpoint IS 'The checkpoint''s label in this study.';

@@ -396,7 +396,9 @@ def upgrade() -> None:
         sa.Column("code", sa.Double(), nullable=False),
         sa.Column("start", sa.Integer(), nullable=False),
         sa.Column("stop", sa.Integer(), nullable=False),
-        sa.CheckConstraint("code >= 0 AND code < 'Infinity'", name=op.f("concept_passages_code_valid")),
+        sa.CheckConstraint(
+            "code > '-Infinity' AND code < 'Infinity'", name=op.f("concept_passages_code_valid")
+        ),
         sa.CheckConstraint("start BETWEEN 0 AND stop", name=op.f("concept_passages_span_valid")),
         sa.ForeignKeyConstraint(["dictionary_id"], ["cdtrack.dictionaries.id"]),
         sa.PrimaryKeyConstraint("dictionary_id", "concept", "place"),

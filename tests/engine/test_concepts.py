@@ -63,12 +63,13 @@ def test_dead_dictionaries_have_no_pairs():
     assert concepts.match(with_codes(noise(0) * 0, True), with_codes(noise(0), True)) == []
 
 
-def test_the_strongest_passages_have_the_largest_positive_codes():
+def test_the_strongest_passages_have_the_largest_positive_codes_or_else_the_most_negative():
     train = replace(tiny.batch("causal", 8), start=torch.arange(8), stop=torch.arange(8) + 10)
     codes = torch.zeros(8, K)
     codes[:, 0], codes[3, 2], codes[4, 2] = torch.tensor([1.0, 7, 2, 6, 3, 5, 4, 0]), 0.5, -9
+    codes[:2, 1] = torch.tensor([-1.0, -2])
     found = concepts.strongest(with_codes(codes, True), train)
     assert [(row.concept, row.place, row.position) for row in found] == [
-        (0, 0, 1), (0, 1, 3), (0, 2, 5), (0, 3, 6), (0, 4, 4), (2, 0, 3),
+        (0, 0, 1), (0, 1, 3), (0, 2, 5), (0, 3, 6), (0, 4, 4), (1, 0, 1), (1, 1, 0), (2, 0, 3),
     ]  # fmt: skip
     assert found[-1][3:] == (0.5, 3, 13)

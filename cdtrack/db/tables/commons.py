@@ -58,7 +58,7 @@ concept_passages = sa.Table(
     sa.Column("concept", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("place", sa.Integer, primary_key=True, autoincrement=False),
     required("position", sa.Integer),
-    number("code", 0),
+    number("code"),
     required("start", sa.Integer),
     required("stop", sa.Integer),
     sa.CheckConstraint("start BETWEEN 0 AND stop", name="span_valid"),

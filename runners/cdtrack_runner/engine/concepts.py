@@ -30,8 +30,10 @@ class Pair(NamedTuple):
 
 
 def strongest(dictionary: Dictionary, train: Batch) -> list[Strong]:
-    """Each concept's train examples with the largest positive codes."""
-    codes, rows = dictionary.codes["train"].cpu().T.sort(descending=True, stable=True)
+    """Each concept's train examples with the largest positive codes, or the most negative if it has none."""
+    codes = dictionary.codes["train"].cpu().T
+    rows = (codes * torch.where(codes.amax(1, keepdim=True) > 0, 1, -1)).argsort(descending=True, stable=True)
+    codes = codes.gather(1, rows)
     start, stop = train.start.tolist(), train.stop.tolist()
     return [
         Strong(concept, place, row, code, start[row], stop[row])
@@ -39,7 +41,7 @@ def strongest(dictionary: Dictionary, train: Batch) -> list[Strong]:
             zip(codes[:, :PASSAGES].tolist(), rows[:, :PASSAGES].tolist(), strict=True)
         )
         for place, (code, row) in enumerate(zip(*top, strict=True))
-        if code > 0
+        if code * top[0][0] > 0
     ]
 
 
