@@ -70,7 +70,7 @@ def test_concepts_can_be_narrowed(loaded, cdtrack):
 def test_a_passage_stays_text_in_the_terminal_and_in_a_spreadsheet(loaded, cdtrack):
     printed = cdtrack("concepts", "s").stdout
     assert "=1+1 [red]100%\\x1b[2J↵of⟦ Émile⟧\n" in printed
-    assert "No train passage has a positive code." in printed
+    assert "Its code is zero on every train passage." in printed
     table = cdtrack("concepts", "s", "--concept", 1, "--format", "csv").stdout
     assert {row["marked"][:15] for row in csv.DictReader(io.StringIO(table))} == {"'=1+1 [red]100%"}
 
