@@ -95,7 +95,8 @@ def test_bfloat16_moves_gates_a_little_and_never_the_measuring(device):
         torch.testing.assert_close(rounded_scores["gate"], scores["gate"], atol=0.05, rtol=0)
         assert rounded_measures["kl"] == pytest.approx(measures["kl"], rel=0.05)
         assert rounded_measures["kl_mean"] == pytest.approx(measures["kl_mean"], rel=1e-6)
-    downstream = OBJECTIVES.index("downstream")
+    downstream, head = OBJECTIVES.index("downstream"), OBJECTIVES.index("fixed_head")
+    torch.testing.assert_close(rounded[head][1]["gate"], exact[head][1]["gate"], atol=1e-4, rtol=0)
     assert not torch.equal(exact[downstream][1]["gate"], rounded[downstream][1]["gate"])
     assert rounded[downstream][0]["kl_full"] == pytest.approx(exact[downstream][0]["kl_full"], rel=1e-6)
     assert not torch.backends.cuda.matmul.allow_tf32

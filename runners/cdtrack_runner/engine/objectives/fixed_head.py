@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cdtrack_runner.engine import products
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.head import Anchor, Head
 from cdtrack_runner.engine.masks import Loss
-from cdtrack_runner.engine.subject import BATCH_SIZE, Subject
+from cdtrack_runner.engine.subject import BATCH_SIZE, Chunk, Subject
 
 _RIDGE = 0.1
 _STEPS = 128
@@ -31,7 +32,12 @@ def loss(subject: Subject, decoder: Decoder) -> Loss:
     translator = subject.once(("translator", layer), lambda: fit_translator(subject, layer))
 
     def through(head: Head, anchor: Anchor) -> Loss:
-        return lambda chunk, variants: head.kl(anchor[chunk.rows], translator(variants))
+        # Rounded, the narrowed head and the whole one would differ, and a mask would depend on the worker's memory.
+        @products.precision("float32")
+        def kl(chunk: Chunk, variants: Tensor) -> Tensor:
+            return head.kl(anchor[chunk.rows], translator(variants))
+
+        return kl
 
     # Each decoder gets a table of its own, which pays only for a large head, and if memory is not short.
     if subject.keeps_recordings and subject.head.size >= _LARGE_HEAD:
