@@ -5,6 +5,7 @@ private server with PostgreSQL's default settings, and exits 1 if cdtrack is not
 """
 
 import asyncio
+import logging
 import multiprocessing
 import os
 import sys
@@ -30,7 +31,7 @@ _BARE_CLAIM = """
 def cdtrack(engine, jobs, pending=None, k=1):
     migrate.upgrade(engine)
     queues.fill(engine, pending or jobs)
-    return _rate(engine, partial(_cdtrack_worker, jobs // WORKERS, k), "cdtrack.cells WHERE state = 'done'")
+    return _rate(engine, partial(_cdtrack_worker, jobs // WORKERS, k), "cdtrack.cells", "state = 'done'")
 
 
 def _cdtrack_worker(most, k, url):
@@ -41,7 +42,7 @@ def bare(engine, jobs):
     execute(engine, f"CREATE TABLE jobs AS SELECT id, 'pending' AS state FROM generate_series(1, {jobs}) id")
     execute(engine, "ALTER TABLE jobs ADD PRIMARY KEY (id)")
     execute(engine, "CREATE INDEX ON jobs (id) WHERE state = 'pending'")
-    return _rate(engine, _bare_worker, "jobs WHERE state = 'done'")
+    return _rate(engine, _bare_worker, "jobs", "state = 'done'")
 
 
 def _bare_worker(url):
@@ -57,7 +58,7 @@ def peer(engine, jobs):
             await app.tasks["nothing"].batch_defer_async(*[{}] * jobs)
 
     asyncio.run(defer())
-    return _rate(engine, _peer_worker, "procrastinate_jobs WHERE status = 'succeeded'")
+    return _rate(engine, _peer_worker, "procrastinate_jobs", "status = 'succeeded'")
 
 
 def _peer_worker(url):
@@ -73,9 +74,10 @@ def _app(url):
     return app
 
 
-def _rate(engine, worker, done):
+def _rate(engine, worker, table, done):
     """Jobs a second, by the database's count, from the start of the first process to the end of the last."""
-    execute(engine, "VACUUM ANALYZE")
+    # As autovacuum would within a minute of the filling.
+    execute(engine, f"VACUUM ANALYZE {table}")
     execute(engine, "CHECKPOINT")
     engine.dispose()
     fork = multiprocessing.get_context("fork")
@@ -87,7 +89,7 @@ def _rate(engine, worker, done):
         process.join()
     seconds = time.perf_counter() - start
     assert not any(process.exitcode for process in processes)
-    return execute(engine, f"SELECT count(*) FROM {done}")[0][0] / seconds
+    return execute(engine, f"SELECT count(*) FROM {table} WHERE {done}")[0][0] / seconds
 
 
 @click.command()
@@ -103,6 +105,7 @@ def main(jobs):
         "cdtrack, 128 concept rows a cell": partial(cdtrack, jobs=jobs // 4, k=128),
     }
     rates = {}
+    logging.getLogger("procrastinate").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder, services.Postgres(Path(folder)) as server:
         admin = connection.open_engine(server.url)
         version = execute(admin, "SHOW server_version")[0][0].split()[0]

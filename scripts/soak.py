@@ -19,6 +19,7 @@ from pathlib import Path
 
 import click
 import psutil
+import transformers
 
 from cdtrack.catalogue import DEFAULT_METHODS, OBJECTIVES
 from cdtrack.db import connection, migrate, stores
@@ -155,11 +156,12 @@ def _busy(engine, fleet, done):
 
 @click.command()
 @click.option("--seed", default=0, show_default=True)
-@click.option("--checkpoints", default=8, show_default=True, help="Each has 96 cells.")
-@click.option("--faults", type=click.IntRange(len(FAULTS)), default=60, show_default=True)
+@click.option("--checkpoints", default=6, show_default=True, help="Each has 96 cells.")
+@click.option("--faults", type=click.IntRange(len(FAULTS)), default=55, show_default=True)
 @click.option("--workers", default=4, show_default=True)
 @click.option("--keep", type=click.Path(path_type=Path), help="Work in this new folder, and keep the logs.")
 def main(seed, checkpoints, faults, workers, keep):
+    transformers.logging.disable_progress_bar()
     grid = {
         "methods": list(DEFAULT_METHODS),
         "objectives": list(OBJECTIVES),

@@ -204,20 +204,22 @@ def fail(engine: sa.Engine, cells: Sequence[Cell], error: str, permanent: bool) 
 
 
 def crash(engine: sa.Engine, cells: Sequence[Cell], error: str) -> int:
-    """For an error that ends the worker. As after a lost lease, the cells run alone, and only then does it count."""
-    return _end(engine, _THESE, "error", error, counts=_RAN_ALONE, alone=True, **_these(cells))
+    """For an error that ends the worker. The cells run alone from now on, and only then does it count."""
+    return _end(engine, _THESE, "error", error, counts=_RAN_ALONE, alone="true", **_these(cells))
 
 
 def reap(engine: sa.Engine, connected_for: float) -> int:
     """Takes back cells whose lease has ended.
 
     Only after a whole lease in touch with the database: the first worker back from an outage must not reap its
-    living peers. A loss counts against a cell only if it ran alone, which it does from now on.
+    living peers. A loss counts against a cell only if it ran alone, which it does after its second loss: the first
+    is most likely the machine's doing, and cells cost several times as much alone.
     """
+    again = "EXISTS (SELECT FROM cdtrack.attempts WHERE cell_id = c.id AND outcome = 'lost')"
     expired = """c.lease_ends_at < clock_timestamp() AND (SELECT lease_seconds FROM cdtrack.workers WHERE id = a.worker_id)
                  <= least(:connected_for, extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()))"""
     cause = "The worker stopped renewing its lease: it was killed, ran out of memory, froze or was cut off."
-    return _end(engine, expired, "lost", cause, counts=_RAN_ALONE, alone=True, connected_for=connected_for)
+    return _end(engine, expired, "lost", cause, counts=_RAN_ALONE, alone=again, connected_for=connected_for)
 
 
 _RAN_ALONE = "a.group_size = 1"
@@ -235,10 +237,10 @@ def _end(
     error: str | None,
     counts: str,
     permanent: bool = False,
-    alone: bool = False,
+    alone: str = "false",
     **parameters: Any,
 ) -> int:
-    """Ends the running attempts that the SQL condition `chosen` picks; `counts` says which are failures."""
+    """Ends the running attempts that the SQL condition `chosen` picks; `counts` and `alone` are SQL too."""
     rows = execute(
         engine,
         f"""
@@ -251,7 +253,7 @@ def _end(
                 error = CASE WHEN counts THEN :error ELSE c.error END,
                 not_before = CASE WHEN :outcome = 'error' AND counts AND NOT :permanent
                                   THEN clock_timestamp() + {_BACKOFF} * 4 ^ failures * interval '1 second' END,
-                alone = alone OR :alone,
+                alone = alone OR {alone},
                 lease_ends_at = NULL
             FROM ending WHERE c.id = ending.id
         )
@@ -260,7 +262,6 @@ def _end(
         outcome=outcome,
         error=error and scrub(error)[:_LONGEST_ERROR],
         permanent=permanent,
-        alone=alone,
         **parameters,
     )
     return len(rows)

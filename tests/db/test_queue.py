@@ -183,6 +183,17 @@ def test_an_expired_lease_is_reaped_only_by_a_worker_that_has_been_connected_for
     assert queue.reap(database, 0.01) == 1
 
 
+def test_a_group_stays_whole_after_one_loss_and_only_a_loss_alone_counts(database):
+    queues.fill(database, 3)
+    seen = []
+    for _ in range(3):
+        size = len(claim(database, register(database, lease=0)))
+        expire(database)
+        queue.reap(database, 0)
+        seen.append((size, audit.failures(database)))
+    assert seen == [(3, 0), (3, 0), (1, 1)]
+
+
 def test_no_lease_is_reaped_until_the_server_has_been_up_for_as_long(database):
     queues.fill(database, 1)
     claim(database, register(database, lease=86400))

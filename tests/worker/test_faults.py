@@ -134,12 +134,12 @@ def test_a_cell_that_kills_every_worker_fails_without_its_group(database, study,
     tiny.save_run(tmp_path / "run", [10])
     models = [{"name": "tiny", "path": "run", "layers": [1]}]
     study(objectives=["reconstruction"], penalties=[0.001, 0.5, 0.9], models=models)
-    ends = [worker(*LEASE, "--drain", prelude=partial(die_on_penalty, 0.5)).wait() for _ in range(5)]
-    assert ends == [-signal.SIGKILL] * 4 + [1]
+    ends = [worker(*LEASE, "--drain", prelude=partial(die_on_penalty, 0.5)).wait() for _ in range(6)]
+    assert ends == [-signal.SIGKILL] * 5 + [1]
     assert audit.rows(database, "SELECT penalty, state, attempts FROM cell_status ORDER BY 1") == [
-        (0.001, "done", 2),
-        (0.5, "failed", 4),
-        (0.9, "done", 2),
+        (0.001, "done", 3),
+        (0.5, "failed", 5),
+        (0.9, "done", 3),
     ]
     assert "killed" in audit.value(database, "SELECT error FROM cells WHERE state = 'failed'")
     audit.check(database)
