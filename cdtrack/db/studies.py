@@ -24,6 +24,7 @@ class Earlier:
     owner: str
     owner_role: str
     same_role: bool
+    priority: int
     definition: dict[str, Any]
     sources: list[str]
     models: dict[str, grid.EarlierModel]
@@ -36,7 +37,9 @@ def earlier(connection: sa.Connection, name: str) -> Earlier | None:
         return None
     models = connection.execute(sa.select(t.study_models).where(t.study_models.c.study_id == study.id)).all()
     held = {model.model: _earlier_model(connection, model) for model in models}
-    return Earlier(study.owner, study.owner_role, study.same_role, study.definition, study.samples, held)
+    return Earlier(
+        study.owner, study.owner_role, study.same_role, study.priority, study.definition, study.samples, held
+    )
 
 
 def _earlier_model(connection: sa.Connection, model: sa.Row) -> grid.EarlierModel:

@@ -69,6 +69,7 @@ def write(
     dry_run: bool = False,
     replace: bool = False,
     live: Collection[str] = (),
+    keep_priority: bool = False,
 ) -> Summary:
     """In one transaction. The models named in `live` are being trained, and get no transfer cells yet."""
     with engine.begin() as connection:
@@ -76,7 +77,10 @@ def write(
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
         else:
             steering.lock(connection)
-        kept = _earlier_models(studies.earlier(connection, study.name), study, sample, replace)
+        before = studies.earlier(connection, study.name)
+        kept = _earlier_models(before, study, sample, replace)
+        if before and keep_priority:
+            study = study.model_copy(update={"priority": before.priority})
         if unseen := ({model.name for model in study.models} & kept.keys()) - {m.spec.name for m in pinned}:
             # Its disk may only be out of reach for a while.
             raise Incomplete(f"{min(unseen)} has no checkpoint at present, so the study stays as it was.")

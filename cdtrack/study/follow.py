@@ -33,8 +33,9 @@ class Follower:
             if model.name not in self._runs
         }
         self._sample = passages.sample(study.data, study.seeds)
-        self._written: list[dict[Path, Stamps]] | None = None
+        self._listing: list[dict[Path, Stamps]] | None = None
         self._in_use: set[str] = set()
+        self._has_written = False
 
     def watch(self, interval: float, show: Callable[[Summary], None]) -> None:
         """Until it is interrupted. It outlasts a database or a disk that is away for a while."""
@@ -49,14 +50,14 @@ class Follower:
     def poll(self) -> Summary | None:
         """Writes the study if a checkpoint has come or gone, or a worker is through with a deleted one."""
         listing = [run.listing() for run in self._runs.values()]
-        if listing == self._written and not self._use_has_changed():
+        if listing == self._listing and not self._use_has_changed():
             return None
         try:
             summary = self._write(live=True)
         except Incomplete as error:
             self._warn(str(error))
             return None
-        self._written = listing
+        self._listing = listing
         return summary
 
     def end(self, interval: float) -> Summary:
@@ -98,11 +99,12 @@ class Follower:
             self._sample,
             pinned,
             self._warn,
-            replace=self._replace,
+            # Whoever takes the name over later, or sets a priority, has the last word.
+            replace=self._replace and not self._has_written,
+            keep_priority=self._has_written,
             live=self._runs if live else (),
         )
-        # Whoever takes the name over later keeps it.
-        self._replace = False
+        self._has_written = True
         self._in_use = {one for model in summary.models for one in model.in_use}
         for one in summary.models:
             for label in one.missed:

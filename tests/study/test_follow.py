@@ -11,6 +11,7 @@ import sqlalchemy as sa
 import torch
 import transformers
 
+from cdtrack.db import steering
 from cdtrack.errors import CdtrackError
 from cdtrack.study import checkpoints, follow, passages
 from cdtrack.study.follow import Follower
@@ -250,6 +251,15 @@ def test_a_follower_does_not_take_a_study_back_from_its_next_owner(start, enqueu
     train(30)
     with pytest.raises(CdtrackError, match="steps was 2"):
         follower.poll()
+
+
+def test_a_priority_that_is_set_while_following_stays(start, database, train, sql):
+    follower = start(priority=1)
+    follower.poll()
+    steering.set_priority(database, "tiny", 7)
+    train(30)
+    follower.poll()
+    assert sql("SELECT priority, count(*) FROM cells GROUP BY 1") == [(7, 6)]
 
 
 def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, grid):
