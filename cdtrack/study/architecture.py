@@ -83,6 +83,9 @@ def weight_files(snapshot: Snapshot) -> list[str]:
             raise Incomplete(
                 f"{snapshot.label}: {name} is missing or cut short. Wait until it is written, or copy it again."
             )
+    if snapshot.commit is None and "auto_map" in _json(snapshot, CONFIG):
+        # A model's own code decides its results too. On the hub, the commit covers it.
+        names += sorted(name for name in snapshot.sizes if name.endswith(".py"))
     return names
 
 

@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -125,4 +126,5 @@ def _cleaned(text: str, place: object) -> str:
             f"{place} is full of NUL characters. If it is UTF-16, set `encoding` to 'utf-16-le'."
         )
     text = text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff")
-    return _UNSTORABLE.sub("", text).strip()
+    # Some systems save a letter and its accent apart, which a tokenizer would read as other text.
+    return unicodedata.normalize("NFC", _UNSTORABLE.sub("", text)).strip()

@@ -148,6 +148,13 @@ def test_a_folders_checkpoints_are_ordered_by_number_and_hashed(enqueue, train, 
     ]
 
 
+def test_a_models_own_code_is_part_of_its_checkpoint(enqueue, folder):
+    place = save(folder / "model", config={"auto_map": {"AutoModelForCausalLM": "own.Model"}})
+    for code, added in (("SCALE = 1", 4), ("SCALE = 1", 0), ("SCALE = 2", 4)):
+        (place / "own.py").write_text(code)
+        assert f": {added} added" in enqueue(models=one(path="model")).stdout
+
+
 def cut(path):
     path.write_bytes(path.read_bytes()[:-30])
 

@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+import unicodedata
 
 import pyarrow
 import pyarrow.parquet
@@ -89,6 +90,7 @@ FORMS = {
     "plain.csv": (table(), {}),
     "excel.csv": ("\ufeff" + table(GAPS, " TEXT ", lineterminator="\r\n") + ",\r\n\r\n", {}),
     "crlf.csv": (table().replace("\n", "\r\n"), {}),
+    "decomposed.csv": (unicodedata.normalize("NFD", table()), {}),
     "mac.csv": (table().replace("\n", "\r"), {}),
     "padded.csv": (table(lineterminator=",,\n", quoting=csv.QUOTE_ALL), {}),
     "spaced.csv": (table(quoting=csv.QUOTE_ALL).replace('","', '", "'), {}),
