@@ -99,7 +99,8 @@ print(sorted({name.split('/')[0] for name in zipfile.ZipFile(sys.argv[1]).nameli
         try_without_the_extra
         pip_install "${wheel}[worker]"
     else
-        pip_install "cdtrack[worker] @ git+file://$checkout@$commit"
+        # pip 23, which Debian 12 has, refuses this form of URL without a host.
+        pip_install "cdtrack[worker] @ git+file://localhost$checkout@$commit"
     fi
     try_with_the_extra
     stop_servers
