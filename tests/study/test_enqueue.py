@@ -76,7 +76,7 @@ def test_a_failure_at_the_last_statement_leaves_the_study_as_it_was(enqueue, con
         "refresh_priorities",
         lambda connection, _: connection.exec_driver_sql("SELECT pg_terminate_backend(pg_backend_pid())"),
     )
-    assert "The database stopped answering" in enqueue(seeds=[1], status=1).stderr
+    assert "terminating connection" in enqueue(seeds=[1], status=1).stderr
     assert contents() == before
 
 
