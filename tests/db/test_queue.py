@@ -311,6 +311,7 @@ def test_a_workers_statements_do_not_read_a_long_queue(database, analysed):
 def test_the_matching_sweep_reads_only_what_new_results_touch(database):
     models = (synthetic.Model("long", k=1, steps=tuple(range(60)), layers=tuple(range(6))),)
     synthetic.load(database, replace(synthetic.Study(), models=models), checked=False)
+    execute(database, "TRUNCATE cdtrack.matchings CASCADE")
     whole = matchings.due(database, None)
     assert len(matchings.missing(database, whole)) == 6 * 4 * (59 + 58)
     matchings.tick_off(database, whole)

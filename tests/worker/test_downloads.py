@@ -7,6 +7,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import safetensors.torch
 
 from cdtrack.home import folder
 from cdtrack_runner.engine import masks
@@ -120,6 +121,20 @@ def test_a_hub_that_fails_costs_no_attempts(database, served, hub_study, drain, 
     assert (audit.outcomes(database), audit.failures(database)) == ({"declined": 1}, 0)
     served.status = None
     assert drain().done == 1
+
+
+def test_a_missing_head_that_enqueue_overlooks_fails_the_cells(
+    database, served, hub_study, drain, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("cdtrack.study.architecture._require_head", lambda *_: None)
+    file = tmp_path / "published/checkpoint-0" / WEIGHTS
+    body = {k: v for k, v in safetensors.torch.load(file.read_bytes()).items() if k.startswith("gpt_neox.")}
+    safetensors.torch.save_file(body, file, {"format": "pt"})
+    served.publish(REPO, file.parent, "step0")
+    hub_study(2)
+    drain()
+    assert audit.outcomes(database) == {"done": 1, "error": 1}
+    assert "language-model head" in audit.value(database, "SELECT error FROM cells WHERE state = 'failed'")
 
 
 def test_the_least_recently_used_goes_first_and_one_in_use_stays(served):

@@ -72,16 +72,6 @@ def test_a_diverged_last_checkpoint_is_named_as_the_cause_of_the_others_failure(
     assert "last checkpoint, which gives K" in failed(database)["checkpoint-10"]
 
 
-def test_a_missing_head_fails_the_cells_with_the_cause(database, study, drain, run):
-    rewrite_weights(
-        run / "checkpoint-10", lambda weights: {k: v for k, v in weights.items() if k.startswith("gpt_neox.")}
-    )
-    study()
-    drain()
-    assert audit.outcomes(database) == {"done": 4, "error": 4}
-    assert "language-model head" in failed(database)["checkpoint-10"]
-
-
 def test_a_non_finite_measure_fails_that_cell_alone(database, study, drain, monkeypatch):
     def spoiled(*arguments, plain=engine_run.run):
         for wave in plain(*arguments):
