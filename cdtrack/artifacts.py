@@ -1,5 +1,6 @@
 """Runs and files in MLflow. No other module imports it."""
 
+import errno
 import hashlib
 import os
 import socket
@@ -18,11 +19,11 @@ from weakref import WeakKeyDictionary
 import sqlalchemy as sa
 from filelock import FileLock
 
-from cdtrack.db import sqlite_runs
-from cdtrack.db.sqlite_runs import Run
+from cdtrack import sqlite_runs
 from cdtrack.db.stores import Address, sqlite_uri, with_credentials
 from cdtrack.errors import CdtrackError, first_line, scrub
 from cdtrack.home import folder
+from cdtrack.sqlite_runs import Run
 
 T = TypeVar("T")
 
@@ -220,6 +221,11 @@ class Store:
                 raise StoreRefuses(
                     f"MLflow at {self._shown} refuses this machine: {first_line(error)}. Check the credentials; "
                     "a server that is reached by name needs --allowed-hosts."
+                ) from error
+            if status == 413 or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise StoreRefuses(
+                    f"A file for MLflow at {self._shown} finds no room: {first_line(error)}. Free this machine's "
+                    "disk (TMPDIR too), or raise the proxy's limit on a request's size."
                 ) from error
             if getattr(error, "error_code", None) in _REJECTIONS:
                 raise _Rejected(first_line(error)) from error

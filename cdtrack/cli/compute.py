@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from cdtrack_runner.worker.loop import Options
 
 DEVICE = click.option("--device", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
+TRUST_CODE = click.option(
+    "--trust-remote-code", is_flag=True, help="Run the Python code that any study's model comes with."
+)
+TRUST_PICKLES = click.option(
+    "--trust-pickles", is_flag=True, help="Load any study's pickled weights, even if they run code."
+)
 
 _DEMO_REPORT = Path("demo-report.html")
 _DEMO_QUERY = """
@@ -75,12 +81,8 @@ def require_worker() -> None:
     metavar="GB",
     help="The space for downloaded checkpoints, which workers with one CDTRACK_HOME share.",
 )
-@click.option(
-    "--trust-remote-code", is_flag=True, help="Run the Python code that any study's model comes with."
-)
-@click.option(
-    "--trust-pickles", is_flag=True, help="Load any study's pickled weights, even if they run code."
-)
+@TRUST_CODE
+@TRUST_PICKLES
 def work(
     device: str | None,
     study: str | None,
@@ -128,16 +130,19 @@ def _work(engine: "sa.Engine", options: "Options") -> None:
 @main.command()
 @CELL_ID
 @DEVICE
-def verify(cell_id: int, device: str | None) -> None:
+@TRUST_CODE
+@TRUST_PICKLES
+def verify(cell_id: int, device: str | None, trust_remote_code: bool, trust_pickles: bool) -> None:
     """Measure a cell again with a plain forward hook; exit with 1 if it disagrees."""
     require_worker()
     from cdtrack.cli import output
     from cdtrack.db.connection import connect
 
     engine = connect()
+    from cdtrack_runner.engine.loading import Trust
     from cdtrack_runner.verify import verify
 
-    checks = verify(engine, cell_id, device)
+    checks = verify(engine, cell_id, device, Trust(trust_remote_code, trust_pickles))
     rows = [
         (one.name, one.stored, one.again, one.difference, one.tolerance, "yes" if one.agrees else "NO")
         for one in checks

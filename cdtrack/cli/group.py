@@ -66,8 +66,6 @@ class _Messages(logging.Handler):
 def main(context: click.Context) -> None:
     """Track when a language model's concepts become sufficient during training."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # With OpenMP's default, threads that wait by spinning make a worker ten times slower on shared cores.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     if context.invoked_subcommand in ("status", "sql", "show"):
         # Searching freshly imported modules for garbage, and again at exit, is a third of these commands' time.
         thresholds = gc.get_threshold()

@@ -9,23 +9,30 @@ from cdtrack.db.statement import execute
 from cdtrack.errors import CdtrackError
 
 
-def coordinates(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
-    """Under the names of the oldest study that has the cell; by hash if none has it any more."""
-    found = execute(
+def places(engine: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, Any]]:
+    """Each cell's coordinates, under the names of the oldest study that has it; by hash if none has it any more."""
+    rows = execute(
         engine,
-        """SELECT c.id AS cell_id, s.name AS study, coalesce(g.model, '(no study)') AS model,
-                  coalesce(g.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
+        """SELECT c.id AS cell_id, named.study, coalesce(named.model, '(no study)') AS model,
+                  coalesce(named.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
                   c.layer, c.method, c.objective, c.penalty, i.seed
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
-           LEFT JOIN cdtrack.study_cells g ON g.cell_id = c.id
-           LEFT JOIN cdtrack.studies s ON s.id = g.study_id
-           WHERE c.id = :id ORDER BY s.id, g.checkpoint_rank LIMIT 1""",
-        id=cell_id,
+           LEFT JOIN LATERAL (
+               SELECT s.name AS study, g.model, g.checkpoint
+               FROM cdtrack.study_cells g JOIN cdtrack.studies s ON s.id = g.study_id
+               WHERE g.cell_id = c.id ORDER BY s.id, g.checkpoint_rank LIMIT 1
+           ) AS named ON true
+           WHERE c.id = ANY(:ids)""",
+        ids=list(cell_ids),
     )
-    if not found:
+    return {row.cell_id: row._asdict() for row in rows}
+
+
+def coordinates(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
+    if not (found := places(engine, [cell_id])):
         raise CdtrackError(f"There is no cell {cell_id}. The view cell_status lists them, under cell_id.")
-    return found[0]._asdict()
+    return found[cell_id]
 
 
 def provenance(engine: sa.Engine, cell_id: int) -> dict[str, Any]:

@@ -19,7 +19,7 @@ COLUMNS = (*_SCORES, *_PASSAGE)
 _CELLS = f"""
     SELECT {", ".join(_PLACE)}, k
     FROM planned_results
-    WHERE study = %(study)s OR cell_id = %(id)s
+    WHERE study = %(study)s AND cell_id IS NOT NULL OR cell_id = %(id)s
     ORDER BY model, checkpoint_rank DESC, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
              layer DESC, abs(ln(greatest(penalty, 1e-12) / 0.001)), seed, study
 """

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -87,26 +86,6 @@ def commit(engine: sa.Engine, finished: Sequence[tuple[Cell, Result, Artifact]])
         if cell.id not in committed
         and run_status(engine, cell.id, cell.attempt, artifact.run_id) == "FINISHED"
     }
-
-
-def places(engine: sa.Engine, cells: Sequence[Cell]) -> dict[int, dict[str, Any]]:
-    """Each cell's coordinates, under the names of the oldest study that has it."""
-    rows = execute(
-        engine,
-        """SELECT c.id AS cell_id, named.study, coalesce(named.model, '(no study)') AS model,
-                  coalesce(named.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
-                  c.layer, c.method, c.objective, c.penalty, i.seed
-           FROM cdtrack.cells c
-           JOIN cdtrack.inputs i ON i.id = c.input_id
-           LEFT JOIN LATERAL (
-               SELECT s.name AS study, g.model, g.checkpoint
-               FROM cdtrack.study_cells g JOIN cdtrack.studies s ON s.id = g.study_id
-               WHERE g.cell_id = c.id ORDER BY s.id, g.checkpoint_rank LIMIT 1
-           ) AS named ON true
-           WHERE c.id = ANY(:ids)""",
-        ids=[cell.id for cell in cells],
-    )
-    return {row.cell_id: row._asdict() for row in rows}
 
 
 def run_status(engine: sa.Engine, cell_id: int, attempt: int, run_id: str) -> str:

@@ -154,6 +154,8 @@ def save(
     for planned in models:
         _name_model(connection, study_id, planned)
     now = _place_cells(connection, study_id, study, cells, before)
+    if not all(one.files for planned in models for one in planned.model.checkpoints):
+        _mark_holes(connection, study_id)
     steering.refresh_priorities(connection, list({*before, *now}))
 
 
@@ -248,3 +250,18 @@ def _place_cells(
     return connection.scalars(
         placed, {"study_id": study_id, "ids": list(before), "steerings": list(before.values())}
     ).all()
+
+
+def _mark_holes(connection: sa.Connection, study_id: int) -> None:
+    """A deleted checkpoint may lack some cells. Without their rows, the views would take what is left for whole."""
+    holes = sa.text("""
+        WITH grid AS (SELECT * FROM cdtrack.study_cells WHERE study_id = :study_id)
+        INSERT INTO cdtrack.study_cells (study_id, model, checkpoint, checkpoint_rank, step, layer, layer_rank,
+                                         method, objective, penalty, seed)
+        SELECT study_id, model, checkpoint, checkpoint_rank, step, layer, layer_rank, method, objective, penalty, seed
+        FROM cdtrack.study_checkpoints
+        JOIN (SELECT DISTINCT model, layer, layer_rank FROM grid) AS layers USING (model)
+        JOIN (SELECT DISTINCT model, method, objective, penalty, seed FROM grid) AS others USING (model)
+        WHERE study_id = :study_id
+        ON CONFLICT DO NOTHING""")
+    connection.execute(holes, {"study_id": study_id})

@@ -8,7 +8,7 @@ JOIN cdtrack.study_cells g ON g.study_id = s.id
 LEFT JOIN cdtrack.results r ON r.cell_id = g.cell_id
 LEFT JOIN cdtrack.study_models m ON m.study_id = g.study_id AND m.model = g.model;
 
-COMMENT ON VIEW cdtrack.planned_results IS 'A row per study and planned cell, with NULL measures until it is done. A group of rows is finished where count(kl) = count(*).';
+COMMENT ON VIEW cdtrack.planned_results IS 'A row per study and planned cell, with NULL measures until it is done. A cell that a deleted checkpoint lacks has a row too, with no cell_id. A group of rows is finished where count(kl) = count(*).';
 COMMENT ON COLUMN cdtrack.planned_results.study IS 'The study''s name.';
 COMMENT ON COLUMN cdtrack.planned_results.cell_id IS 'The cell. Studies that overlap share it.';
 COMMENT ON COLUMN cdtrack.planned_results.model IS 'The model''s name in this study.';

@@ -620,7 +620,7 @@ def upgrade() -> None:
         sa.Column("checkpoint_rank", sa.Integer(), nullable=False),
         sa.Column("layer_rank", sa.Integer(), nullable=False),
         sa.Column("step", sa.BigInteger(), nullable=True),
-        sa.Column("cell_id", sa.BigInteger(), nullable=False),
+        sa.Column("cell_id", sa.BigInteger(), nullable=True),
         sa.Column("steering", sa.Text(), server_default="wanted", nullable=False),
         sa.CheckConstraint(
             "steering IN ('wanted', 'paused', 'cancelled')", name=op.f("study_cells_steering_known")
@@ -639,7 +639,7 @@ def upgrade() -> None:
             "study_id", "model", "checkpoint", "layer", "method", "objective", "penalty", "seed"
         ),
         schema="cdtrack",
-        comment="A study's grid: the cell at each of its coordinates.",
+        comment="A study's grid: the cell at each of its coordinates, or NULL where a deleted checkpoint has left a hole.",
     )
     op.create_index("study_cells_by_cell", "study_cells", ["cell_id"], unique=False, schema="cdtrack")
     op.create_table(

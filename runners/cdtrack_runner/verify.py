@@ -12,6 +12,7 @@ from cdtrack.db.results import SCORES
 from cdtrack_runner.engine import dictionary, examples, remeasure
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.dictionary import Dictionary
+from cdtrack_runner.engine.loading import Trust
 from cdtrack_runner.worker import device, weights
 
 _RELATIVE = 2e-3
@@ -33,7 +34,9 @@ class Check:
         return self.stored is self.again if self.difference is None else self.difference <= self.tolerance
 
 
-def verify(engine: sa.Engine, cell_id: int, device_name: str | None = None) -> list[Check]:
+def verify(
+    engine: sa.Engine, cell_id: int, device_name: str | None = None, trust: Trust | None = None
+) -> list[Check]:
     """From the stored dictionary, alignment, gates and train mean; nothing is fitted again."""
     stored, where = cells.load(engine, cell_id), device.choose(device_name)
     cell, files = stored.row, {name: safetensors.torch.load(data) for name, data in stored.files.items()}
@@ -43,7 +46,7 @@ def verify(engine: sa.Engine, cell_id: int, device_name: str | None = None) -> l
     )
     test = examples.unpack(files["token_ids"])["test"]
 
-    model = weights.load(engine, cell.target_id, cell.kind, where)
+    model = weights.load(engine, cell.target_id, cell.kind, where, weights.Allowance(trust or Trust()))
     activations = remeasure.activations(model, test, cell.layer)
     codes = dict(source.codes)
     if cell.checkpoint_id == cell.target_id:

@@ -159,6 +159,12 @@ def test_what_is_left_of_deleted_checkpoints_survives_a_restart(
     cdtrack("work", "--drain")
     left = whole([30, 40]) | {(20, "downstream", "done"): 1, (20, "transfer", "done"): 1}
     assert (grid(), sql(MISSED)) == (left, [10])
+    # The layer that 20 lacks has no whole trajectory, and no other checkpoint stands in for it.
+    assert sql("SELECT count(*), count(cell_id) FROM planned_results") == [(12, 10)]
+    assert sql("SELECT n FROM transfer_endpoints") == [1]
+    assert sql(
+        "SELECT DISTINCT checkpoint_rank FROM lineage((SELECT name FROM studies), 0) WHERE checkpoint = 'checkpoint-40'"
+    ) == [2]
 
     # Other settings have no results there, and ask for nothing that could only fail.
     assert "missed checkpoint-10, checkpoint-20, checkpoint-30" in enqueue(**STUDY, generation=1).stdout

@@ -8,6 +8,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import safetensors.torch
+from filelock import FileLock
 
 from cdtrack.home import folder
 from cdtrack_runner.engine import masks
@@ -187,3 +188,15 @@ def test_a_repositorys_own_code_is_fetched_only_by_a_worker_that_trusts_it(
     assert "homemade.py" not in served.downloads()
     assert drain(trust_remote_code=True).done == 1
     assert ran.exists()
+
+
+def test_a_neighbours_stalled_download_is_not_waited_for_for_ever(monkeypatch, tmp_path):
+    monkeypatch.setenv("CDTRACK_HOME", str(tmp_path))
+    monkeypatch.setattr("cdtrack_runner.worker.downloads._STALL_SECONDS", 0.1)
+    commit = "0" * 40
+    with (
+        FileLock(tmp_path / "checkpoints" / commit / "download.lock"),
+        pytest.raises(TimeoutError, match="stalled"),
+        Downloads().fetched(REPO, commit, ["config.json"]),
+    ):
+        pass

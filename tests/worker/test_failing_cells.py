@@ -301,6 +301,14 @@ def test_a_models_own_code_waits_for_a_worker_that_trusts_it(database, study, cd
     assert ran.exists()
     assert audit.states(database) == {"done": 4}
 
+    cell_id = audit.value(database, "SELECT min(id) FROM cells")
+    assert "--trust-remote-code" in cdtrack("verify", cell_id, status=1).stderr
+    cdtrack("verify", cell_id, "--trust-remote-code")
+    with (run / "checkpoint-10/homemade.py").open("a") as code:
+        code.write("# Mended.\n")
+    study()
+    assert audit.states(database) == {"done": 4, "pending": 4}
+
 
 def test_a_known_architecture_uses_neither_its_own_code_nor_the_kernels_that_it_names(tmp_path, own_code):
     folder = tiny.save_checkpoint(tmp_path, 1, tiny.model())

@@ -3,11 +3,12 @@
 import signal
 import socket
 from functools import partial
+from pathlib import Path
 
 import pytest
 
-from cdtrack import artifacts
-from cdtrack.db import sqlite_runs, stores
+from cdtrack import artifacts, sqlite_runs
+from cdtrack.db import stores
 from cdtrack.db.statement import execute
 from cdtrack.errors import CdtrackError
 from scripts import soak
@@ -195,3 +196,18 @@ def test_a_short_soak_loses_and_changes_nothing(running_server, tmp_path):
     assert report.cells == 48
     assert report.faults.total() >= 3
     assert report.difference < soak.TOLERANCE
+
+
+def test_a_workers_own_full_disk_stops_it_at_no_cost_instead_of_being_waited_for(
+    database, study, cdtrack, monkeypatch
+):
+    study()
+    write = Path.write_bytes
+    monkeypatch.setattr(
+        Path,
+        "write_bytes",
+        lambda path, data: write(Path("/dev/full") if path.suffix == ".safetensors" else path, data),
+    )
+    assert "finds no room" in cdtrack(*DRAIN, status=1).stderr
+    assert audit.value(database, "SELECT sum(failures) FROM cells") == 0
+    assert set(audit.states(database)) == {"pending"}

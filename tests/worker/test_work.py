@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from cdtrack import artifacts
-from cdtrack.db import matchings, sqlite_runs, stores
+from cdtrack import artifacts, sqlite_runs
+from cdtrack.db import matchings, stores
 from cdtrack.db.statement import execute
 from cdtrack_runner.engine import dictionary
 from cdtrack_runner.worker import loop, services, timesheet

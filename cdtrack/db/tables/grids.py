@@ -85,12 +85,12 @@ study_cells = sa.Table(
     required("checkpoint_rank", sa.Integer),
     required("layer_rank", sa.Integer),
     sa.Column("step", sa.BigInteger),
-    refers("cell_id", cells),
+    refers("cell_id", cells, nullable=True),
     required("steering", sa.Text, server_default="wanted"),
     sa.ForeignKeyConstraint(
         ["study_id", "model", "checkpoint"], list(study_checkpoints.primary_key), ondelete="CASCADE"
     ),
     one_of("steering", "wanted", "paused", "cancelled"),
     sa.Index("study_cells_by_cell", "cell_id"),
-    comment="A study's grid: the cell at each of its coordinates.",
+    comment="A study's grid: the cell at each of its coordinates, or NULL where a deleted checkpoint has left a hole.",
 )

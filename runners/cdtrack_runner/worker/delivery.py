@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from cdtrack import artifacts
 from cdtrack.db import queue, results, workers
-from cdtrack.db.sqlite_runs import Run
+from cdtrack.sqlite_runs import Run
 from cdtrack_runner.engine.cells import Outcome
 from cdtrack_runner.worker.commons import serialised
 from cdtrack_runner.worker.services import database, mlflow

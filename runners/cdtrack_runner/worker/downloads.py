@@ -11,12 +11,12 @@ import shutil
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from huggingface_hub.utils.tqdm import tqdm
 
 from cdtrack.errors import first_line
@@ -25,6 +25,7 @@ from cdtrack.home import folder
 log = logging.getLogger(__name__)
 
 DEFAULT_BUDGET = 50 * 10**9
+_STALL_SECONDS = 120
 
 
 class NoRoom(Exception):
@@ -58,7 +59,7 @@ class Downloads:
         place = folder("checkpoints") / commit
         try:
             with self._held(place):
-                with FileLock(place / "download.lock"):
+                with _sole_download(place):
                     self._download(repo, place, others, may_exceed)
                 yield paths | {name: place / "files" / name for name in others}
         finally:
@@ -149,6 +150,17 @@ class Downloads:
         return taken <= room
 
 
+def _sole_download(place: Path) -> AbstractContextManager:
+    """Waits for another worker's download for as long as that grows: a frozen worker keeps its locks."""
+    lock, seen = FileLock(place / "download.lock", timeout=_STALL_SECONDS), None
+    while True:
+        with suppress(Timeout):
+            return lock.acquire()
+        before, seen = seen, sum(path.stat().st_blocks for path in place.rglob("*"))
+        if seen == before:
+            raise TimeoutError("another worker on this disk has stalled while downloading it")
+
+
 def _bytes_in(files: Path) -> int:
     return sum(path.stat().st_size for path in files.glob("*") if path.is_file())
 
@@ -159,4 +171,4 @@ def _size(marker: Path) -> int:
 
 def _turn() -> FileLock:
     """Held to take a subfolder, to count and to delete."""
-    return FileLock(folder("checkpoints") / "folder.lock")
+    return FileLock(folder("checkpoints") / "folder.lock", timeout=_STALL_SECONDS)

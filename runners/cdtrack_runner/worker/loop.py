@@ -12,7 +12,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from cdtrack import artifacts
-from cdtrack.db import queue, results, steering, stores, workers
+from cdtrack.db import cells as cell_rows
+from cdtrack.db import queue, steering, stores, workers
 from cdtrack_runner.engine.loading import Trust
 from cdtrack_runner.worker import device, lineage, weights
 from cdtrack_runner.worker.bench import Bench
@@ -162,7 +163,7 @@ class _Worker:
 
     def _run(self, cells: list[queue.Cell]) -> None:
         self._follow_store()
-        places = database(results.places, self._engine, cells)
+        places = database(cell_rows.places, self._engine, [cell.id for cell in cells])
         place = places[cells[0].id]
         what = "transfer" if cells[0].objective == "transfer" else place["checkpoint"]
         self._display.line(f"{place['model']}, {what}: took {len(cells)} cells.")

@@ -96,7 +96,7 @@ class _Loader:
         with ExitStack() as stack:
             try:
                 paths = stack.enter_context(downloads.fetched(repo, commit, names))
-                if self._runs_own_code(paths):
+                if self.allowance.trust.remote_code and loading.needs_own_code(paths["config.json"]):
                     paths = stack.enter_context(
                         downloads.fetched(repo, commit, names + _modules(repo, commit))
                     )
@@ -127,9 +127,8 @@ class _Loader:
             for name, path in paths.items():
                 if file_digest(path) != files[name]:
                     raise changed(path, "changed")
-            modules = folder.glob("*.py") if self._runs_own_code(paths) else ()
             try:
-                return self._load(paths | {path.name: path for path in modules})
+                return self._load(paths)
             finally:
                 if stamps() != before:
                     raise changed(folder, "changed")
@@ -154,9 +153,6 @@ class _Loader:
             for place, files in present[:_MOST_WITNESSES]
         )
 
-    def _runs_own_code(self, paths: Mapping[str, Path]) -> bool:
-        return self.allowance.trust.remote_code and loading.needs_own_code(paths["config.json"])
-
     def _load(self, paths: Mapping[str, Path]) -> Any:
         """Through links, so that transformers sees no file but these."""
         # Asked first too, since on a CPU the kernel would kill the worker rather than raise.
@@ -168,7 +164,7 @@ class _Loader:
                 model = loading.load_model(Path(scratch), self.kind, self.device, self.allowance.trust)
             except loading.Untrusted as error:
                 flag = "--trust-" + error.needs.replace("_", "-")
-                reason = f"{error} If you trust its author, start a worker with {flag}."
+                reason = f"{error} If you trust its author, run with {flag}."
                 raise CannotRunHere(self.checkpoint_id, reason) from error
         self._require_room(sum(weight.nbytes for weight in model.parameters()))
         return model
