@@ -1,5 +1,6 @@
 """How much to compute at once, and how much to keep, within a number of bytes."""
 
+import ctypes
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ _RUNTIME = 2**30
 _MOST_ROWS = 4096
 # More are no faster there.
 _MOST_CPU_ROWS = 512
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,12 @@ def limits(model: Any, tokens: int, one_token_replay: bool, memory: int) -> Limi
     rows = min(max(1, working // row), _MOST_CPU_ROWS if unembedding.is_cpu else _MOST_ROWS)
     examples = min(max(1, working // (recording + 24 * tokens * token)), rows)
     return Limits(examples, rows, spare // 2, recording)
+
+
+def give_back() -> None:
+    """glibc keeps the holes that freed tensors leave between recordings, and they can double a process's size."""
+    if _TRIM:
+        _TRIM(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,12 +13,14 @@ from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.families import Anatomy, dissect, unknown_design
 from cdtrack_runner.engine.head import Head, linear_head, whole_model_head
-from cdtrack_runner.engine.memory import is_out_of_memory
+from cdtrack_runner.engine.memory import give_back, is_out_of_memory
 from cdtrack_runner.engine.replay import CausalRecording, MaskedRecording
 from cdtrack_runner.engine.taps import hidden
 
 log = logging.getLogger(__name__)
 
+# Numbers in a pass's residual stream.
+_LARGE_PASS = 2**19
 _REPLAYS = {"causal": CausalRecording, "masked": MaskedRecording}
 
 
@@ -47,6 +49,9 @@ class Network:
     @torch.no_grad()
     def record(self, batch: Batch, first_layer: int | None) -> Recording:
         """It can resume from `first_layer` or later; with None, it only holds the activations."""
+        numbers = batch.input_ids.numel() * self.anatomy.model.config.hidden_size
+        if self.device.type == "cpu" and numbers >= _LARGE_PASS:
+            give_back()
         with products.precision("float32"):
             if self.engine == "hook":
                 return hook.HookRecording(self.anatomy, batch)
