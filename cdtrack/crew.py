@@ -12,7 +12,7 @@ from contextlib import suppress
 # -P: a folder called cdtrack in the working directory must not stand in for the package.
 _WORK = (sys.executable, "-P", "-m", "cdtrack", "work")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-# A cell that kills its worker does so four times before it has failed.
+# A cell that kills its worker does so five times before it has failed.
 _MOST_DEATHS = 10
 _STEADY_SECONDS = 600
 

@@ -126,7 +126,10 @@ def _devices() -> Finding:
 def _disk() -> Finding:
     free = {
         purpose: shutil.disk_usage(next(part for part in (path, *path.parents) if part.exists())).free
-        for purpose, path in (("CDTRACK_HOME", home()), ("hub downloads", Path(HF_HUB_CACHE).absolute()))
+        for purpose, path in (
+            ("CDTRACK_HOME", home()),
+            ("the Hugging Face cache", Path(HF_HUB_CACHE).absolute()),
+        )
     }
     found = "; ".join(f"{size / 1e9:,.0f} GB free for {purpose}" for purpose, size in free.items())
     return (OK if min(free.values()) >= _LITTLE_SPACE else WARNING), f"{found}."

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from typing import Any
 
 import sqlalchemy as sa
@@ -36,6 +37,8 @@ def study_id(connection: sa.Connection, name: str) -> int:
     )
     if name not in known:
         others = f"There are: {_listed(list(known))}." if known else "Add one with `cdtrack enqueue`."
+        if close := get_close_matches(name, known, 1):
+            others = f"Did you mean {close[0]!r}?"
         raise CdtrackError(f"There is no study called {name!r}. {others}")
     return known[name]
 

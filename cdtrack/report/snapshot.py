@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
-from difflib import get_close_matches
 from textwrap import dedent
 from typing import Any, cast
 
@@ -15,7 +14,7 @@ import sqlalchemy as sa
 from psycopg import sql
 from psycopg.rows import dict_row
 
-from cdtrack.errors import CdtrackError
+from cdtrack.db import steering
 from cdtrack.thresholds import DEFAULTS, Thresholds
 
 Row = dict[str, Any]
@@ -93,18 +92,8 @@ def snapshot(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -
         connection.execute(sa.text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
         # Each query runs once, and compiling one often takes longer than running it.
         connection.execute(sa.text("SET LOCAL jit = off"))
-        names = connection.scalars(sa.text("SELECT name FROM cdtrack.studies ORDER BY name")).all()
-        if study not in names:
-            raise CdtrackError(f"There is no study named {study!r}. {_way_out(study, list(names))}")
+        steering.study_id(connection, study)
         taken_at = connection.execute(sa.select(sa.func.now())).scalar_one()
         yield Scope(
             cast(psycopg.Connection, connection.connection.driver_connection), taken_at, study, thresholds
         )
-
-
-def _way_out(study: str, names: list[str]) -> str:
-    if not names:
-        return "This database has none: add one with `cdtrack enqueue`, or check CDTRACK_DATABASE_URL."
-    if close := get_close_matches(study, names, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return "`cdtrack status` lists the studies."

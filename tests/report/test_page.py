@@ -41,7 +41,7 @@ def test_mistakes_get_a_message_and_spare_an_older_report(database, cdtrack, tmp
     assert "cdtrack enqueue" in cdtrack("report", "small", "-o", output, status=1).stderr
     synthetic.load(database, SMALL)
     message = cdtrack("report", "smal", "-o", output, status=1).stderr
-    assert "no study named 'smal'. Did you mean 'small'?" in message
+    assert "no study called 'smal'. Did you mean 'small'?" in message
     assert "does not exist" in cdtrack("report", "small", "-o", tmp_path / "no" / "r.html", status=1).stderr
     assert output.read_text() == "older"
 
