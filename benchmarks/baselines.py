@@ -1,8 +1,7 @@
 """What a researcher would write without cdtrack: the whole model, for every step of every mask."""
 
+import warnings
 from collections.abc import Callable
-from functools import reduce
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,15 +22,13 @@ def plain_hook(anatomy: Anatomy, batch: Batch) -> Intervene:
 def through_nnsight(anatomy: Anatomy, batch: Batch) -> Intervene:
     import nnsight
 
-    wrapped = nnsight.NNsight(anatomy.model)
-    paths = {module: path for path, module in anatomy.model.named_modules()}
-
-    def find(module: torch.nn.Module) -> Any:
-        parts = paths[module].split(".")
-        return reduce(lambda at, part: at[int(part)] if part.isdigit() else getattr(at, part), parts, wrapped)
+    # It warns of each of BERT's submodules that is named `output`, and renames it.
+    with warnings.catch_warnings(action="ignore"):
+        wrapped = nnsight.NNsight(anatomy.model)
+    envoys = {envoy._module: envoy for envoy in wrapped.modules()}
 
     def intervene(layer: int, activation: Tensor) -> Tensor:
-        site, output = find(anatomy.sites[layer]), find(anatomy.model.get_output_embeddings())
+        site, output = envoys[anatomy.sites[layer]], envoys[anatomy.model.get_output_embeddings()]
         with wrapped.trace(input_ids=batch.input_ids, attention_mask=batch.attention_mask):
             site.output = batch.with_target(site.output, activation)
             output.input = batch.at_target(output.input)[:, None]

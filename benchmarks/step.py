@@ -69,7 +69,7 @@ def compare(name: str, precision: str) -> None:
         ticks.clear()
         with products.precision(precision):
             slow = kind == "masked" and machine.DEVICE.type == "cpu"
-            fitted = masks.fit(subject, problems, MaskSettings(1 if slow else 16, BATCH, 0.1))
+            fitted = masks.fit(subject, problems, MaskSettings(2 if slow else 16, BATCH, 0.1))
         row = {"cdtrack": statistics.median(b - a for a, b in pairwise([*ticks, machine.now()])) / MASKS}
         for peer, intervene in peers.items():
 
@@ -80,7 +80,7 @@ def compare(name: str, precision: str) -> None:
                 if precision == "float32":
                     torch.testing.assert_close(loss, ours.loss_curve[0], rtol=0.02, atol=2e-6)
 
-            row[peer] = machine.seconds(step, 1 if machine.DEVICE.type == "cpu" else 5)
+            row[peer] = machine.seconds(step, 2 if machine.DEVICE.type == "cpu" else 5)
         totals = {column: total + row[column] for column, total in totals.items()}
         click.echo(f"{layer:5}" + "".join(f"{value:10.4f}" for value in row.values()))
 

@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -97,17 +98,13 @@ def hook_estimate(engine: sa.Engine, study: spec.Study) -> float:
         )
         with torch.no_grad():
             log_p = hook.logits(anatomy, batch).log_softmax(-1)
-            start = machine.now()
-            hook.logits(anatomy, batch)
-            forward = machine.now() - start
+            forward = machine.seconds(partial(hook.logits, anatomy, batch), 2)
         for layer, _, k, cells, downstream, transfers in counts:
             atoms = torch.eye(k, anatomy.model.config.hidden_size, device=machine.DEVICE)
-            start = machine.now()
-            baselines.mask_step(
-                baselines.plain_hook(anatomy, batch), layer, log_p[:, :k] * 0.01, atoms, log_p
-            )
+            plain, codes = baselines.plain_hook(anatomy, batch), log_p[:, :k] * 0.01
+            step = machine.seconds(partial(baselines.mask_step, plain, layer, codes, atoms, log_p), 2)
             steps = (downstream + transfers) * study.mask.steps + transfers * ALIGNMENT_STEPS
-            total += steps * (machine.now() - start) + cells * VARIANTS * batches * forward
+            total += steps * step + cells * VARIANTS * batches * forward
     return total
 
 
