@@ -88,7 +88,7 @@ def compare(name: str, precision: str) -> None:
     with_recording = ours + recording / MASKS / USES_OF_A_RECORDING
     for peer, total in totals.items():
         click.echo(
-            f"{total / ours:.1f} times {peer}; {total / with_recording:.1f} with the step's share of recording"
+            f"{total / ours:.2f} times {peer}; {total / with_recording:.2f} with the step's share of recording"
         )
     if "nnsight" not in peers:
         click.echo("nnsight is not installed")

@@ -135,7 +135,10 @@ def test_the_tiled_kl_equals_the_table_in_value_and_gradient():
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "bert"])
-def test_the_fast_float32_products_equal_the_hook_too(family, monkeypatch):
+@pytest.mark.parametrize("onednn", [True, False])
+def test_the_fast_float32_products_equal_the_hook_too(family, onednn, monkeypatch):
+    kernel = torch.ops.mkldnn._linear_pointwise if onednn else None
+    monkeypatch.setattr("cdtrack_runner.engine.products._ONEDNN", kernel)
     monkeypatch.setattr("cdtrack_runner.engine.products._SMALL", 0)
     examples = tiny.batch(tiny.kind(family), 6)
     made = network.prepare(tiny.model(family), tiny.kind(family), examples)

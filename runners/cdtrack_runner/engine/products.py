@@ -10,7 +10,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 # torch sends float32 products to MKL, which runs at little over half of oneDNN's speed on AMD processors.
-_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if torch.backends.mkl.is_available() else None
+# On Intel's, MKL is as fast, and oneDNN halves its speed on some transposed weights.
+_MKL_IS_SLOW = torch.backends.mkl.is_available() and "Intel" not in torch.cpu.get_capabilities().get(
+    "cpu_name", ""
+)
+_ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _MKL_IS_SLOW else None
 # Below this many multiplications, calling oneDNN costs more than it saves.
 _SMALL = 2**21
 
