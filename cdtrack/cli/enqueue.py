@@ -64,13 +64,22 @@ def _follow(engine: "sa.Engine", path: Path, replace: bool, interval: float) -> 
         if latest := ", ".join(f"{model.name} is at {model.checkpoints[-1]}" for model in summary.models):
             click.echo(f"{latest}. {sentence(summary)}", err=True)
 
-    follower = Follower(engine, path, replace)
-    # A shell script starts its background jobs deaf to this signal.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    follower, interrupted = Follower(engine, path, replace), False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
     try:
         click.echo("Following. When training has ended, press Ctrl-C to add the transfer cells.", err=True)
         follower.watch(interval, show)
-    except KeyboardInterrupt:
+    except BaseException:
+        # A library may raise another error in place of the interrupt.
+        if not interrupted:
+            raise
         click.echo("\nEnding the run.", err=True)
     return follower.end(interval)
 

@@ -16,6 +16,7 @@ from cdtrack.errors import CdtrackError
 from cdtrack.study import checkpoints, follow, passages
 from cdtrack.study.follow import Follower
 from tests import tiny
+from tests.worker.mishaps import disguised
 
 MODEL = {"name": "tiny", "path": "run", "layers": [0, 2], "concepts": 4}
 STUDY = {"objectives": ["downstream", "transfer"], "models": [MODEL]}
@@ -231,6 +232,12 @@ def test_a_disk_or_database_that_is_away_for_a_while_loses_nothing(
         follower.watch(0, shown.append)
     assert [summary.cells for summary in shown] == [4, 6]
     assert "Trying again" in caplog.text
+
+
+def test_a_ctrl_c_that_a_library_turns_into_an_error_still_ends_the_run(enqueue, grid, monkeypatch):
+    monkeypatch.setattr(Follower, "poll", lambda _: disguised(signal.SIGINT, RuntimeError("half done")))
+    assert "Ending the run" in enqueue("--follow", **STUDY).stderr
+    assert grid() == whole([10, 20], ["downstream", "transfer"], "pending")
 
 
 def test_a_new_run_in_the_same_folder_is_not_mixed_with_the_old(enqueue, train, delete, sql):

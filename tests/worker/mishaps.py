@@ -61,6 +61,18 @@ def die_before(target, call=1):
     _before(target, lambda number, *_: number == call and os.kill(os.getpid(), signal.SIGKILL))
 
 
+def disguised(number, error):
+    """A signal that a library, while it cleans up, turns into an error of its own."""
+    try:
+        signal.raise_signal(number)
+    except KeyboardInterrupt:
+        raise error from None
+
+
+def stop_in_disguise(target, call, error):
+    _before(target, lambda number, *_: number == call and disguised(signal.SIGTERM, error))
+
+
 def die_on_penalty(penalty):
     def poisoned(_call, _subject, problems, *_):
         if any(problem.penalty == penalty for problem in problems):

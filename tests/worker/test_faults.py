@@ -5,11 +5,22 @@ import time
 from functools import partial
 
 import pytest
+import sqlalchemy as sa
 
 from cdtrack.db import connection, migrate
+from cdtrack_runner.engine.errors import EngineError
 from tests import audit, services, tiny
 from tests.services import wait_until
-from tests.worker.mishaps import COMMIT, END_RUNS, MATCH, WAVE, Gate, die_before, die_on_penalty
+from tests.worker.mishaps import (
+    COMMIT,
+    END_RUNS,
+    MATCH,
+    WAVE,
+    Gate,
+    die_before,
+    die_on_penalty,
+    stop_in_disguise,
+)
 
 LEASE = ("--lease", 1)
 
@@ -115,6 +126,26 @@ def test_a_signal_keeps_finished_cells_and_hands_back_the_rest_for_free(
     ]
     assert audit.value(database, "SELECT stopped_at IS NOT NULL FROM workers")
     audit.check(database)
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        ("cdtrack.db.queue:waiting_layers", 1, sa.exc.ProgrammingError("SELECT 1", None, Exception("busy"))),
+        ("cdtrack.db.queue:claim", 1, RuntimeError("half done")),
+        ("cdtrack.db.queue:waiting_layers", 1, EngineError("unreadable")),
+        (MATCH, 2, RuntimeError("half done")),
+    ],
+    ids=["a ping", "claiming", "as a permanent error", "the last matching"],
+)
+def test_a_signal_that_a_library_turns_into_an_error_is_still_a_stop(database, study, worker, drain, moment):
+    study()
+    stopped = worker("--drain", prelude=partial(stop_in_disguise, *moment))
+    assert stopped.wait() == 128 + signal.SIGTERM
+    assert "Traceback" not in stopped.output
+    drain()
+    assert (audit.states(database), audit.failures(database)) == ({"done": 8}, 0)
+    assert audit.value(database, "SELECT count(*) FROM matchings") == 2
 
 
 def test_cells_on_their_way_to_the_database_get_there_despite_two_signals(database, study, worker, tmp_path):

@@ -19,6 +19,7 @@ from cdtrack_runner.engine.subject import Subject
 from cdtrack_runner.worker.commons import Commons, StoredDictionary
 from cdtrack_runner.worker.delivery import Finished
 from cdtrack_runner.worker.services import REFUSALS, database
+from cdtrack_runner.worker.stopping import Stopping
 from cdtrack_runner.worker.weights import CannotRunHere, Changed
 
 log = logging.getLogger(__name__)
@@ -40,9 +41,10 @@ class Claim:
         cells: Sequence[queue.Cell],
         deliver: Callable[[Sequence[Finished]], None],
         decline: Callable[[Sequence[queue.Cell], CannotRunHere], None],
+        stopping: Stopping,
     ) -> None:
         self._engine, self._commons, self._deliver, self._decline = engine, commons, deliver, decline
-        self._first = cells[0]
+        self._stopping, self._first = stopping, cells[0]
         self._layers = {cell.layer for cell in cells}
         self._dictionaries: dict[DictionaryKey, StoredDictionary] = {}
         self._k = 0
@@ -144,6 +146,7 @@ class Claim:
         self.open = [cell for cell in self.open if cell not in cells]
 
     def _fail(self, cells: Sequence[queue.Cell], error: Exception) -> None:
+        self._stopping.check()
         if isinstance(error, REFUSALS):
             raise error
         cells = self._still_open(cells)

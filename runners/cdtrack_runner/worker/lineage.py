@@ -12,12 +12,17 @@ from cdtrack_runner.engine import concepts
 from cdtrack_runner.engine.dictionary import Dictionary
 from cdtrack_runner.engine.subject import Progress
 from cdtrack_runner.worker.services import REFUSALS, database
+from cdtrack_runner.worker.stopping import Stopping
 
 log = logging.getLogger(__name__)
 
 
 def match_missing(
-    engine: sa.Engine, study_id: int | None, dictionary: Callable[[int], Dictionary], progress: Progress
+    engine: sa.Engine,
+    study_id: int | None,
+    dictionary: Callable[[int], Dictionary],
+    progress: Progress,
+    stopping: Stopping,
 ) -> None:
     recent = lru_cache(8)(dictionary)
     while due := database(matchings.due, engine, study_id):
@@ -31,6 +36,7 @@ def match_missing(
             except REFUSALS:
                 raise
             except Exception as error:
+                stopping.check()
                 # Left due, this pair would stop every worker in turn.
                 log.warning(
                     "Two checkpoints' concepts stay unmatched until their study is enqueued again. %s.",

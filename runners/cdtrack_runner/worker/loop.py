@@ -168,7 +168,9 @@ class _Worker:
         what = "transfer" if cells[0].objective == "transfer" else place["checkpoint"]
         self._display.line(f"{place['model']}, {what}: took {len(cells)} cells.")
         self._taken += len(cells)
-        claim = Claim(self._engine, self._commons, cells, partial(self._deliver, places), self._decline)
+        claim = Claim(
+            self._engine, self._commons, cells, partial(self._deliver, places), self._decline, self._stopping
+        )
         self._current = claim, time.monotonic()
         self._timesheet.begin_stage("preparing")
         try:
@@ -220,7 +222,7 @@ class _Worker:
         if self._store_history:
             self._delivery.close_abandoned_runs()
             lineage.match_missing(
-                self._engine, self._study_id, self._commons.dictionary_by_id, self._progress
+                self._engine, self._study_id, self._commons.dictionary_by_id, self._progress, self._stopping
             )
         self._swept_at = time.monotonic()
 

@@ -27,6 +27,9 @@ class Stopping:
         before = {number: signal.signal(number, handler) for number, handler in handlers.items()}
         try:
             yield
+        except Exception:
+            self.check()
+            raise
         finally:
             if self.signal:
                 signal.alarm(0)
@@ -47,7 +50,7 @@ class Stopping:
             raise Stopped
 
     def check(self) -> None:
-        """Also for the case that a library swallowed the exception."""
+        """Call it before acting on any error: a library may swallow `Stopped`, or raise another error in its place."""
         if self.signal and not self._shielded:
             raise Stopped
 
