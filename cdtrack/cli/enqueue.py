@@ -72,6 +72,7 @@ def _follow(engine: "sa.Engine", path: Path, replace: bool, interval: float) -> 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         raise KeyboardInterrupt
 
+    # Also needed because a shell script starts its background jobs deaf to this signal.
     signal.signal(signal.SIGINT, interrupt)
     try:
         click.echo("Following. When training has ended, press Ctrl-C to add the transfer cells.", err=True)
