@@ -22,7 +22,7 @@ VIEWS = (
 def comparable(frame, keys):
     frame = frame.sort_values(keys, ignore_index=True)
     return frame.apply(
-        lambda c: c.fillna("") if pd.api.types.is_string_dtype(c.dropna()) else c.astype(float)
+        lambda c: c.fillna("") if any(isinstance(value, str) for value in c) else c.astype(float)
     )
 
 
