@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine import hook
 from cdtrack_runner.engine.examples import Batch
-from cdtrack_runner.engine.families import Anatomy
+from cdtrack_runner.engine.intervention import hook
+from cdtrack_runner.engine.model.families import Anatomy
 
 # The target's logits (n, V), with an activation (n, d) put in at a layer.
 Intervene = Callable[[int, Tensor], Tensor]

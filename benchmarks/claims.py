@@ -31,7 +31,12 @@ _BARE_CLAIM = """
 def cdtrack(engine, jobs, pending=None, k=1):
     migrate.upgrade(engine)
     queues.fill(engine, pending or jobs)
-    return _rate(engine, partial(_cdtrack_worker, jobs // WORKERS, k), "cdtrack.cells", "state = 'done'")
+    return _rate(
+        engine,
+        partial(_cdtrack_worker, jobs // WORKERS, k),
+        "cdtrack.export.study_tables.cell_files",
+        "state = 'done'",
+    )
 
 
 def _cdtrack_worker(most, k, url):

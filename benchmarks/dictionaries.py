@@ -16,7 +16,7 @@ from benchmarks import machine, real
 import torch
 from sklearn import decomposition
 
-from cdtrack_runner.engine import dictionary
+from cdtrack_runner.engine.dictionaries import dictionary
 
 K, LAYERS = 64, [0, 1, 2, 3, 4, 5]
 

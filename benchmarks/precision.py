@@ -6,8 +6,9 @@ python -m benchmarks.precision
 import click
 
 from benchmarks import machine, real
-from cdtrack_runner.engine import dictionary, run
-from cdtrack_runner.engine.cells import Cell, MaskSettings
+from cdtrack_runner.engine import run
+from cdtrack_runner.engine.cells import CellRequest, MaskSettings
+from cdtrack_runner.engine.dictionaries import dictionary
 
 LAYERS = [0, 2, 5]
 
@@ -20,7 +21,7 @@ def main() -> None:
     for layer in LAYERS:
         activations = {split: subject.activation(split, layer) for split in subject.examples}
         atoms, _ = dictionary.fit("svd", activations, 64, 0)
-        cells.append(Cell(layer, "downstream", 0.001, atoms, atoms))
+        cells.append(CellRequest(layer, "downstream", 0.001, atoms, atoms))
 
     click.echo(f"\nDownstream masks over SVD at layers {LAYERS}, against float32")
     exact = None

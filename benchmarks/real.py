@@ -10,10 +10,10 @@ import transformers
 
 from cdtrack_runner import demo
 from cdtrack_runner.engine import examples
-from cdtrack_runner.engine.subject import Subject
+from cdtrack_runner.engine.intervention.activations import Activations
 
 
-def subject(repo: str, tokens: int, layers: list[int], **sizes: int) -> Subject:
+def subject(repo: str, tokens: int, layers: list[int], **sizes: int) -> Activations:
     words = " ".join([*topics.values(), *demo.library(200)]).split()
     stride, tokenizer = len(words) // sum(sizes.values()), transformers.AutoTokenizer.from_pretrained(repo)
     passages = [" ".join(words[start : start + tokens]) for start in range(0, len(words), stride)]
@@ -22,4 +22,4 @@ def subject(repo: str, tokens: int, layers: list[int], **sizes: int) -> Subject:
         texts = [passages[next(order)] for _ in range(size)]
         splits[split] = examples.tokenize(tokenizer, texts, range(size), "causal", tokens, 0)
     model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype="float32")
-    return Subject(model.to(machine.DEVICE), "causal", splits, layers, 8 * 10**9)
+    return Activations(model.to(machine.DEVICE), "causal", splits, layers, 8 * 10**9)

@@ -6,10 +6,11 @@ python -m benchmarks.scaling
 import click
 
 from benchmarks import machine
-from cdtrack.catalogue import DEFAULT_METHODS, OBJECTIVES
-from cdtrack_runner.engine import budget, dictionary, run
-from cdtrack_runner.engine.cells import Cell, MaskSettings
-from cdtrack_runner.engine.subject import Subject
+from cdtrack.domain.catalogue import DEFAULT_METHODS, OBJECTIVES
+from cdtrack_runner.engine import run
+from cdtrack_runner.engine.cells import CellRequest, MaskSettings
+from cdtrack_runner.engine.dictionaries import budget, dictionary
+from cdtrack_runner.engine.intervention.activations import Activations
 
 SIZES, TOKENS, LAYER = {"train": 1024, "calibration": 64, "test": 64}, 8, 3
 
@@ -19,11 +20,11 @@ def site(factor: int) -> float:
     model, kind = machine.random_model("pythia-70m")
     examples = {split: machine.random_batch(size * factor, kind, TOKENS) for split, size in SIZES.items()}
     start = machine.now()
-    subject = Subject(model, kind, examples, [LAYER], 8 * 10**9)
+    subject = Activations(model, kind, examples, [LAYER], 8 * 10**9)
     activations = {split: subject.activation(split, LAYER) for split in SIZES}
     budget.twonn(activations["train"])
     made = [dictionary.fit(method, activations, 64, 0)[0] for method in DEFAULT_METHODS]
-    cells = [Cell(LAYER, objective, 0.001, one, one) for one in made for objective in OBJECTIVES]
+    cells = [CellRequest(LAYER, objective, 0.001, one, one) for one in made for objective in OBJECTIVES]
     list(run.run(subject, cells, MaskSettings(8, 32, 0.1), 0))
     return machine.now() - start
 

@@ -17,7 +17,8 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from cdtrack.study import passages, spec
+from cdtrack.study import spec
+from cdtrack.study.text import passages
 
 FORMATS = ("jsonl", "json", "csv", "parquet", "txt")
 MEGABYTES = (100, 1000)

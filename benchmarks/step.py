@@ -15,10 +15,12 @@ from benchmarks import machine
 import torch
 
 from benchmarks import baselines
-from cdtrack_runner.engine import hook, masks, network, products
+from cdtrack_runner.engine import kernels
 from cdtrack_runner.engine.cells import Decoder, MaskSettings
-from cdtrack_runner.engine.objectives import downstream
-from cdtrack_runner.engine.subject import Subject
+from cdtrack_runner.engine.intervention import hook, network
+from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.masks import fitting
+from cdtrack_runner.engine.masks.objectives import downstream
 
 MASKS, BATCH, TOKENS, LAYERS = 4, 32, 256, 6
 # Of a study at the default sizes: 128 steps over 16 batches.
@@ -51,7 +53,7 @@ def compare(name: str, precision: str) -> None:
     ticks: list[float] = []
     memory = 12 * 10**9 if machine.DEVICE.type == "cpu" else torch.cuda.mem_get_info()[0]
     splits = dict.fromkeys(("train", "calibration"), examples)
-    subject = Subject(model, kind, splits, layers, memory, lambda *_: ticks.append(machine.now()))
+    subject = Activations(model, kind, splits, layers, memory, lambda *_: ticks.append(machine.now()))
     recording = machine.seconds(lambda: subject.read("calibration"))
 
     click.echo(
@@ -65,11 +67,11 @@ def compare(name: str, precision: str) -> None:
         decoders = [
             Decoder(layer, {"calibration": c}, a, a[0] * 0) for c, a in zip(codes, atoms, strict=True)
         ]
-        problems = [masks.Problem(one, downstream.loss(subject, one), 0.001) for one in decoders]
+        problems = [fitting.Problem(one, downstream.loss(subject, one), 0.001) for one in decoders]
         ticks.clear()
-        with products.precision(precision):
+        with kernels.precision(precision):
             slow = kind == "masked" and machine.DEVICE.type == "cpu"
-            fitted = masks.fit(subject, problems, MaskSettings(2 if slow else 16, BATCH, 0.1))
+            fitted = fitting.fit(subject, problems, MaskSettings(2 if slow else 16, BATCH, 0.1))
         row = {"cdtrack": statistics.median(b - a for a, b in pairwise([*ticks, machine.now()])) / MASKS}
         for peer, intervene in peers.items():
 

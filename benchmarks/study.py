@@ -27,9 +27,9 @@ from benchmarks import baselines
 from cdtrack.db import connection, local, query
 from cdtrack.study import enqueue, spec
 from cdtrack_runner import demo
-from cdtrack_runner.engine import hook, network
-from cdtrack_runner.engine.objectives import fixed_head, transfer
-from cdtrack_runner.worker import loop, timesheet
+from cdtrack_runner.engine.intervention import hook, network
+from cdtrack_runner.engine.masks.objectives import fixed_head, transfer
+from cdtrack_runner.worker import loop, timings
 
 OVERHEADS = ("database", "MLflow", "loading")
 # Of the alignment, and the variants of a cell's activation that are measured on test.
@@ -51,17 +51,19 @@ def run(engine: sa.Engine, path: Path, study: spec.Study, memory: float | None) 
     start = machine.now()
     with patch.object(spec, "load", return_value=study):
         summary = enqueue.enqueue(engine, path)
-    shift = loop.work(engine, loop.Options(study=study.name, drain=True, memory=memory and int(memory * 1e9)))
+    worked = loop.work(
+        engine, loop.Options(study=study.name, drain=True, memory=memory and int(memory * 1e9))
+    )
     total = machine.now() - start
-    if shift.done != summary.cells:
-        raise click.ClickException(f"Only {shift.done} of {summary.cells} cells finished.")
+    if worked.done != summary.cells:
+        raise click.ClickException(f"Only {worked.done} of {summary.cells} cells finished.")
 
     stages: Counter[str] = Counter()
-    for name, spent in shift.stages.items():
+    for name, spent in worked.stages.items():
         stages[re.sub(r" at layer \d+|layer \d+'s ", "", name)] += spent
-    overhead = sum(shift.seconds[kind] for kind in OVERHEADS) / sum(shift.seconds.values())
+    overhead = sum(worked.seconds[kind] for kind in OVERHEADS) / sum(worked.seconds.values())
     click.echo(
-        f"\n{study.name}: {summary.cells} cells in {total:.0f} s; the worker's {timesheet.summary(shift.seconds)}"
+        f"\n{study.name}: {summary.cells} cells in {total:.0f} s; the worker's {timings.summary(worked.seconds)}"
     )
     click.echo(f"Database, MLflow and loading: {overhead:.1%}")
     click.echo(

@@ -2,12 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from cdtrack.errors import CdtrackError
+from cdtrack import moved
+from cdtrack.domain.errors import CdtrackError
 
 if TYPE_CHECKING:
     from cdtrack.api import Cell, Database, connect
 
 __all__ = ["CdtrackError", "Cell", "Database", "connect"]
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ import pandas as pd
 import sqlalchemy as sa
 
 from cdtrack.db import connection, query, views
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 if TYPE_CHECKING:
     from cdtrack.study.enqueue import Summary
@@ -94,9 +94,9 @@ class Database:
 
     def cell(self, cell_id: int) -> Cell:
         """A finished cell's arrays, from the artifact store."""
-        from cdtrack import cells
+        from cdtrack.export import cell_files
 
-        exported = cells.export(self.engine, operator.index(cell_id))
+        exported = cell_files.export(self.engine, operator.index(cell_id))
         return Cell(exported.metadata, exported.tensors)
 
     def close(self) -> None:

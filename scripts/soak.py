@@ -21,8 +21,9 @@ import click
 import psutil
 import transformers
 
-from cdtrack.catalogue import DEFAULT_METHODS, OBJECTIVES
 from cdtrack.db import connection, migrate, stores
+from cdtrack.domain.catalogue import DEFAULT_METHODS, OBJECTIVES
+from cdtrack.domain.store import address
 from cdtrack.study.enqueue import enqueue
 from tests import audit, services, tiny
 
@@ -75,7 +76,7 @@ def soak(folder, mlflow, seed, faults, workers, checkpoints, **grid):
         postgres = stack.enter_context(services.Postgres(folder / "postgres"))
         calm, rough = (_database(postgres, name, stack) for name in ("calm", "rough"))
         with rough.begin() as open_:
-            stores.record(open_, stores.address(mlflow.uri))
+            stores.record(open_, address(mlflow.uri))
         enqueue(calm, study)
         cells = enqueue(rough, study).cells
         memory = _undisturbed(calm, Fleet(folder / "calm", calm.url, 1, stack).workers[0])

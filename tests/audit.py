@@ -7,8 +7,9 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from cdtrack import artifacts
 from cdtrack.db import query, stores, workers
+from cdtrack.domain.store import Artifact
+from cdtrack.tracking import artifacts
 
 
 def rows(engine, sql, *parameters):
@@ -74,7 +75,7 @@ def check(engine):
     with engine.connect() as connection:
         archive = artifacts.Archive(stores.history(connection))
     for row in rows(engine, "SELECT run_id, path, sha256 FROM artifacts"):
-        data = archive.get(artifacts.Artifact(*row))
+        data = archive.get(Artifact(*row))
         assert hashlib.sha256(data).hexdigest() == row[2]
         assert safetensors.numpy.load(data)
     assert wanted_matchings(engine) <= set(rows(engine, "SELECT earlier_id, later_id FROM matchings"))

@@ -6,7 +6,7 @@ from importlib import import_module
 
 import sqlalchemy.orm
 
-from cdtrack import artifacts
+from cdtrack.tracking import artifacts
 
 os.environ.update(artifacts.environment(), TRANSFORMERS_VERBOSITY="error")
 for _name in (

@@ -2,10 +2,10 @@
 
 import time
 
-from cdtrack.artifacts import Artifact
-from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db import queue, results, workers
 from cdtrack.db.statement import execute
+from cdtrack.domain.catalogue import METHOD_VERSION
+from cdtrack.domain.store import Artifact
 
 # One checkpoint of the paper's grid: 6 layers x 4 methods x 3 objectives. Each layer is committed as it ends.
 GROUP, WAVE = 72, 12

@@ -16,9 +16,9 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
 
-from cdtrack import artifacts
 from cdtrack.cli import main
 from cdtrack.db import local
+from cdtrack.tracking import artifacts
 
 # Only a test that is failing waits this long.
 DEADLINE = 600

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cdtrack.catalogue import DEFAULT_METHODS, METHOD_VERSION, OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_METHODS, METHOD_VERSION, OBJECTIVES
 from tests import synthetic_concepts
 
 

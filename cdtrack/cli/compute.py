@@ -10,7 +10,7 @@ import click
 
 from cdtrack.cli.group import main
 from cdtrack.cli.query import CELL_ID
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -98,25 +98,25 @@ def work(
     require_worker()
     from cdtrack.db.connection import connect
 
-    engine = connect()
+    database = connect()
     from cdtrack_runner.worker.loop import Options
 
     room = math.ceil(memory * 1e9) if memory else None, int(disk * 1e9)
-    _work(engine, Options(device, study, drain, max_cells, lease, *room, trust_remote_code, trust_pickles))
+    _work(database, Options(device, study, drain, max_cells, lease, *room, trust_remote_code, trust_pickles))
 
 
-def _work(engine: "sa.Engine", options: "Options") -> None:
+def _work(database: "sa.Engine", options: "Options") -> None:
     from cdtrack.cli import output
     from cdtrack.cli.status import problems
     from cdtrack.db.status import status
-    from cdtrack_runner.worker import loop, timesheet
+    from cdtrack_runner.worker import loop, timings
 
-    shift = loop.work(engine, options)
-    click.echo(f"This worker finished {shift.done:,} cells in {timesheet.summary(shift.seconds)}.", err=True)
-    if shift.signal:
-        sys.exit(128 + shift.signal)
-    if shift.drained:
-        left = status(engine, options.study)
+    worked = loop.work(database, options)
+    click.echo(f"This worker finished {worked.done:,} cells in {timings.summary(worked.seconds)}.", err=True)
+    if worked.signal:
+        sys.exit(128 + worked.signal)
+    if worked.drained:
+        left = status(database, options.study)
         for row in left.studies:
             if counts := [
                 f"{row[state]:,} {state}" for state in ("pending", "failed", "paused") if row[state]
@@ -138,11 +138,11 @@ def verify(cell_id: int, device: str | None, trust_remote_code: bool, trust_pick
     from cdtrack.cli import output
     from cdtrack.db.connection import connect
 
-    engine = connect()
-    from cdtrack_runner.engine.loading import Trust
+    database = connect()
+    from cdtrack_runner.engine.model.loading import Trust
     from cdtrack_runner.verify import verify
 
-    checks = verify(engine, cell_id, device, Trust(trust_remote_code, trust_pickles))
+    checks = verify(database, cell_id, device, Trust(trust_remote_code, trust_pickles))
     rows = [
         (one.name, one.stored, one.again, one.difference, one.tolerance, "yes" if one.agrees else "NO")
         for one in checks
@@ -170,18 +170,18 @@ def demo(device: str | None, quick: bool) -> None:
     from cdtrack.report import page
     from cdtrack.study.enqueue import enqueue
 
-    engine = connect()
+    database = connect()
     from cdtrack_runner import demo
     from cdtrack_runner.worker.device import choose
     from cdtrack_runner.worker.loop import Options
 
     choose(device)
-    summary = enqueue(engine, demo.prepare(demo.QUICK if quick else demo.FULL))
+    summary = enqueue(database, demo.prepare(demo.QUICK if quick else demo.FULL))
     click.echo(sentence(summary), err=True)
-    _work(engine, Options(device, summary.study, drain=True))
-    medians = query.run(engine, _DEMO_QUERY, [summary.study])
+    _work(database, Options(device, summary.study, drain=True))
+    medians = query.run(database, _DEMO_QUERY, [summary.study])
     output.show(
         output.heading("Medians by objective, from cell_results"), output.table(medians.columns, medians.rows)
     )
-    page.write(engine, summary.study, _DEMO_REPORT)
+    page.write(database, summary.study, _DEMO_REPORT)
     click.echo(f"\nThe full report is in {_DEMO_REPORT}.")

@@ -45,14 +45,14 @@ def concepts(
 
     Name the cell by its ID, or by its study and as many coordinates as you care about.
     """
-    from cdtrack import spreadsheet
     from cdtrack.cli import output
     from cdtrack.db import concepts
     from cdtrack.db.connection import connect
+    from cdtrack.export import spreadsheet
 
-    engine = connect()
-    cell = concepts.find_cell(engine, subject, {name: v for name, v in place.items() if v is not None})
-    found = concepts.read(engine, cell, numbers=numbers, selected=selected, search=search, sort=sort)
+    database = connect()
+    cell = concepts.find_cell(database, subject, {name: v for name, v in place.items() if v is not None})
+    found = concepts.read(database, cell, numbers=numbers, selected=selected, search=search, sort=sort)
     shown = found[: top or None]
     rows = [cell.place | row for concept in shown for row in concept]
     if form == "json":

@@ -3,7 +3,7 @@
 import click
 
 from cdtrack.cli.group import main
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 _KINDS = ("reader", "submitter", "worker")
 
@@ -19,9 +19,9 @@ def upgrade() -> None:
     from cdtrack.db import connection, migrate
 
     url = connection.team_url()
-    engine = connection.open_engine(url) if url else connection.connect()
-    migrate.upgrade(engine)
-    click.echo(f"The database is at schema {migrate.current(engine)}.", err=True)
+    database = connection.open_engine(url) if url else connection.connect()
+    migrate.upgrade(database)
+    click.echo(f"The database is at schema {migrate.current(database)}.", err=True)
 
 
 @db.command()
@@ -69,20 +69,19 @@ def stop() -> None:
 @click.argument("uri", required=False)
 def mlflow(uri: str | None) -> None:
     """Print or change the MLflow store that workers write to. Earlier artifacts stay where they are."""
-    from cdtrack import artifacts
     from cdtrack.db import stores
     from cdtrack.db.connection import connect
+    from cdtrack.domain.store import Address, address, with_credentials
+    from cdtrack.tracking import artifacts
 
-    engine = connect()
+    database = connect()
     if uri:
-        store = stores.address(uri)
+        store = address(uri)
         typed = "@" in uri and not store.sqlite_file
-        artifacts.Store(
-            stores.Address(uri, store.host) if typed else stores.with_credentials(store)
-        ).prepare()
-        with engine.begin() as connection:
+        artifacts.Store(Address(uri, store.host) if typed else with_credentials(store)).prepare()
+        with database.begin() as connection:
             stores.record(connection, store)
-    with engine.connect() as connection:
+    with database.connect() as connection:
         recorded = stores.history(connection)
     if recorded:
         click.echo(recorded[0].uri)

@@ -15,15 +15,15 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def doctor(as_json: bool) -> None:
     """Check the database, schema, rights, MLflow and devices. Exit with 1 if a check fails."""
-    from cdtrack import doctor
+    from cdtrack.doctor import checkup
 
     found = []
-    for one in doctor.checks():
+    for one in checkup.checks():
         found.append(one)
         if not as_json:
             state = click.style(f"{one.state:<8}", fg=_COLOURS.get(one.state))
             click.echo(f"{one.check:<9} {state} {output.written(one.detail)}")
     if as_json:
         output.echo_json([asdict(one) for one in found])
-    if any(one.state == doctor.FAILED for one in found):
+    if any(one.state == checkup.FAILED for one in found):
         sys.exit(1)

@@ -57,14 +57,14 @@ def enqueue(study_file: Path, dry_run: bool, replace: bool, follow: bool, interv
     click.echo(sentence(summary, dry_run))
 
 
-def _follow(engine: "sa.Engine", path: Path, replace: bool, interval: float) -> "Summary":
+def _follow(database: "sa.Engine", path: Path, replace: bool, interval: float) -> "Summary":
     from cdtrack.study.follow import Follower
 
     def show(summary: "Summary") -> None:
         if latest := ", ".join(f"{model.name} is at {model.checkpoints[-1]}" for model in summary.models):
             click.echo(f"{latest}. {sentence(summary)}", err=True)
 
-    follower, interrupted = Follower(engine, path, replace), False
+    follower, interrupted = Follower(database, path, replace), False
 
     def interrupt(*_: object) -> None:
         nonlocal interrupted

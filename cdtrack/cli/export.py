@@ -6,7 +6,7 @@ import click
 
 from cdtrack.cli.group import main
 from cdtrack.cli.report import threshold_options
-from cdtrack.thresholds import Thresholds
+from cdtrack.domain.thresholds import Thresholds
 
 
 @main.group()
@@ -21,10 +21,10 @@ def cell(cell_id: int, output: Path) -> None:
     """Write one safetensors file, enough to check the cell without cdtrack."""
     from safetensors.numpy import save
 
-    from cdtrack import cells
     from cdtrack.db.connection import connect
+    from cdtrack.export import cell_files
 
-    exported = cells.export(connect(), cell_id)
+    exported = cell_files.export(connect(), cell_id)
     output.write_bytes(save(exported.tensors, exported.metadata))
     click.echo(f"Wrote {output}.", err=True)
 
@@ -41,7 +41,7 @@ def cell(cell_id: int, output: Path) -> None:
 def study(name: str, output: Path, file_format: str, **thresholds: float) -> None:
     """Write the study's rows of every view and function, as one file each."""
     from cdtrack.db.connection import connect
-    from cdtrack.export import write_study
+    from cdtrack.export.study_tables import write_study
 
     written = write_study(connect(), name, output, file_format, Thresholds(**thresholds))
     click.echo(f"Wrote {len(written)} tables to {output}.", err=True)

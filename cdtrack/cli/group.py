@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from cdtrack.errors import CdtrackError, first_line, scrub
+from cdtrack.domain.errors import CdtrackError, first_line, scrub
 
 
 class _Commands(click.Group):

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from cdtrack.cli.group import main
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 
 @main.command()

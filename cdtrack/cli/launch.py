@@ -10,7 +10,7 @@ from click.core import ParameterSource
 
 from cdtrack.cli import compute
 from cdtrack.cli.group import main
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -79,8 +79,8 @@ def launch(
         raise CdtrackError(
             f"Slurm needs a team's database, since no other machine can reach the local one. Set {connection.VARIABLE}."
         )
-    engine = connection.connect()
-    with engine.connect() as open_:
+    database = connection.connect()
+    with database.connect() as open_:
         if rights.WORKER not in rights.own(open_):
             raise CdtrackError(
                 "This database role may not work. Its owner can change that: `cdtrack db grant`."
@@ -88,28 +88,30 @@ def launch(
         if asked["study"]:
             steering.study_id(open_, asked["study"])
     if slurm:
-        _warn_of_one_host(engine)
+        _warn_of_one_host(database)
         _submit(passed, workers or 1, **job)
     else:
-        engine.dispose()
+        database.dispose()
         sys.exit(_run_here(passed, workers, asked["device"]))
 
 
 def _run_here(arguments: list[str], workers: int | None, device: str | None) -> int:
-    from cdtrack import devices
-    from cdtrack.crew import Crew
+    from cdtrack.launch import devices
+    from cdtrack.launch.supervisor import Supervisor
 
     places = [device] if device else [gpu.device for gpu in devices.gpus()] or ["cpu"]
     chosen = [places[number % len(places)] for number in range(workers or len(places))]
     click.echo(f"Starting a worker on each of: {', '.join(chosen)}. Ctrl-C stops them.", err=True)
-    crew = {f"{number} {place}": ["--device", place, *arguments] for number, place in enumerate(chosen, 1)}
-    return Crew(crew).run()
+    supervisor = {
+        f"{number} {place}": ["--device", place, *arguments] for number, place in enumerate(chosen, 1)
+    }
+    return Supervisor(supervisor).run()
 
 
 def _submit(
     arguments: list[str], workers: int, time: int, logs: Path, sbatch: tuple[str, ...], **job: Any
 ) -> None:
-    from cdtrack import slurm
+    from cdtrack.launch import slurm
 
     options = {name: job[name] for name in ("partition", "account", "mem")}
     options |= {"cpus-per-task": job["cpus"], "gres": job["gpus"] and f"gpu:{job['gpus']}"}
@@ -126,15 +128,16 @@ def _submit(
     )
 
 
-def _warn_of_one_host(engine: "sa.Engine") -> None:
+def _warn_of_one_host(database: "sa.Engine") -> None:
     from urllib.parse import urlsplit
 
     from cdtrack.db import stores
+    from cdtrack.domain.store import address
 
-    with engine.connect() as connection:
+    with database.connect() as connection:
         store = stores.for_writing(connection)
         hosts = {"database": connection.connection.driver_connection.info.host}  # type: ignore[union-attr]
-    hosts["MLflow store"] = "localhost" if store.host else urlsplit(stores.address(store.uri).uri).hostname
+    hosts["MLflow store"] = "localhost" if store.host else urlsplit(address(store.uri).uri).hostname
     for service, host in hosts.items():
         if host in ("localhost", "::1") or host.startswith(("/", "127.")):
             log.warning(

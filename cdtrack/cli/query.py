@@ -23,11 +23,11 @@ def sql(query: str, form: str) -> None:
 
     The cdtrack schema is on the search path. With - as QUERY, it is read from standard input.
     """
-    from cdtrack import spreadsheet
     from cdtrack.cli import output
     from cdtrack.db.connection import connect
     from cdtrack.db.query import run
-    from cdtrack.errors import CdtrackError
+    from cdtrack.domain.errors import CdtrackError
+    from cdtrack.export import spreadsheet
 
     found = run(connect(), sys.stdin.buffer.read().decode("utf-8-sig") if query == "-" else query)
     if form == "csv":
@@ -52,10 +52,13 @@ def show(cell_id: int, as_json: bool) -> None:
     from cdtrack.db.connection import connect
     from cdtrack.db.results import MEASURES
 
-    engine = connect()
-    sections = {"cell": cells.coordinates(engine, cell_id), "provenance": cells.provenance(engine, cell_id)}
+    database = connect()
+    sections = {
+        "cell": cells.coordinates(database, cell_id),
+        "provenance": cells.provenance(database, cell_id),
+    }
     sections["cell"] |= {name: sections["provenance"].pop(name) for name in ("state", "error")}
-    if result := cells.result(engine, cell_id):
+    if result := cells.result(database, cell_id):
         picked = {
             "measures": MEASURES,
             "dictionary": ("site", "twonn", "k", "rank", "iterations", "converged", "train_nmse"),
@@ -63,7 +66,7 @@ def show(cell_id: int, as_json: bool) -> None:
         }
         for section, names in picked.items():
             sections[section] = sections.pop(section, {}) | {name: getattr(result, name) for name in names}
-    attempts = {f"attempt {row.attempt}": row._asdict() for row in cells.attempts(engine, cell_id)}
+    attempts = {f"attempt {row.attempt}": row._asdict() for row in cells.attempts(database, cell_id)}
     if as_json:
         output.echo_json(sections | {"attempts": list(attempts.values())})
         return

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from cdtrack.cli.group import main
-from cdtrack.thresholds import DEFAULTS, Thresholds
+from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 
 _THRESHOLDS = {
     "min_correlation": "The test correlation that links a concept to the checkpoint before.",

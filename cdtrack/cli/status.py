@@ -10,7 +10,7 @@ import click
 
 from cdtrack.cli import output
 from cdtrack.cli.group import main
-from cdtrack.errors import first_line
+from cdtrack.domain.errors import first_line
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -31,12 +31,12 @@ def status(study: str | None, watch: bool, as_json: bool) -> None:
     from cdtrack.db import status
     from cdtrack.db.connection import connect
 
-    engine = connect()
+    database = connect()
     if watch and sys.stdout.isatty() and not as_json:
-        _redraw(_follow(engine, study))
+        _redraw(_follow(database, study))
         return
     before = None
-    for now in _follow(engine, study) if watch else [status.status(engine, study)]:
+    for now in _follow(database, study) if watch else [status.status(database, study)]:
         if isinstance(now, str):
             if now != before:
                 click.echo(now, err=True)
@@ -49,7 +49,7 @@ def status(study: str | None, watch: bool, as_json: bool) -> None:
             before = standing
 
 
-def _follow(engine: "sa.Engine", study: str | None) -> Iterator["Status | str"]:
+def _follow(database: "sa.Engine", study: str | None) -> Iterator["Status | str"]:
     """Each new status, or the reason why there is none: a database that restarts does not end the watch."""
     from sqlalchemy.exc import OperationalError
 
@@ -58,7 +58,7 @@ def _follow(engine: "sa.Engine", study: str | None) -> Iterator["Status | str"]:
     while True:
         asked = time.monotonic()
         try:
-            now = status.status(engine, study)
+            now = status.status(database, study)
         except OperationalError as error:
             yield f"Waiting for the database: {first_line(error.orig or error)}."
         else:

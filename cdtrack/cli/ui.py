@@ -10,7 +10,7 @@ from contextlib import suppress
 import click
 
 from cdtrack.cli.group import main
-from cdtrack.errors import CdtrackError, scrub
+from cdtrack.domain.errors import CdtrackError, scrub
 
 
 @main.command()
@@ -23,14 +23,15 @@ def ui(port: int, no_browser: bool) -> None:
     import subprocess
     import tempfile
 
-    from cdtrack import artifacts
     from cdtrack.db import stores
     from cdtrack.db.connection import connect
+    from cdtrack.domain.store import address
+    from cdtrack.tracking import artifacts
 
     with connect().connect() as connection:
         store = stores.for_writing(connection)
     if not store.host:
-        _open(stores.address(store.uri).uri, no_browser)
+        _open(address(store.uri).uri, no_browser)
         return
     if _is_taken(port):
         raise CdtrackError(f"Port {port} is taken. Choose another with --port.")

@@ -13,8 +13,8 @@ from pathlib import Path
 import platformdirs
 
 from cdtrack.db.migrate import OLDEST_SERVER
-from cdtrack.errors import CdtrackError, first_line
-from cdtrack.home import home
+from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack.domain.home import home
 
 log = logging.getLogger(__name__)
 

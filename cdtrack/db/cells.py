@@ -6,13 +6,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from cdtrack.db.statement import execute
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 
-def places(engine: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, Any]]:
+def places(database: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, Any]]:
     """Each cell's coordinates, under the names of the oldest study that has it; by hash if none has it any more."""
     rows = execute(
-        engine,
+        database,
         """SELECT c.id AS cell_id, named.study, coalesce(named.model, '(no study)') AS model,
                   coalesce(named.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
                   c.layer, c.method, c.objective, c.penalty, i.seed
@@ -29,15 +29,15 @@ def places(engine: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, An
     return {row.cell_id: row._asdict() for row in rows}
 
 
-def coordinates(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
-    if not (found := places(engine, [cell_id])):
+def coordinates(database: sa.Engine, cell_id: int) -> dict[str, Any]:
+    if not (found := places(database, [cell_id])):
         raise CdtrackError(f"There is no cell {cell_id}. The view cell_status lists them, under cell_id.")
     return found[cell_id]
 
 
-def provenance(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
+def provenance(database: sa.Engine, cell_id: int) -> dict[str, Any]:
     return execute(
-        engine,
+        database,
         """SELECT c.state, c.error,
                   (SELECT string_agg(DISTINCT s.name, ', ') FROM cdtrack.study_cells g
                    JOIN cdtrack.studies s ON s.id = g.study_id WHERE g.cell_id = c.id) AS studies,
@@ -53,9 +53,9 @@ def provenance(engine: sa.Engine, cell_id: int) -> dict[str, Any]:
     )[0]._asdict()
 
 
-def result(engine: sa.Engine, cell_id: int) -> sa.Row | None:
+def result(database: sa.Engine, cell_id: int) -> sa.Row | None:
     found = execute(
-        engine,
+        database,
         """SELECT r.*, c.checkpoint_id, c.target_id, c.layer, c.method, i.kind, i.seed, s.module AS site, s.twonn,
                   d.rank, d.iterations, d.converged, d.train_nmse, d.artifact_id AS dictionary_artifact_id,
                   target.artifact_id AS target_dictionary_artifact_id, ids.artifact_id AS token_ids_artifact_id
@@ -72,15 +72,15 @@ def result(engine: sa.Engine, cell_id: int) -> sa.Row | None:
     return next(iter(found), None)
 
 
-def scores(engine: sa.Engine, cell_id: int) -> Sequence[sa.Row]:
+def scores(database: sa.Engine, cell_id: int) -> Sequence[sa.Row]:
     return execute(
-        engine, "SELECT * FROM cdtrack.concept_scores WHERE cell_id = :id ORDER BY concept", id=cell_id
+        database, "SELECT * FROM cdtrack.concept_scores WHERE cell_id = :id ORDER BY concept", id=cell_id
     )
 
 
-def attempts(engine: sa.Engine, cell_id: int) -> Sequence[sa.Row]:
+def attempts(database: sa.Engine, cell_id: int) -> Sequence[sa.Row]:
     return execute(
-        engine,
+        database,
         """SELECT a.attempt, coalesce(a.outcome, 'running') AS outcome, w.id AS worker, w.host, w.device,
                   date_trunc('second', a.started_at) AS started_at,
                   extract(epoch FROM a.ended_at - a.started_at)::float8 AS seconds, a.group_size, w.versions, a.error

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from cdtrack.db import query, views
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 _PLACE = ("study", "cell_id", "model", "checkpoint", "layer", "method", "objective", "penalty", "seed")
 _SCORES = ("concept", "gate", "selected", "energy", "tau", "omega")
@@ -36,18 +36,18 @@ _CONCEPTS = f"""
 
 
 @dataclass(frozen=True)
-class Cell:
+class FoundCell:
     place: dict[str, Any]
     k: int
 
 
-def find_cell(engine: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> Cell:
+def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> FoundCell:
     """The finished cell with that ID or, in the study of that name, the first at the wanted coordinates."""
-    named = query.run(engine, "SELECT 1 FROM studies WHERE name = %s", [subject]).rows
+    named = query.run(database, "SELECT 1 FROM studies WHERE name = %s", [subject]).rows
     by_id = not named and re.fullmatch("[0-9]{1,18}", subject)
     if not by_id:
-        views.require_study(engine, subject)
-    cells = _records(engine, _CELLS, {"study": subject, "id": int(subject) if by_id else None})
+        views.require_study(database, subject)
+    cells = _records(database, _CELLS, {"study": subject, "id": int(subject) if by_id else None})
     if not cells:
         raise CdtrackError(f"No study has a cell {subject}." if by_id else f"{subject} has no cells.")
     for name, value in wanted.items():
@@ -59,17 +59,23 @@ def find_cell(engine: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> Cel
         cells = [cell for cell in cells if cell[name] == value]
     for cell in cells:
         if k := cell.pop("k"):
-            return Cell(cell, k)
+            return FoundCell(cell, k)
     raise CdtrackError("No such cell is done yet. `cdtrack status` shows the progress.")
 
 
 def read(
-    engine: sa.Engine, cell: Cell, *, numbers: Collection[int], selected: bool, search: str | None, sort: str
+    database: sa.Engine,
+    cell: FoundCell,
+    *,
+    numbers: Collection[int],
+    selected: bool,
+    search: str | None,
+    sort: str,
 ) -> list[list[dict[str, Any]]]:
     """For each concept, a row of COLUMNS per passage; one with NULLs if it has none."""
     if max(numbers, default=0) >= cell.k:
         raise CdtrackError(f"There is no concept {max(numbers)}: this cell has 0 to {cell.k - 1}.")
-    rows = _records(engine, _CONCEPTS, cell.place)
+    rows = _records(database, _CONCEPTS, cell.place)
     concepts = [list(group) for _, group in itertools.groupby(rows, lambda row: row["concept"])]
     kept = [
         concept
@@ -86,6 +92,6 @@ def _mentions(marked: str, text: str) -> bool:
     return any(text.casefold() in each.casefold() for each in (marked, re.sub("[⟦⟧]", "", marked)))
 
 
-def _records(engine: sa.Engine, sql: str, parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
-    table = query.run(engine, sql, parameters)
+def _records(database: sa.Engine, sql: str, parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
+    table = query.run(database, sql, parameters)
     return [dict(zip(table.columns, row, strict=True)) for row in table.rows]

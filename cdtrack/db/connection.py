@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from cdtrack.db import local, migrate
-from cdtrack.errors import CdtrackError, first_line
+from cdtrack.domain.errors import CdtrackError, first_line
 
 VARIABLE = "CDTRACK_DATABASE_URL"
 _SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
@@ -67,8 +67,8 @@ def _engine(url: sa.URL) -> sa.Engine:
 def open_engine(url: sa.URL) -> sa.Engine:
     """An engine that is known to connect; its schema is not checked."""
     try:
-        engine = _engine(url)
-        engine.connect().close()
+        database = _engine(url)
+        database.connect().close()
     except (ArgumentError, UnicodeError) as error:
         raise CdtrackError(
             f"{VARIABLE} cannot be used: {first_line(error)}. Write it as {_EXAMPLE}."
@@ -86,15 +86,15 @@ def open_engine(url: sa.URL) -> sa.Engine:
         raise CdtrackError(
             f"Cannot reach the database at {shown(url)}: {cause}. Check {VARIABLE}, and that the server is running."
         ) from None
-    return engine
+    return database
 
 
 def connect(text: str | None = None) -> sa.Engine:
     """The database, with the schema that this code expects. Only the local server is migrated unasked."""
     url = team_url(text)
-    engine = open_engine(url or local.start())
-    if url is None and migrate.is_behind(engine):
+    database = open_engine(url or local.start())
+    if url is None and migrate.is_behind(database):
         with local.lock():
-            migrate.upgrade(engine)
-    migrate.check(engine)
-    return engine
+            migrate.upgrade(database)
+    migrate.check(database)
+    return database

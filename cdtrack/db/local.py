@@ -20,8 +20,8 @@ from psycopg import pq
 from psycopg.conninfo import make_conninfo
 
 from cdtrack.db import binaries
-from cdtrack.errors import CdtrackError
-from cdtrack.home import folder
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.home import folder
 
 if TYPE_CHECKING:
     from filelock import FileLock

@@ -10,9 +10,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db import tables as t
 from cdtrack.db.statement import execute, insert_family
+from cdtrack.domain.catalogue import METHOD_VERSION
 
 _MOST_CELLS = 2000
 
@@ -23,9 +23,9 @@ class Due:
     studies: dict[int, Any]  # each with the time of its last change
 
 
-def due(engine: sa.Engine, study_id: int | None) -> Due | None:
+def due(database: sa.Engine, study_id: int | None) -> Due | None:
     cells = execute(
-        engine,
+        database,
         f"""SELECT cell_id FROM cdtrack.unmatched_cells u
             WHERE (SELECT method_version FROM cdtrack.cells WHERE id = u.cell_id) = {METHOD_VERSION}
               AND (CAST(:study_id AS bigint) IS NULL OR :study_id = ANY(ARRAY(
@@ -34,7 +34,7 @@ def due(engine: sa.Engine, study_id: int | None) -> Due | None:
         study_id=study_id,
     )
     studies = execute(
-        engine,
+        database,
         f"""SELECT id, updated_at FROM cdtrack.studies WHERE id = coalesce(:study_id, id)
             EXCEPT SELECT study_id, updated_at FROM cdtrack.matched_studies WHERE method_version = {METHOD_VERSION}""",
         study_id=study_id,
@@ -44,14 +44,14 @@ def due(engine: sa.Engine, study_id: int | None) -> Due | None:
     return Due([row.cell_id for row in cells], {row.id: row.updated_at for row in studies})
 
 
-def missing(engine: sa.Engine, due: Due) -> Sequence[sa.Row]:
+def missing(database: sa.Engine, due: Due) -> Sequence[sa.Row]:
     """Each checkpoint goes with the one before it, and with the first as a yardstick.
 
     The pairs of a layer and method come together, since they share dictionaries. Workers that ask at the same time
     get different orders, and so rarely repeat each other's work.
     """
     return execute(
-        engine,
+        database,
         f"""
         -- Every lookup is a subquery of its own, which keeps the planner from scanning a table to join it.
         WITH changed AS MATERIALIZED (
@@ -92,9 +92,9 @@ def missing(engine: sa.Engine, due: Due) -> Sequence[sa.Row]:
     )
 
 
-def tick_off(engine: sa.Engine, due: Due) -> None:
+def tick_off(database: sa.Engine, due: Due) -> None:
     execute(
-        engine,
+        database,
         f"""
         WITH own AS MATERIALIZED (
             SELECT cell_id FROM cdtrack.unmatched_cells WHERE cell_id = ANY(CAST(:cell_ids AS bigint[]))
@@ -112,10 +112,10 @@ def tick_off(engine: sa.Engine, due: Due) -> None:
     )
 
 
-def exists(engine: sa.Engine, earlier_id: int, later_id: int) -> bool:
-    return bool(execute(engine, sa.select(t.matchings).filter_by(earlier_id=earlier_id, later_id=later_id)))
+def exists(database: sa.Engine, earlier_id: int, later_id: int) -> bool:
+    return bool(execute(database, sa.select(t.matchings).filter_by(earlier_id=earlier_id, later_id=later_id)))
 
 
-def add(engine: sa.Engine, earlier_id: int, later_id: int, pairs: Sequence[dict[str, Any]]) -> None:
+def add(database: sa.Engine, earlier_id: int, later_id: int, pairs: Sequence[dict[str, Any]]) -> None:
     key = {"earlier_id": earlier_id, "later_id": later_id}
-    insert_family(engine, t.matchings, key, t.matched_concepts, pairs)
+    insert_family(database, t.matchings, key, t.matched_concepts, pairs)

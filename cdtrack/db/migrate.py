@@ -6,7 +6,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from cdtrack.db import rights
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 FOLDER = Path(str(files("cdtrack.migrations")))
 OLDEST_SERVER = 15
@@ -17,8 +17,8 @@ def revisions() -> list[str]:
     return sorted(path.name[:4] for path in (FOLDER / "versions").glob("[0-9][0-9][0-9][0-9]_*.py"))
 
 
-def current(engine: sa.Engine) -> str | None:
-    with engine.connect() as connection:
+def current(database: sa.Engine) -> str | None:
+    with database.connect() as connection:
         found = connection.execute(
             sa.text("""
                 SELECT current_user AS role, has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') AS reads
@@ -35,13 +35,13 @@ def current(engine: sa.Engine) -> str | None:
         return connection.scalar(sa.text("SELECT version_num FROM cdtrack.alembic_version"))
 
 
-def is_behind(engine: sa.Engine) -> bool:
-    return current(engine) in (None, *revisions()[:-1])
+def is_behind(database: sa.Engine) -> bool:
+    return current(database) in (None, *revisions()[:-1])
 
 
-def check(engine: sa.Engine) -> None:
+def check(database: sa.Engine) -> None:
     """Raise unless database and code agree, saying which of them is behind."""
-    found, known = current(engine), revisions()
+    found, known = current(database), revisions()
     if found is None:
         raise CdtrackError("The database has no cdtrack schema yet. Have its owner run `cdtrack db upgrade`.")
     if found in known[:-1]:
@@ -55,16 +55,16 @@ def check(engine: sa.Engine) -> None:
         )
 
 
-def upgrade(engine: sa.Engine, revision: str = "head") -> None:
+def upgrade(database: sa.Engine, revision: str = "head") -> None:
     """Migrate in one transaction, and bring the rights of `db grant` up to date."""
     from alembic import command
     from alembic.config import Config
 
-    if not (behind := is_behind(engine)):
-        check(engine)
+    if not (behind := is_behind(database)):
+        check(database)
     config = Config()
     config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
-    with engine.begin() as connection:
+    with database.begin() as connection:
         _check_server(connection)
         if (owner := rights.owner(connection)) and not owner.is_me:
             if behind:

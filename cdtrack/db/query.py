@@ -8,7 +8,7 @@ import psycopg
 import sqlalchemy as sa
 from psycopg import pq
 
-from cdtrack.errors import CdtrackError, scrub
+from cdtrack.domain.errors import CdtrackError, scrub
 
 _READ_ONLY = "Queries are read-only. To change data, use psql with `cdtrack db url`."
 
@@ -19,12 +19,12 @@ class Table:
     rows: list[tuple[Any, ...]]
 
 
-def run(engine: sa.Engine, sql: str, parameters: Mapping[str, Any] | Sequence[Any] | None = None) -> Table:
+def run(database: sa.Engine, sql: str, parameters: Mapping[str, Any] | Sequence[Any] | None = None) -> Table:
     """One statement, with `cdtrack` on the search path. Parameters are psycopg's: `%s` or `%(name)s`."""
     # libpq would cut the text there, and run what is left.
     if "\0" in sql:
         raise CdtrackError("The query holds a NUL character. If it is in a file, save that as UTF-8.")
-    with engine.connect() as connection:
+    with database.connect() as connection:
         connection.execute(sa.text("SET TRANSACTION READ ONLY"))
         connection.execute(sa.text("SET LOCAL search_path = cdtrack, public"))
         driver = cast(psycopg.Connection, connection.connection.driver_connection)

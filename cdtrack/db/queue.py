@@ -9,10 +9,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db.statement import execute
 from cdtrack.db.workers import ALIVE
-from cdtrack.errors import scrub
+from cdtrack.domain.catalogue import METHOD_VERSION
+from cdtrack.domain.errors import scrub
 
 MOST_FAILURES = 3
 GROUP_SIZE = 192
@@ -26,7 +26,7 @@ _CLAIM_TRIES = 16
 
 
 @dataclass(frozen=True)
-class Cell:
+class ClaimedCell:
     """A claimed cell. The attempt number is the worker's proof that it is still its own."""
 
     id: int
@@ -72,30 +72,30 @@ class Scope:
 
 
 def claim(
-    engine: sa.Engine,
+    database: sa.Engine,
     worker_id: int,
     lease: float,
     scope: Scope,
     loaded: str | None = None,
     limit: int = GROUP_SIZE,
-) -> list[Cell]:
+) -> list[ClaimedCell]:
     """Cells that can share work: on the checkpoint that is loaded if possible, else on one that nobody has."""
     for _ in range(_CLAIM_TRIES):
         leaders = execute(
-            engine, _leader(scope), worker_id=worker_id, loaded=loaded or "", **scope.parameters()
+            database, _leader(scope), worker_id=worker_id, loaded=loaded or "", **scope.parameters()
         )
         if not leaders:
             break
-        if cells := _take(engine, worker_id, lease, scope, leaders[0], limit):
+        if cells := _take(database, worker_id, lease, scope, leaders[0], limit):
             return cells
     return []
 
 
-def reserve_next(engine: sa.Engine, worker_id: int, scope: Scope, loaded: str) -> str | None:
+def reserve_next(database: sa.Engine, worker_id: int, scope: Scope, loaded: str) -> str | None:
     """The checkpoint that this worker's claims will turn to after `loaded`, and that others' will avoid."""
     elsewhere = replace(scope, passed_over=loaded)
     return execute(
-        engine,
+        database,
         f"""UPDATE cdtrack.workers SET next_checkpoint_id = (
                 SELECT target_id FROM ({_leader(elsewhere)}) AS best WHERE NOT taken OR objective = 'transfer')
             WHERE id = :worker_id RETURNING next_checkpoint_id""",
@@ -131,10 +131,10 @@ def _leader(scope: Scope) -> str:
 
 
 def _take(
-    engine: sa.Engine, worker_id: int, lease: float, scope: Scope, leader: sa.Row, limit: int
-) -> list[Cell]:
+    database: sa.Engine, worker_id: int, lease: float, scope: Scope, leader: sa.Row, limit: int
+) -> list[ClaimedCell]:
     rows = execute(
-        engine,
+        database,
         f"""
         -- MATERIALIZED: inlined, the planner may run the LIMIT again for each row and claim too many.
         WITH chosen AS MATERIALIZED (
@@ -162,7 +162,7 @@ def _take(
         lease=lease,
         worker_id=worker_id,
     )
-    return [Cell(*row) for row in rows]
+    return [ClaimedCell(*row) for row in rows]
 
 
 _RUNNING = """
@@ -170,10 +170,10 @@ _RUNNING = """
     WHERE c.state = 'running'"""
 
 
-def renew(engine: sa.Engine, worker_id: int, lease: float) -> set[tuple[int, int]]:
+def renew(database: sa.Engine, worker_id: int, lease: float) -> set[tuple[int, int]]:
     """The cells, with their attempts, that are still the worker's. An expired lease counts until it is reaped."""
     rows = execute(
-        engine,
+        database,
         f"""
         WITH own AS MATERIALIZED (
             SELECT c.id {_RUNNING} AND a.worker_id = :worker_id ORDER BY c.id FOR NO KEY UPDATE OF c
@@ -187,28 +187,28 @@ def renew(engine: sa.Engine, worker_id: int, lease: float) -> set[tuple[int, int
 
 
 def release(
-    engine: sa.Engine,
+    database: sa.Engine,
     worker_id: int,
     outcome: str,
-    cells: Sequence[Cell] | None = None,
+    cells: Sequence[ClaimedCell] | None = None,
     reason: str | None = None,
 ) -> int:
     """Hands back these cells, or all that the worker has, at no cost. The outcome is preempted or declined."""
     chosen = "a.worker_id = :worker_id" + ("" if cells is None else f" AND {_THESE}")
-    return _end(engine, chosen, outcome, reason, counts="false", worker_id=worker_id, **_these(cells or ()))
+    return _end(database, chosen, outcome, reason, counts="false", worker_id=worker_id, **_these(cells or ()))
 
 
-def fail(engine: sa.Engine, cells: Sequence[Cell], error: str, permanent: bool) -> int:
+def fail(database: sa.Engine, cells: Sequence[ClaimedCell], error: str, permanent: bool) -> int:
     """A passing error sends the cell back after a pause, until it has failed too often."""
-    return _end(engine, _THESE, "error", error, counts="true", permanent=permanent, **_these(cells))
+    return _end(database, _THESE, "error", error, counts="true", permanent=permanent, **_these(cells))
 
 
-def crash(engine: sa.Engine, cells: Sequence[Cell], error: str) -> int:
+def crash(database: sa.Engine, cells: Sequence[ClaimedCell], error: str) -> int:
     """For an error that ends the worker. The cells run alone from now on, and only then does it count."""
-    return _end(engine, _THESE, "error", error, counts=_RAN_ALONE, alone="true", **_these(cells))
+    return _end(database, _THESE, "error", error, counts=_RAN_ALONE, alone="true", **_these(cells))
 
 
-def reap(engine: sa.Engine, connected_for: float) -> int:
+def reap(database: sa.Engine, connected_for: float) -> int:
     """Takes back cells whose lease has ended.
 
     Only after a whole lease in touch with the database: the first worker back from an outage must not reap its
@@ -219,19 +219,19 @@ def reap(engine: sa.Engine, connected_for: float) -> int:
     expired = """c.lease_ends_at < clock_timestamp() AND (SELECT lease_seconds FROM cdtrack.workers WHERE id = a.worker_id)
                  <= least(:connected_for, extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()))"""
     cause = "The worker stopped renewing its lease: it was killed, ran out of memory, froze or was cut off."
-    return _end(engine, expired, "lost", cause, counts=_RAN_ALONE, alone=again, connected_for=connected_for)
+    return _end(database, expired, "lost", cause, counts=_RAN_ALONE, alone=again, connected_for=connected_for)
 
 
 _RAN_ALONE = "a.group_size = 1"
 _THESE = "(c.id, c.attempt) IN (SELECT * FROM unnest(CAST(:ids AS bigint[]), CAST(:attempts AS integer[])))"
 
 
-def _these(cells: Sequence[Cell]) -> dict[str, Any]:
+def _these(cells: Sequence[ClaimedCell]) -> dict[str, Any]:
     return {"ids": [cell.id for cell in cells], "attempts": [cell.attempt for cell in cells]}
 
 
 def _end(
-    engine: sa.Engine,
+    database: sa.Engine,
     chosen: str,
     outcome: str,
     error: str | None,
@@ -242,7 +242,7 @@ def _end(
 ) -> int:
     """Ends the running attempts that the SQL condition `chosen` picks; `counts` and `alone` are SQL too."""
     rows = execute(
-        engine,
+        database,
         f"""
         WITH ending AS MATERIALIZED (
             SELECT c.id, c.attempt, {counts} AS counts {_RUNNING} AND {chosen} ORDER BY c.id FOR NO KEY UPDATE OF c
@@ -267,16 +267,16 @@ def _end(
     return len(rows)
 
 
-def has_work(engine: sa.Engine, scope: Scope) -> bool:
+def has_work(database: sa.Engine, scope: Scope) -> bool:
     """Whether a cell in scope is running, or could be claimed now or after a backoff."""
     some = f"EXISTS (SELECT FROM cdtrack.cells c WHERE {scope.condition()} AND c.state ="
-    return execute(engine, f"SELECT {some} 'running') OR {some} 'pending')", **scope.parameters())[0][0]
+    return execute(database, f"SELECT {some} 'running') OR {some} 'pending')", **scope.parameters())[0][0]
 
 
-def waiting_layers(engine: sa.Engine, input_id: str, checkpoint_id: str) -> set[int]:
+def waiting_layers(database: sa.Engine, input_id: str, checkpoint_id: str) -> set[int]:
     """The sites of this checkpoint that later claims will ask for."""
     rows = execute(
-        engine,
+        database,
         """SELECT DISTINCT layer FROM cdtrack.cells
            WHERE state = 'pending' AND priority IS NOT NULL AND target_id = :checkpoint_id AND input_id = :input_id""",
         input_id=input_id,

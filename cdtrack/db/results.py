@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from cdtrack.artifacts import Artifact
 from cdtrack.db import tables
-from cdtrack.db.queue import Cell
+from cdtrack.db.queue import ClaimedCell
 from cdtrack.db.statement import execute
+from cdtrack.domain.store import Artifact
 
 MEASURES = tuple(column.name for column in tables.MEASURES)
 SCORES = ("gate", "energy", "tau", "omega")
@@ -19,7 +19,7 @@ SCORES = ("gate", "energy", "tau", "omega")
 class Result:
     dictionary_id: int
     target_dictionary_id: int
-    engine: str
+    intervention: str  # "replay" or "hook", which is the column `engine`
     parameters: int
     measures: Mapping[str, float | None]
     scores: Mapping[str, Sequence[float]]  # K values under each name of SCORES
@@ -58,7 +58,7 @@ _COMMIT = f"""
     SELECT cell_id FROM own"""
 
 
-def commit(engine: sa.Engine, finished: Sequence[tuple[Cell, Result, Artifact]]) -> set[int]:
+def commit(database: sa.Engine, finished: Sequence[tuple[ClaimedCell, Result, Artifact]]) -> set[int]:
     """Results, concept rows and states, all or nothing. Gives the cells whose attempt was still the worker's own.
 
     Repeating a commit that succeeded changes nothing, and gives the same cells.
@@ -69,7 +69,7 @@ def commit(engine: sa.Engine, finished: Sequence[tuple[Cell, Result, Artifact]])
             "attempt": cell.attempt,
             "dictionary_id": result.dictionary_id,
             "target_dictionary_id": result.target_dictionary_id,
-            "engine": result.engine,
+            "engine": result.intervention,
             "parameters": result.parameters,
             "k": len(result.scores["gate"]),
             **vars(artifact),
@@ -79,19 +79,19 @@ def commit(engine: sa.Engine, finished: Sequence[tuple[Cell, Result, Artifact]])
         for cell, result, artifact in finished
     ]
     ids = [cell.id for cell, _, _ in finished]
-    committed = {row.cell_id for row in execute(engine, _COMMIT, rows=json.dumps(rows), ids=ids)}
+    committed = {row.cell_id for row in execute(database, _COMMIT, rows=json.dumps(rows), ids=ids)}
     return committed | {
         cell.id
         for cell, _, artifact in finished
         if cell.id not in committed
-        and run_status(engine, cell.id, cell.attempt, artifact.run_id) == "FINISHED"
+        and run_status(database, cell.id, cell.attempt, artifact.run_id) == "FINISHED"
     }
 
 
-def run_status(engine: sa.Engine, cell_id: int, attempt: int, run_id: str) -> str:
+def run_status(database: sa.Engine, cell_id: int, attempt: int, run_id: str) -> str:
     """The status that an attempt's MLflow run should have."""
     return execute(
-        engine,
+        database,
         """SELECT CASE
                WHEN EXISTS (SELECT FROM cdtrack.results WHERE cell_id = :id AND mlflow_run_id = :run_id) THEN 'FINISHED'
                WHEN EXISTS (SELECT FROM cdtrack.cells WHERE id = :id AND attempt = :attempt AND state = 'running')

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import ARRAY, insert
 
 
-def execute(engine: sa.Engine, statement: str | sa.Executable, /, **parameters: Any) -> Sequence[sa.Row]:
+def execute(database: sa.Engine, statement: str | sa.Executable, /, **parameters: Any) -> Sequence[sa.Row]:
     """One statement that commits by itself, so that no transaction is ever left open."""
-    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+    with database.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         result = connection.execute(
             sa.text(statement) if isinstance(statement, str) else statement, parameters
         )
@@ -15,7 +15,7 @@ def execute(engine: sa.Engine, statement: str | sa.Executable, /, **parameters: 
 
 
 def insert_family(
-    engine: sa.Engine,
+    database: sa.Engine,
     parents: sa.Table,
     parent: Mapping[str, Any],
     table: sa.Table,
@@ -24,7 +24,7 @@ def insert_family(
     """A row and the rows that refer to it, in one statement. If the row exists already, nothing is written."""
     added = insert(parents).values(**parent).on_conflict_do_nothing()
     if not children:
-        execute(engine, added)
+        execute(database, added)
         return
     new = added.returning(*parents.primary_key).cte("new")
     keys = {key.parent.name: new.c[key.column.name] for key in table.foreign_keys}
@@ -32,4 +32,4 @@ def insert_family(
         sa.func.unnest(sa.cast([child[name] for child in children], ARRAY(table.c[name].type)))
         for name in children[0]
     ]
-    execute(engine, insert(table).from_select([*keys, *children[0]], sa.select(*keys.values(), *given)))
+    execute(database, insert(table).from_select([*keys, *children[0]], sa.select(*keys.values(), *given)))

@@ -5,10 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db import steering
 from cdtrack.db.statement import execute
 from cdtrack.db.workers import ALIVE
+from cdtrack.domain.catalogue import METHOD_VERSION
 
 STATES = ("pending", "running", "done", "failed", "paused", "cancelled")
 _IN_STUDY = "(CAST(:study AS text) IS NULL OR study = :study)"
@@ -24,9 +24,9 @@ class Status:
     warnings: list[str]
 
 
-def status(engine: sa.Engine, study: str | None = None) -> Status:
+def status(database: sa.Engine, study: str | None = None) -> Status:
     """From one snapshot, so that its parts agree."""
-    with engine.connect() as connection:
+    with database.connect() as connection:
         connection.execute(sa.text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
         # On a large queue, compiling these plans takes longer than running them.
         connection.execute(sa.text("SET LOCAL jit = off"))
@@ -35,7 +35,7 @@ def status(engine: sa.Engine, study: str | None = None) -> Status:
         studies, workers = _progress(connection, study), _workers(connection)
         failures, waiting = _failures(connection, study), _waiting(connection, study)
         missed = _missed(connection, study)
-    return Status(studies, workers, failures, waiting, repeated_weights(engine, study) + missed)
+    return Status(studies, workers, failures, waiting, repeated_weights(database, study) + missed)
 
 
 def _rows(connection: sa.Connection, sql: str, **parameters: Any) -> Rows:
@@ -165,11 +165,11 @@ def _missed(connection: sa.Connection, study: str | None) -> list[str]:
 
 
 def repeated_weights(
-    engine: sa.Engine, study: str | None = None, checkpoint_id: str | None = None
+    database: sa.Engine, study: str | None = None, checkpoint_id: str | None = None
 ) -> list[str]:
     """Some public suites serve one set of weights under several names."""
     rows = execute(
-        engine,
+        database,
         f"""
         SELECT study, model, string_agg(checkpoint, ' and ' ORDER BY checkpoint_rank) AS labels
         FROM (SELECT id, name AS study FROM cdtrack.studies) AS s

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from cdtrack.db import queue
 from cdtrack.db.statement import execute
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 # A filter's name, and its column in both study_cells and cell_status.
 FILTERS = {
@@ -74,8 +74,8 @@ def refresh_priorities(connection: sa.Connection, cell_ids: list[int]) -> None:
     )
 
 
-def set_priority(engine: sa.Engine, study: str, priority: int) -> None:
-    with engine.begin() as connection:
+def set_priority(database: sa.Engine, study: str, priority: int) -> None:
+    with database.begin() as connection:
         lock(connection)
         given = {"id": study_id(connection, study), "priority": priority}
         connection.execute(sa.text("UPDATE cdtrack.studies SET priority = :priority WHERE id = :id"), given)
@@ -83,25 +83,27 @@ def set_priority(engine: sa.Engine, study: str, priority: int) -> None:
         refresh_priorities(connection, list(connection.scalars(cells, given)))
 
 
-def pause(engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False) -> Steered:
+def pause(database: sa.Engine, study: str, filters: Filters, dry_run: bool = False) -> Steered:
     """What a worker has already taken, it finishes."""
-    return _steer(engine, study, filters, ("pending", "running"), "paused", dry_run)
+    return _steer(database, study, filters, ("pending", "running"), "paused", dry_run)
 
 
-def cancel(engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False) -> Steered:
-    return _steer(engine, study, filters, ("pending", "running", "failed", "paused"), "cancelled", dry_run)
+def cancel(database: sa.Engine, study: str, filters: Filters, dry_run: bool = False) -> Steered:
+    return _steer(database, study, filters, ("pending", "running", "failed", "paused"), "cancelled", dry_run)
 
 
 def resume(
-    engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False, cancelled: bool = False
+    database: sa.Engine, study: str, filters: Filters, dry_run: bool = False, cancelled: bool = False
 ) -> Steered:
     states = ("paused", "cancelled") if cancelled else ("paused",)
-    return _steer(engine, study, filters, states, "wanted", dry_run)
+    return _steer(database, study, filters, states, "wanted", dry_run)
 
 
-def retry(engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False, cause: str = "") -> Steered:
+def retry(
+    database: sa.Engine, study: str, filters: Filters, dry_run: bool = False, cause: str = ""
+) -> Steered:
     """Failed cells get all their tries again. Their attempts stay in the history."""
-    with engine.begin() as connection:
+    with database.begin() as connection:
         picked, given = _pick(connection, study, filters)
         given |= {"cause": cause}
         due = f"{_STATE} = 'failed' AND strpos(lower(c.error), lower(:cause)) > 0"
@@ -121,9 +123,9 @@ def retry(engine: sa.Engine, study: str, filters: Filters, dry_run: bool = False
 
 
 def _steer(
-    engine: sa.Engine, study: str, filters: Filters, states: Sequence[str], wish: str, dry_run: bool
+    database: sa.Engine, study: str, filters: Filters, states: Sequence[str], wish: str, dry_run: bool
 ) -> Steered:
-    with engine.begin() as connection:
+    with database.begin() as connection:
         picked, given = _pick(connection, study, filters)
         given |= {"states": list(states), "wish": wish}
         due = f"{_STATE} = ANY(:states)"
@@ -139,9 +141,9 @@ def _steer(
     if wish == "wanted":
         return Steered(len(changed), untouched, 0, 0)
     if wish == "cancelled":
-        _stop_workers(engine, study, changed)
+        _stop_workers(database, study, changed)
     elsewhere, finishing = execute(
-        engine,
+        database,
         """SELECT count(*) FILTER (WHERE priority IS NOT NULL AND state IN ('pending', 'running')),
                   count(*) FILTER (WHERE priority IS NULL AND state = 'running')
            FROM unnest(CAST(:ids AS bigint[])) AS given (id) JOIN cdtrack.cells USING (id)""",
@@ -180,11 +182,11 @@ def _survey(
     return [cell_id for row in rows if row.due for cell_id in row.ids], others
 
 
-def _stop_workers(engine: sa.Engine, study: str, cancelled: list[int]) -> None:
+def _stop_workers(database: sa.Engine, study: str, cancelled: list[int]) -> None:
     """A group's cells are computed together, so a worker is stopped only if all of its cells are cancelled."""
-    columns = ", ".join(f"c.{field.name}" for field in fields(queue.Cell))
+    columns = ", ".join(f"c.{field.name}" for field in fields(queue.ClaimedCell))
     running = execute(
-        engine,
+        database,
         f"""SELECT a.worker_id, c.priority, {columns} FROM cdtrack.cells c
             JOIN cdtrack.attempts a ON a.cell_id = c.id AND a.attempt = c.attempt WHERE c.state = 'running'""",
     )
@@ -193,5 +195,5 @@ def _stop_workers(engine: sa.Engine, study: str, cancelled: list[int]) -> None:
         groups[row.worker_id].append(row)
     for worker_id, rows in groups.items():
         if all(row.priority is None and row.id in chosen for row in rows):
-            cells = [queue.Cell(*row[2:]) for row in rows]
-            queue.release(engine, worker_id, "preempted", cells, f"Cancelled in {study}.")
+            cells = [queue.ClaimedCell(*row[2:]) for row in rows]
+            queue.release(database, worker_id, "preempted", cells, f"Cancelled in {study}.")

@@ -9,14 +9,19 @@ import psycopg
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import JSONB, insert
 
-from cdtrack.catalogue import METHOD_VERSION
 from cdtrack.db import steering
 from cdtrack.db import tables as t
-from cdtrack.study import grid
-from cdtrack.study.checkpoints import Checkpoint
-from cdtrack.study.deleted import Remains
-from cdtrack.study.passages import Sample
-from cdtrack.study.spec import Study
+from cdtrack.domain.catalogue import METHOD_VERSION
+from cdtrack.domain.plan import (
+    Budget,
+    Checkpoint,
+    EarlierModel,
+    Input,
+    PlannedCell,
+    PlannedModel,
+    PlannedStudy,
+    Remains,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Earlier:
     priority: int
     definition: dict[str, Any]
     sources: list[str]
-    models: dict[str, grid.EarlierModel]
+    models: dict[str, EarlierModel]
 
 
 def earlier(connection: sa.Connection, name: str) -> Earlier | None:
@@ -42,7 +47,7 @@ def earlier(connection: sa.Connection, name: str) -> Earlier | None:
     )
 
 
-def _earlier_model(connection: sa.Connection, model: sa.Row) -> grid.EarlierModel:
+def _earlier_model(connection: sa.Connection, model: sa.Row) -> EarlierModel:
     held = [
         sa.select(c.checkpoint, c.step, c.checkpoint_id, c.location).where(
             c.study_id == model.study_id, c.model == model.model
@@ -51,17 +56,15 @@ def _earlier_model(connection: sa.Connection, model: sa.Row) -> grid.EarlierMode
     ]
     checkpoints = connection.execute(sa.union_all(*held))
     budget = connection.execute(sa.select(t.budgets).where(t.budgets.c.id == model.budget_id)).one()
-    columns = [t.inputs.c[field.name] for field in fields(grid.Input)]
+    columns = [t.inputs.c[field.name] for field in fields(Input)]
     pinned = connection.execute(sa.select(*columns).where(t.inputs.c.id == budget.input_id)).first()
-    return grid.EarlierModel(
+    return EarlierModel(
         model.origin,
         (model.blocks, model.width),
         model.tokenizer_id,
         [Checkpoint(*row) for row in checkpoints],
-        grid.Budget(budget.input_id, budget.checkpoint_id, budget.layers)
-        if pinned
-        else grid.Budget(k=budget.k),
-        grid.Input(*pinned) if pinned else None,
+        Budget(budget.input_id, budget.checkpoint_id, budget.layers) if pinned else Budget(k=budget.k),
+        Input(*pinned) if pinned else None,
         budget.k is not None,
     )
 
@@ -76,7 +79,7 @@ def in_use(connection: sa.Connection, checkpoint_ids: Collection[str]) -> set[st
     return set(connection.scalars(running))
 
 
-def remains(connection: sa.Connection, budget: grid.Budget, checkpoint_ids: set[str]) -> Remains:
+def remains(connection: sa.Connection, budget: Budget, checkpoint_ids: set[str]) -> Remains:
     # First: what stops running after this is seen as done below, or is looked at again.
     running = in_use(connection, checkpoint_ids)
     cells, fitted = t.cells.c, t.dictionaries.c
@@ -91,7 +94,7 @@ def remains(connection: sa.Connection, budget: grid.Budget, checkpoint_ids: set[
 
 
 def survey(
-    connection: sa.Connection, name: str, cells: Sequence[grid.Cell]
+    connection: sa.Connection, name: str, cells: Sequence[PlannedCell]
 ) -> tuple[dict[str, Counter[str]], int]:
     """Each model's count of cells by state, or as new or held; and how many others the study has now."""
     given = {"name": name, "identities": [c.identity for c in cells], "models": [c.model for c in cells]}
@@ -118,23 +121,17 @@ def survey(
     return states, connection.scalar(dropped, given)
 
 
-def save(
-    connection: sa.Connection,
-    study: Study,
-    owner: str,
-    sample: Sample,
-    models: Sequence[grid.PlannedModel],
-    cells: Sequence[grid.Cell],
-) -> None:
+def save(connection: sa.Connection, study: PlannedStudy) -> None:
+    sample, models = study.sample, study.models
     for dataset in sample.datasets.values():
         if _add(connection, t.datasets, [{"id": dataset.id}]):
             _add(connection, t.passages, [{"dataset_id": dataset.id, **asdict(p)} for p in dataset.passages])
     for planned in models:
         _define_model(connection, planned)
 
-    row = {"owner": owner, "owner_role": sa.func.current_user(), "priority": study.priority}
+    row = {"owner": study.owner, "owner_role": sa.func.current_user(), "priority": study.priority}
     row |= {
-        "definition": study.model_dump(),
+        "definition": study.definition,
         "samples": sample.sources,
         "updated_at": sa.func.clock_timestamp(),
     }
@@ -153,7 +150,7 @@ def save(
     connection.execute(sa.delete(t.study_models).where(t.study_models.c.study_id == study_id))
     for planned in models:
         _name_model(connection, study_id, planned)
-    now = _place_cells(connection, study_id, study, cells, before)
+    now = _place_cells(connection, study_id, study, before)
     if not all(one.files for planned in models for one in planned.model.checkpoints):
         _mark_holes(connection, study_id)
     steering.refresh_priorities(connection, list({*before, *now}))
@@ -168,7 +165,7 @@ def _add(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]])
     )
 
 
-def _define_model(connection: sa.Connection, planned: grid.PlannedModel) -> None:
+def _define_model(connection: sa.Connection, planned: PlannedModel) -> None:
     tokenizer = planned.tokenizer
     if _add(connection, t.tokenizers, [{"id": tokenizer.id}]):
         files = [
@@ -184,14 +181,14 @@ def _define_model(connection: sa.Connection, planned: grid.PlannedModel) -> None
     _add(connection, t.budgets, [{"id": planned.budget.id, **asdict(planned.budget)}])
 
 
-def _name_model(connection: sa.Connection, study_id: int, planned: grid.PlannedModel) -> None:
-    model, key = planned.model, {"study_id": study_id, "model": planned.model.spec.name}
+def _name_model(connection: sa.Connection, study_id: int, planned: PlannedModel) -> None:
+    model, key = planned.model, {"study_id": study_id, "model": planned.model.name}
     connection.execute(
         insert(t.study_models).values(
             **key,
             kind=model.shape.kind,
-            family=model.spec.family,
-            replicate_of=model.spec.replicate_of,
+            family=model.family,
+            replicate_of=model.replicate_of,
             origin=model.origin,
             blocks=model.shape.blocks,
             width=model.shape.width,
@@ -214,7 +211,7 @@ def _name_model(connection: sa.Connection, study_id: int, planned: grid.PlannedM
 
 
 def _place_cells(
-    connection: sa.Connection, study_id: int, study: Study, cells: Sequence[grid.Cell], before: dict[int, str]
+    connection: sa.Connection, study_id: int, study: PlannedStudy, before: dict[int, str]
 ) -> Sequence[int]:
     connection.exec_driver_sql("""
         CREATE TEMPORARY TABLE planned (
@@ -223,8 +220,8 @@ def _place_cells(
             checkpoint text, seed integer, checkpoint_rank integer, layer_rank integer, step bigint
         ) ON COMMIT DROP""")
     driver = cast(psycopg.Connection, connection.connection.driver_connection)
-    with driver.cursor().copy(f"COPY planned ({', '.join(grid.Cell._fields)}) FROM STDIN".encode()) as copy:
-        for cell in cells:
+    with driver.cursor().copy(f"COPY planned ({', '.join(PlannedCell._fields)}) FROM STDIN".encode()) as copy:
+        for cell in study.cells:
             copy.write_row(cell)
     connection.exec_driver_sql("ANALYZE planned")
     connection.execute(
@@ -236,7 +233,7 @@ def _place_cells(
             FROM planned p WHERE NOT EXISTS (SELECT FROM cdtrack.cells c WHERE c.identity = p.identity)
             ORDER BY place
             ON CONFLICT (identity) DO NOTHING""").bindparams(sa.bindparam("settings", type_=JSONB)),
-        {"settings": grid.settings_of(study), "version": METHOD_VERSION, "priority": study.priority},
+        {"settings": study.settings, "version": METHOD_VERSION, "priority": study.priority},
     )
     placed = sa.text("""
         INSERT INTO cdtrack.study_cells (study_id, model, checkpoint, layer, method, objective, penalty, seed,

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from psycopg import sql
 
 from cdtrack.db import query, steering
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 _ARROW = {
     "bool": pa.bool_(),
@@ -48,9 +48,9 @@ class View:
     arguments: tuple[str, ...] = ()
 
 
-def catalogue(engine: sa.Engine) -> dict[str, View]:
+def catalogue(database: sa.Engine) -> dict[str, View]:
     """The views, then the functions that give a table for a study."""
-    found = query.run(engine, _COLUMNS).rows + query.run(engine, _FUNCTIONS).rows
+    found = query.run(database, _COLUMNS).rows + query.run(database, _FUNCTIONS).rows
     return {
         name: View(
             name,
@@ -62,8 +62,8 @@ def catalogue(engine: sa.Engine) -> dict[str, View]:
     }
 
 
-def require_study(engine: sa.Engine, name: str) -> None:
-    with engine.connect() as connection:
+def require_study(database: sa.Engine, name: str) -> None:
+    with database.connect() as connection:
         steering.study_id(connection, name)
 
 

@@ -9,23 +9,23 @@ from sqlalchemy.dialects.postgresql import insert
 
 from cdtrack.db import tables as t
 from cdtrack.db.statement import execute
-from cdtrack.errors import scrub
+from cdtrack.domain.errors import scrub
 
 # On `workers w`.
 ALIVE = "w.stopped_at IS NULL AND w.seen_at + w.lease_seconds * interval '1 second' > clock_timestamp()"
 
 
-def register(engine: sa.Engine, device: str, versions: Mapping[str, str], lease: float) -> int:
+def register(database: sa.Engine, device: str, versions: Mapping[str, str], lease: float) -> int:
     row = {"host": socket.gethostname(), "pid": os.getpid(), "device": device, "versions": versions}
-    return execute(engine, insert(t.workers).values(**row, lease_seconds=lease).returning(t.workers.c.id))[
+    return execute(database, insert(t.workers).values(**row, lease_seconds=lease).returning(t.workers.c.id))[
         0
     ].id
 
 
-def report_alive(engine: sa.Engine, worker_id: int) -> int:
+def report_alive(database: sa.Engine, worker_id: int) -> int:
     """Gives the number of other workers that are computing on the same device of the same host."""
     return execute(
-        engine,
+        database,
         f"""WITH me AS (UPDATE cdtrack.workers SET seen_at = clock_timestamp() WHERE id = :id RETURNING *)
             SELECT count(DISTINCT w.id) FROM me
             JOIN cdtrack.workers w ON (w.host, w.device) = (me.host, me.device) AND w.id <> me.id AND {ALIVE}
@@ -35,21 +35,23 @@ def report_alive(engine: sa.Engine, worker_id: int) -> int:
     )[0][0]
 
 
-def report_stopped(engine: sa.Engine, worker_id: int) -> None:
-    execute(engine, sa.update(t.workers).filter_by(id=worker_id).values(stopped_at=sa.func.clock_timestamp()))
+def report_stopped(database: sa.Engine, worker_id: int) -> None:
+    execute(
+        database, sa.update(t.workers).filter_by(id=worker_id).values(stopped_at=sa.func.clock_timestamp())
+    )
 
 
-def refuse(engine: sa.Engine, worker_id: int, checkpoint_id: str, reason: str) -> None:
+def refuse(database: sa.Engine, worker_id: int, checkpoint_id: str, reason: str) -> None:
     refusal = insert(t.refusals).values(
         worker_id=worker_id, checkpoint_id=checkpoint_id, reason=scrub(reason)
     )
     latest = {"reason": refusal.excluded.reason, "created_at": sa.func.clock_timestamp()}
-    execute(engine, refusal.on_conflict_do_update(t.refusals.primary_key, set_=latest))
+    execute(database, refusal.on_conflict_do_update(t.refusals.primary_key, set_=latest))
     unreserved = sa.update(t.workers).filter_by(id=worker_id, next_checkpoint_id=checkpoint_id)
-    execute(engine, unreserved.values(next_checkpoint_id=None))
+    execute(database, unreserved.values(next_checkpoint_id=None))
 
 
-def database_mark(engine: sa.Engine) -> str:
+def database_mark(database: sa.Engine) -> str:
     """Tells this database's MLflow runs from those of another that shares the store. It survives a restore."""
     first = "SELECT md5(extract(epoch FROM created_at)::text) FROM cdtrack.stores ORDER BY id LIMIT 1"
-    return execute(engine, first)[0][0]
+    return execute(database, first)[0][0]

@@ -8,7 +8,7 @@ from typing import Any
 
 import altair as alt
 
-from cdtrack import catalogue
+from cdtrack.domain import catalogue
 from cdtrack.report.snapshot import Result
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.

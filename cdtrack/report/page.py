@@ -16,12 +16,12 @@ import jinja2
 import sqlalchemy as sa
 import vl_convert
 
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 from cdtrack.report import charts, overview, words
 from cdtrack.report.parts import Excerpts, Figure, Finding, Note, Part, Section
 from cdtrack.report.sections import SECTIONS
 from cdtrack.report.snapshot import Row, Scope, snapshot
-from cdtrack.thresholds import DEFAULTS, Thresholds
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("cdtrack.report", "."),

@@ -15,7 +15,7 @@ from psycopg import sql
 from psycopg.rows import dict_row
 
 from cdtrack.db import steering
-from cdtrack.thresholds import DEFAULTS, Thresholds
+from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 
 Row = dict[str, Any]
 
@@ -87,8 +87,8 @@ def _plain(value: Any) -> Any:
 
 
 @contextmanager
-def snapshot(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> Iterator[Scope]:
-    with engine.connect() as connection:
+def snapshot(database: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> Iterator[Scope]:
+    with database.connect() as connection:
         connection.execute(sa.text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY"))
         # Each query runs once, and compiling one often takes longer than running it.
         connection.execute(sa.text("SET LOCAL jit = off"))

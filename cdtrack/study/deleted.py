@@ -1,23 +1,16 @@
 """Checkpoints that a training run has deleted since they were enqueued, and what is left of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from cdtrack.catalogue import TRANSFER
+from cdtrack.domain.catalogue import TRANSFER
+from cdtrack.domain.plan import Checkpoint, EarlierModel, Model, PlannedCell, PlannedModel, Remains
 from cdtrack.study import grid
-from cdtrack.study.checkpoints import TRAINER_FOLDER, Checkpoint, Warn
-from cdtrack.study.models import Model
+from cdtrack.study.models.checkpoints import TRAINER_FOLDER, Warn
 from cdtrack.study.spec import Study
 
 
-@dataclass(frozen=True)
-class Remains:
-    done: set[str]  # identities of cells
-    dictionaries: set[tuple[str, str, int, str]]  # input, checkpoint, layer, method
-    in_use: set[str]  # checkpoints on which a worker runs cells, and so may hold in memory
-
-
-def restore(model: Model, earlier: grid.EarlierModel | None, warn: Warn) -> Model:
+def restore(model: Model, earlier: EarlierModel | None, warn: Warn) -> Model:
     """With the checkpoints that its folder held before, as far as they are from the same training run."""
     if not (earlier and model.scanned and earlier.origin == model.origin):
         return model
@@ -31,7 +24,7 @@ def restore(model: Model, earlier: grid.EarlierModel | None, warn: Warn) -> Mode
         gone = [old for old in gone if _step(old) < max(map(_step, same), default=-1)]
         warn(
             f"{early[0].location} was written after the study had reached step {newest}. Check that the folder "
-            f"holds one training run: {model.spec.name} now has its checkpoints, and {len(gone)} deleted ones."
+            f"holds one training run: {model.name} now has its checkpoints, and {len(gone)} deleted ones."
         )
     elif earlier.size != (model.shape.blocks, model.shape.width):
         gone = []
@@ -43,8 +36,8 @@ def _step(checkpoint: Checkpoint) -> int:
 
 
 def settle(
-    study: Study, planned: grid.PlannedModel, remains: Callable[[set[str]], Remains], warn: Warn
-) -> tuple[grid.PlannedModel, list[grid.Cell]]:
+    study: Study, planned: PlannedModel, remains: Callable[[set[str]], Remains], warn: Warn
+) -> tuple[PlannedModel, list[PlannedCell]]:
     """The cells that are done or can still be computed. A checkpoint that has none is missed."""
     checkpoints = planned.model.checkpoints
     gone = {one.id for one in checkpoints} - {one.id for one in checkpoints if one.files}
@@ -54,7 +47,7 @@ def settle(
     planned = replace(planned, in_use=frozenset(left.in_use))
     gone -= left.in_use
 
-    def is_possible(cell: grid.Cell) -> bool:
+    def is_possible(cell: PlannedCell) -> bool:
         if cell.target_id in gone:
             return cell.identity in left.done
         needed = (cell.input_id, cell.checkpoint_id, cell.layer, cell.method)
@@ -70,7 +63,7 @@ def settle(
         model = replace(planned.model, checkpoints=[one for one in checkpoints if one not in missed])
         planned = replace(planned, model=model, missed=(*planned.missed, *missed))
 
-    name, last = planned.model.spec.name, checkpoints[-1]
+    name, last = planned.model.name, checkpoints[-1]
     own = [cell for cell in cells if cell.objective != TRANSFER]
     if last.id in gone and TRANSFER in study.objectives and len(own) == len(cells):
         warn(f"{name} has no transfer cells, since its last checkpoint, {last.label}, has been deleted.")

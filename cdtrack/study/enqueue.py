@@ -12,12 +12,15 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.catalogue import TRANSFER
 from cdtrack.db import steering, stores, studies
-from cdtrack.errors import CdtrackError
-from cdtrack.study import deleted, grid, models, passages, spec
-from cdtrack.study.checkpoints import Warn
-from cdtrack.study.snapshots import Incomplete
+from cdtrack.domain.catalogue import TRANSFER
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.plan import EarlierModel, Model, PlannedModel, PlannedStudy, Sample
+from cdtrack.study import deleted, grid, spec
+from cdtrack.study.models import pinning
+from cdtrack.study.models.checkpoints import Warn
+from cdtrack.study.models.snapshots import Incomplete
+from cdtrack.study.text import passages
 
 log = logging.getLogger(__name__)
 
@@ -47,23 +50,23 @@ class Summary:
     dropped: int  # no longer in the grid; their results stay in the database
 
 
-def enqueue(engine: sa.Engine, path: Path, *, dry_run: bool = False, replace: bool = False) -> Summary:
+def enqueue(database: sa.Engine, path: Path, *, dry_run: bool = False, replace: bool = False) -> Summary:
     """All that is slow or can be wrong happens first, the quickest checks foremost."""
     study = spec.load(path)
     # What the file alone tells, before any request to the hub.
     limit(path, study, sum(len(model.checkpoints or [0]) for model in study.models))
-    found = [models.find(path, study, model, log.warning) for model in study.models]
+    found = [pinning.find(path, study, model, log.warning) for model in study.models]
     limit(path, study, sum(len(one.candidates) * len(one.layers) for one in found))
     sample = passages.sample(study.data, study.seeds)
     pinned = [one.pin() for one in found]
-    return write(engine, study, sample, pinned, log.warning, dry_run=dry_run, replace=replace)
+    return write(database, study, sample, pinned, log.warning, dry_run=dry_run, replace=replace)
 
 
 def write(
-    engine: sa.Engine,
+    database: sa.Engine,
     study: spec.Study,
-    sample: passages.Sample,
-    pinned: Sequence[models.Model],
+    sample: Sample,
+    pinned: Sequence[Model],
     warn: Warn,
     *,
     dry_run: bool = False,
@@ -72,7 +75,7 @@ def write(
     keep_priority: bool = False,
 ) -> Summary:
     """In one transaction. The models named in `live` are being trained, and get no transfer cells yet."""
-    with engine.begin() as connection:
+    with database.begin() as connection:
         if dry_run:
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
         else:
@@ -81,13 +84,13 @@ def write(
         kept = _earlier_models(before, study, sample, replace)
         if before and keep_priority:
             study = study.model_copy(update={"priority": before.priority})
-        if unseen := ({model.name for model in study.models} & kept.keys()) - {m.spec.name for m in pinned}:
+        if unseen := ({model.name for model in study.models} & kept.keys()) - {m.name for m in pinned}:
             # Its disk may only be out of reach for a while.
             raise Incomplete(f"{min(unseen)} has no checkpoint at present, so the study stays as it was.")
 
         planned, cells = [], []
         for model in pinned:
-            earlier = kept.get(model.spec.name)
+            earlier = kept.get(model.name)
             plan = grid.plan_model(study, deleted.restore(model, earlier, warn), sample, earlier, warn)
             plan, own = deleted.settle(study, plan, partial(studies.remains, connection, plan.budget), warn)
             planned.append(plan)
@@ -96,12 +99,13 @@ def write(
         states, dropped = studies.survey(connection, study.name, cells)
         if not dry_run:
             stores.record_first(connection)
-            studies.save(connection, study, _user(), sample, planned, cells)
+            described = study.name, _user(), study.priority, study.model_dump(), grid.settings_of(study)
+            studies.save(connection, PlannedStudy(*described, sample, planned, cells))
 
     def count(state: str) -> int:
         return sum(of_model[state] for of_model in states.values())
 
-    summaries = [_summarised(plan, states[plan.model.spec.name]) for plan in planned]
+    summaries = [_summarised(plan, states[plan.model.name]) for plan in planned]
     added, done, failed, held = map(count, ("new", "done", "failed", "held"))
     return Summary(study.name, summaries, len(cells), added, done, failed, held, dropped)
 
@@ -123,8 +127,8 @@ def _user() -> str:
 
 
 def _earlier_models(
-    earlier: studies.Earlier | None, study: spec.Study, sample: passages.Sample, replace: bool
-) -> dict[str, grid.EarlierModel]:
+    earlier: studies.Earlier | None, study: spec.Study, sample: Sample, replace: bool
+) -> dict[str, EarlierModel]:
     if earlier is None:
         return {}
     changed_data = _data_changes(earlier, study, sample)
@@ -142,7 +146,7 @@ def _changes(table: str, before: dict[str, Any], now: dict[str, Any]) -> list[st
     ]
 
 
-def _data_changes(earlier: studies.Earlier, study: spec.Study, sample: passages.Sample) -> list[str]:
+def _data_changes(earlier: studies.Earlier, study: spec.Study, sample: Sample) -> list[str]:
     changes = _changes("data", earlier.definition, study.data.model_dump(exclude={"sources"}))
     if len(earlier.sources) != len(sample.sources):
         return [*changes, f"it had {len(earlier.sources)} sources, and now has {len(sample.sources)}"]
@@ -165,11 +169,11 @@ def _refuse_changes(earlier: studies.Earlier, study: spec.Study, changed_data: l
         )
 
 
-def _summarised(planned: grid.PlannedModel, states: Counter[str]) -> ModelSummary:
+def _summarised(planned: PlannedModel, states: Counter[str]) -> ModelSummary:
     model = planned.model
     sizes = list({checkpoint.id: checkpoint.download for checkpoint in model.checkpoints}.values())
     return ModelSummary(
-        model.spec.name,
+        model.name,
         model.shape.kind,
         [checkpoint.label for checkpoint in model.checkpoints],
         model.layers,

@@ -10,25 +10,27 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from cdtrack.catalogue import TRANSFER
 from cdtrack.db import studies
-from cdtrack.errors import CdtrackError, first_line
-from cdtrack.study import architecture, enqueue, models, passages, spec
-from cdtrack.study.checkpoints import WRITTEN_LAST, Run, Stamps
+from cdtrack.domain.catalogue import TRANSFER
+from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack.study import enqueue, spec
 from cdtrack.study.enqueue import Summary
-from cdtrack.study.snapshots import Incomplete
+from cdtrack.study.models import architecture, pinning
+from cdtrack.study.models.checkpoints import WRITTEN_LAST, Run, Stamps
+from cdtrack.study.models.snapshots import Incomplete
+from cdtrack.study.text import passages
 
 log = logging.getLogger(__name__)
 
 
 class Follower:
-    def __init__(self, engine: sa.Engine, path: Path, replace: bool = False) -> None:
-        self._engine, self._path, self._replace = engine, path, replace
+    def __init__(self, database: sa.Engine, path: Path, replace: bool = False) -> None:
+        self._database, self._path, self._replace = database, path, replace
         self._study = study = spec.load(path)
         self._runs = _live_runs(path, study)
         self._said: set[str] = set()
         self._others = {
-            model.name: models.find(path, study, model, self._warn)
+            model.name: pinning.find(path, study, model, self._warn)
             for model in study.models
             if model.name not in self._runs
         }
@@ -78,7 +80,7 @@ class Follower:
     def _use_has_changed(self) -> bool:
         if not self._in_use:
             return False
-        with self._engine.connect() as connection:
+        with self._database.connect() as connection:
             return studies.in_use(connection, self._in_use) != self._in_use
 
     def _write(self, live: bool) -> Summary:
@@ -86,7 +88,9 @@ class Follower:
         for model in study.models:
             run = self._runs.get(model.name)
             try:
-                found = self._others.get(model.name) or models.find(self._path, study, model, self._warn, run)
+                found = self._others.get(model.name) or pinning.find(
+                    self._path, study, model, self._warn, run
+                )
                 pinned.append(found.pin())
             except Incomplete:
                 if run is None:
@@ -94,7 +98,7 @@ class Follower:
                 self._say(logging.INFO, f"{run.folder} has no checkpoint-N folder with a {WRITTEN_LAST} yet.")
         enqueue.limit(self._path, study, sum(len(one.checkpoints) * len(one.layers) for one in pinned))
         summary = enqueue.write(
-            self._engine,
+            self._database,
             study,
             self._sample,
             pinned,

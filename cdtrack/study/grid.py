@@ -2,88 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
-from cdtrack.catalogue import METHOD_VERSION, TRANSFER
-from cdtrack.study.architecture import Tokenizer
-from cdtrack.study.checkpoints import Checkpoint, Warn
-from cdtrack.study.identity import digest
-from cdtrack.study.models import Model
-from cdtrack.study.passages import Sample
+from cdtrack.domain.catalogue import TRANSFER
+from cdtrack.domain.identity import digest
+from cdtrack.domain.plan import (
+    Budget,
+    EarlierModel,
+    Input,
+    Model,
+    PlannedCell,
+    PlannedModel,
+    Sample,
+)
+from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.spec import Study
-
-
-@dataclass(frozen=True)
-class Input:
-    dataset_id: str
-    tokenizer_id: str
-    kind: str
-    tokens: int
-    seed: int
-    generation: int
-    method_version: int = METHOD_VERSION
-
-    @property
-    def id(self) -> str:
-        return digest(**asdict(self))
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Either the sites whose dimension gives K, or K itself."""
-
-    input_id: str | None = None
-    checkpoint_id: str | None = None
-    layers: list[int] | None = None
-    k: int | None = None
-
-    @property
-    def id(self) -> str:
-        return digest(**asdict(self))
-
-
-@dataclass(frozen=True)
-class EarlierModel:
-    """A model as the study last held it."""
-
-    origin: str | None
-    size: tuple[int, int]  # blocks, width
-    tokenizer_id: str
-    checkpoints: list[Checkpoint]  # the missed ones too
-    budget: Budget
-    budget_input: Input | None
-    budget_is_known: bool
-
-
-@dataclass(frozen=True)
-class PlannedModel:
-    model: Model
-    tokenizer: Tokenizer
-    inputs: dict[int, Input]  # by seed
-    budget: Budget
-    missed: tuple[Checkpoint, ...] = ()
-    in_use: frozenset[str] = frozenset()  # deleted checkpoints whose cells a worker is running
-
-
-class Cell(NamedTuple):
-    identity: str
-    group_key: str
-    input_id: str
-    budget_id: str
-    checkpoint_id: str
-    target_id: str
-    layer: int
-    method: str
-    objective: str
-    penalty: float
-    model: str
-    checkpoint: str
-    seed: int
-    checkpoint_rank: int
-    layer_rank: int
-    step: int | None
 
 
 def plan_model(
@@ -96,14 +31,14 @@ def plan_model(
         (t for t in model.tokenizers if earlier and t.id == earlier.tokenizer_id), model.tokenizers[0]
     )
     if earlier and earlier.origin == model.origin and earlier.tokenizer_id != tokenizer.id:
-        warn(f"{model.spec.name} has other tokenizer files than before, so its cells are other cells.")
+        warn(f"{model.name} has other tokenizer files than before, so its cells are other cells.")
     inputs = {
         seed: Input(dataset.id, tokenizer.id, model.shape.kind, study.data.tokens, seed, study.generation)
         for seed, dataset in sample.datasets.items()
     }
     first = inputs[study.seeds[0]]
-    if model.spec.concepts:
-        budget = Budget(k=model.spec.concepts)
+    if model.concepts:
+        budget = Budget(k=model.concepts)
     elif earlier and _keeps_budget(model, first, earlier):
         budget = earlier.budget
     else:
@@ -112,7 +47,7 @@ def plan_model(
     return PlannedModel(model, tokenizer, inputs, budget)
 
 
-def cells(study: Study, planned: PlannedModel) -> Iterator[Cell]:
+def cells(study: Study, planned: PlannedModel) -> Iterator[PlannedCell]:
     """In the order that repeats the least work.
 
     The last checkpoint is first, since it gives K. Transfer is last, since it needs every dictionary.
@@ -137,8 +72,8 @@ def cells(study: Study, planned: PlannedModel) -> Iterator[Cell]:
                 **shared, source=source.id, layer=layer, method=method, objective=objective, penalty=penalty
             )
             decided = (shared["input"], budget_id, source.id, target.id, layer, method, objective, penalty)
-            named = (model.spec.name, source.label, seed, rank, layer_rank, source.step)
-            yield Cell(identity, group, *decided, *named)
+            named = (model.name, source.label, seed, rank, layer_rank, source.step)
+            yield PlannedCell(identity, group, *decided, *named)
 
 
 def settings_of(study: Study) -> dict[str, Any]:
@@ -153,7 +88,7 @@ def _keeps_budget(model: Model, first: Input, earlier: EarlierModel) -> bool:
     if any(one.id == earlier.budget.checkpoint_id and one.files for one in model.checkpoints):
         return True
     # The pinned checkpoint has left the grid or was deleted, so it may no longer be there to be measured.
-    same_repository = model.spec.repo is not None and model.spec.repo == earlier.origin
+    same_repository = model.repo is not None and model.repo == earlier.origin
     return earlier.budget_is_known and (same_repository or any(old.id in now for old in earlier.checkpoints))
 
 
@@ -163,4 +98,4 @@ def _warn_of_repeats(model: Model, warn: Warn) -> None:
         labels[checkpoint.id].append(checkpoint.label)
     for same in labels.values():
         if len(same) > 1:
-            warn(f"{model.spec.name}: {' and '.join(same)} are the very same files, and share their results.")
+            warn(f"{model.name}: {' and '.join(same)} are the very same files, and share their results.")

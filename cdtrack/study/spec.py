@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationInfo
 
-from cdtrack import catalogue
-from cdtrack.errors import CdtrackError
+from cdtrack.domain import catalogue
+from cdtrack.domain.errors import CdtrackError
 
 MOST_CELLS = 1_000_000
 MOST_EXAMPLES = 100_000

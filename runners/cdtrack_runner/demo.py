@@ -14,7 +14,7 @@ import transformers
 from filelock import FileLock
 from tokenizers import ByteLevelBPETokenizer
 
-from cdtrack.home import folder
+from cdtrack.domain.home import folder
 from cdtrack_runner.worker.display import Display
 
 _BATCH = 16

@@ -7,12 +7,14 @@ import sqlalchemy as sa
 import torch
 from torch import Tensor
 
-from cdtrack import cells
 from cdtrack.db.results import SCORES
-from cdtrack_runner.engine import dictionary, examples, remeasure
+from cdtrack.export import cell_files
+from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.cells import Decoder
-from cdtrack_runner.engine.dictionary import Dictionary
-from cdtrack_runner.engine.loading import Trust
+from cdtrack_runner.engine.dictionaries import dictionary
+from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
+from cdtrack_runner.engine.evaluation import remeasure
+from cdtrack_runner.engine.model.loading import Trust
 from cdtrack_runner.worker import device, weights
 
 _RELATIVE = 2e-3
@@ -35,10 +37,10 @@ class Check:
 
 
 def verify(
-    engine: sa.Engine, cell_id: int, device_name: str | None = None, trust: Trust | None = None
+    database: sa.Engine, cell_id: int, device_name: str | None = None, trust: Trust | None = None
 ) -> list[Check]:
     """From the stored dictionary, alignment, gates and train mean; nothing is fitted again."""
-    stored, where = cells.load(engine, cell_id), device.choose(device_name)
+    stored, where = cell_files.load(database, cell_id), device.choose(device_name)
     cell, files = stored.row, {name: safetensors.torch.load(data) for name, data in stored.files.items()}
     own = {name: tensor.to(where) for name, tensor in files["cell"].items()}
     source, target = (
@@ -46,7 +48,7 @@ def verify(
     )
     test = examples.unpack(files["token_ids"])["test"]
 
-    model = weights.load(engine, cell.target_id, cell.kind, where, weights.Allowance(trust or Trust()))
+    model = weights.load(database, cell.target_id, cell.kind, where, weights.Allowance(trust or Trust()))
     activations = remeasure.activations(model, test, cell.layer)
     codes = dict(source.codes)
     if cell.checkpoint_id == cell.target_id:

@@ -7,9 +7,9 @@ import sqlalchemy as sa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdtrack import export
 from cdtrack.db import query, tables
-from cdtrack.spreadsheet import write_csv
+from cdtrack.export import study_tables
+from cdtrack.export.spreadsheet import write_csv
 from tests import synthetic
 from tests.synthetic import Model, Study
 
@@ -32,7 +32,7 @@ def csv_rows(path):
 
 
 def test_parquet_holds_the_studys_rows_exactly(loaded, cdtrack, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_BATCH_ROWS", 100)
+    monkeypatch.setattr(study_tables, "_BATCH_ROWS", 100)
     cdtrack("export", "study", NAME, "-o", tmp_path / "new" / "tables", "--min-recovered", 0.6)
     files = {path.stem: pq.read_table(path) for path in (tmp_path / "new" / "tables").iterdir()}
     passages = files["study_passages"].to_pylist()
@@ -68,7 +68,7 @@ def test_parquet_holds_the_studys_rows_exactly(loaded, cdtrack, tmp_path, monkey
 
 
 def test_a_study_without_results_has_files_of_the_same_types(loaded, tmp_path):
-    full, bare = (export.write_study(loaded, name, tmp_path / name) for name in (NAME, "other"))
+    full, bare = (study_tables.write_study(loaded, name, tmp_path / name) for name in (NAME, "other"))
     assert pq.read_table(tmp_path / "other" / "cell_results.parquet").num_rows == 0
     assert [pq.read_schema(path) for path in bare] == [pq.read_schema(path) for path in full]
 
@@ -89,21 +89,21 @@ def test_the_files_agree_although_the_study_changes_meanwhile(loaded, tmp_path, 
         with loaded.begin() as open_:
             open_.exec_driver_sql("DELETE FROM cdtrack.study_cells WHERE layer = 0")
 
-    monkeypatch.setattr(export, "write_csv", write_then_change)
-    export.write_study(loaded, NAME, tmp_path, "csv")
+    monkeypatch.setattr(study_tables, "write_csv", write_then_change)
+    study_tables.write_study(loaded, NAME, tmp_path, "csv")
     assert len(csv_rows(tmp_path / "cell_status.csv")) == 192
     assert query.run(loaded, "SELECT planned FROM grid_coverage").rows == [(128,), (128,)]
 
 
 def test_a_failed_export_leaves_the_earlier_one(loaded, tmp_path):
-    before = {path: path.read_bytes() for path in export.write_study(loaded, NAME, tmp_path)}
+    before = {path: path.read_bytes() for path in study_tables.write_study(loaded, NAME, tmp_path)}
     with loaded.begin() as open_:
         open_.exec_driver_sql(
             "CREATE VIEW cdtrack.zz AS SELECT study, 1 / seed AS x FROM cdtrack.cell_status"
         )
         open_.exec_driver_sql("DELETE FROM cdtrack.study_cells WHERE layer = 0")
     with pytest.raises(Exception, match="division by zero"):
-        export.write_study(loaded, NAME, tmp_path)
+        study_tables.write_study(loaded, NAME, tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 

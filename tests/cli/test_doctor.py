@@ -3,8 +3,9 @@ import socket
 
 import pytest
 
-from cdtrack import devices
 from cdtrack.db import stores
+from cdtrack.domain.store import address
+from cdtrack.launch import devices
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_an_mlflow_that_is_down_fails_and_cannot_be_chosen(
     assert "No store is recorded" in cdtrack("db", "mlflow").stderr
 
     with database.begin() as open_:
-        stores.record(open_, stores.address(uri))
+        stores.record(open_, address(uri))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     found = doctor(1)["mlflow"]
     assert "does not answer" in found["detail"]

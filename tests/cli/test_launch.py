@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from cdtrack import crew, devices
 from cdtrack.db import query
 from cdtrack.db.statement import execute
+from cdtrack.launch import devices, supervisor
 from tests import tiny
 from tests.db import logins
 from tests.services import wait_until
@@ -18,7 +18,7 @@ from tests.services import wait_until
 
 @pytest.fixture
 def instead_of_work(monkeypatch):
-    return lambda script: monkeypatch.setattr(crew, "_WORK", ("sh", "-c", script, "work"))
+    return lambda script: monkeypatch.setattr(supervisor, "_WORK", ("sh", "-c", script, "work"))
 
 
 @pytest.fixture
@@ -74,9 +74,9 @@ def test_a_killed_worker_is_replaced_and_one_that_gives_up_is_not(
 
 
 def test_a_worker_that_always_dies_is_given_up_on(instead_of_work, monkeypatch, capsys):
-    monkeypatch.setattr(crew, "_MOST_DEATHS", 2)
+    monkeypatch.setattr(supervisor, "_MOST_DEATHS", 2)
     instead_of_work("kill -KILL $$")
-    assert crew.Crew({"a": []}).run() == 128 + signal.SIGKILL
+    assert supervisor.Supervisor({"a": []}).run() == 128 + signal.SIGKILL
     assert "Giving up after 2" in capsys.readouterr().err
 
 

@@ -5,8 +5,8 @@ import sys
 
 import mlflow
 
-from cdtrack import artifacts
 from cdtrack.db import query
+from cdtrack.tracking import artifacts
 from tests.services import wait_until
 
 

@@ -4,7 +4,7 @@ import secrets
 from contextlib import suppress
 
 from cdtrack.db import connection
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 from tests.services import wait_until
 
 PASSWORD = "tr0ub/ad:r %41 $ecret"

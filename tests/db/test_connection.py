@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from cdtrack.db import connection, migrate, query, steering
 from cdtrack.db.statement import execute
-from cdtrack.errors import CdtrackError, scrub
+from cdtrack.domain.errors import CdtrackError, scrub
 from tests.db import logins
 
 VARIABLE = "CDTRACK_DATABASE_URL"

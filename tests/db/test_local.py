@@ -11,7 +11,7 @@ import pytest
 
 from cdtrack.db import binaries, connection, local
 from cdtrack.db.statement import execute
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 AWKWARD = 'my "home" $HOME é'
 

@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from cdtrack.db import connection, migrate, query, tables
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 CATALOGUE = """
     SELECT c.relname, a.attname, concat_ws(' ', format_type(atttypid, atttypmod), attnotnull, attidentity,

@@ -1,7 +1,8 @@
-from cdtrack_runner.engine import dictionary, run
-from cdtrack_runner.engine.cells import Cell, MaskSettings
+from cdtrack_runner.engine import run
+from cdtrack_runner.engine.cells import CellRequest, MaskSettings
+from cdtrack_runner.engine.dictionaries import dictionary
 from cdtrack_runner.engine.examples import SPLITS
-from cdtrack_runner.engine.subject import Subject
+from cdtrack_runner.engine.intervention.activations import Activations
 from tests import tiny
 
 SETTINGS = MaskSettings(steps=12, batch_size=8, learning_rate=0.1)
@@ -10,7 +11,9 @@ SETTINGS = MaskSettings(steps=12, batch_size=8, learning_rate=0.1)
 def subject(family="gpt_neox", seed=0, model=None, **sizes):
     """In float64, so that rounding hides nothing."""
     model = (model or tiny.model(family, seed)).double()
-    return Subject(model, tiny.kind(family), tiny.splits(tiny.kind(family), **sizes), [0, 1, 2], 4 * 2**30)
+    return Activations(
+        model, tiny.kind(family), tiny.splits(tiny.kind(family), **sizes), [0, 1, 2], 4 * 2**30
+    )
 
 
 def fitted(subject, layer=1, method="svd", k=8):
@@ -18,7 +21,7 @@ def fitted(subject, layer=1, method="svd", k=8):
 
 
 def cell(concepts, objective, layer=1, penalty=0.001, source=None):
-    return Cell(layer, objective, penalty, source or concepts, concepts)
+    return CellRequest(layer, objective, penalty, source or concepts, concepts)
 
 
 def outcomes(subject, cells, settings=SETTINGS):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from cdtrack_runner.engine import concepts
-from cdtrack_runner.engine.dictionary import Dictionary
+from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
+from cdtrack_runner.engine.evaluation import concepts
 from tests import tiny
 
 K = 24

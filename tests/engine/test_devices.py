@@ -4,10 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cdtrack.catalogue import METHODS, OBJECTIVES
-from cdtrack_runner.engine import budget, concepts
-from cdtrack_runner.engine.objectives import fixed_head, transfer
-from cdtrack_runner.engine.subject import Subject
+from cdtrack.domain.catalogue import METHODS, OBJECTIVES
+from cdtrack_runner.engine.dictionaries import budget
+from cdtrack_runner.engine.evaluation import concepts
+from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.masks.objectives import fixed_head, transfer
 from tests import tiny
 from tests.engine.common import SETTINGS, cell, fitted, outcomes
 from tests.engine.elsewhere import DEVICE, elsewhere
@@ -24,7 +25,7 @@ def few_steps(monkeypatch):
 
 def on(device, family="gpt_neox", progress=lambda *_: None):
     kind = tiny.kind(family)
-    return Subject(tiny.model(family).to(device), kind, tiny.splits(kind), [1], 4 * 2**30, progress)
+    return Activations(tiny.model(family).to(device), kind, tiny.splits(kind), [1], 4 * 2**30, progress)
 
 
 def within(device):
@@ -34,7 +35,7 @@ def within(device):
 def everything(device, family, settings=SETTINGS):
     with within(device):
         subject = on(device, family)
-        assert subject.network.engine == "replay"
+        assert subject.network.intervention == "replay"
         atoms = fitted(subject)
         found = outcomes(subject, [cell(atoms, name, penalty=0.003) for name in OBJECTIVES], settings)
         return [(one.measures, {name: v.cpu() for name, v in one.scores.items()}) for one in found]
@@ -54,8 +55,8 @@ def test_another_device_gives_the_cpus_cells(family, device):
 @pytest.mark.parametrize("device", ["meta", GPU])
 @pytest.mark.parametrize("method", METHODS)
 def test_another_device_gives_the_cpus_dictionary(method, device, monkeypatch):
-    monkeypatch.setattr("cdtrack_runner.engine.factors._MOST_ITERATIONS", 10)
-    monkeypatch.setattr("cdtrack_runner.engine.methods.ica._MOST_ITERATIONS", 5)
+    monkeypatch.setattr("cdtrack_runner.engine.dictionaries.linalg._MOST_ITERATIONS", 10)
+    monkeypatch.setattr("cdtrack_runner.engine.dictionaries.methods.ica._MOST_ITERATIONS", 5)
 
     def fit(where):
         with within(where):

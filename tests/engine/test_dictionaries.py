@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.decomposition import NMF, PCA, FastICA, TruncatedSVD
 
-from cdtrack.catalogue import METHODS
-from cdtrack_runner.engine import budget, dictionary, nnls
+from cdtrack.domain.catalogue import METHODS
+from cdtrack_runner.engine.dictionaries import budget, dictionary, nnls
 
 
 def fit(method, values, k, seed=0):

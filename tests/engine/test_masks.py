@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cdtrack.catalogue import DEFAULT_METHODS, OBJECTIVES
-from cdtrack_runner.engine import hook
+from cdtrack.domain.catalogue import DEFAULT_METHODS, OBJECTIVES
 from cdtrack_runner.engine.cells import MaskSettings
-from cdtrack_runner.engine.dictionary import Dictionary
+from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.examples import SPLITS
+from cdtrack_runner.engine.intervention import hook
 from tests import tiny
 from tests.engine.common import cell, fitted, outcomes, subject
 
@@ -79,7 +79,7 @@ def test_a_downstream_mask_equals_a_plain_loop_over_the_hook(family, penalty):
 
 @pytest.mark.parametrize("family", ["gpt_neox", "modernbert"])
 def test_a_cell_depends_neither_on_its_neighbours_nor_on_chunks_or_kept_recordings(family, monkeypatch):
-    monkeypatch.setattr("cdtrack_runner.engine.objectives.transfer._STEPS", 6)
+    monkeypatch.setattr("cdtrack_runner.engine.masks.objectives.transfer._STEPS", 6)
     roomy, tight = subject(family, train=40), subject(family, train=40)
     tight.limits = replace(tight.limits, examples=4, rows=4, kept=0)
     concepts = {layer: fitted(roomy, layer) for layer in (0, 1)}

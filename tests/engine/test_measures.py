@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from cdtrack_runner.engine import effects, hook, measures
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.evaluation import effects, measures
+from cdtrack_runner.engine.intervention import hook
 from tests import tiny
 from tests.engine.common import cell, fitted, outcomes, subject
 

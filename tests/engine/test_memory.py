@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from cdtrack.catalogue import OBJECTIVES
-from cdtrack_runner.engine.objectives import transfer
+from cdtrack.domain.catalogue import OBJECTIVES
+from cdtrack_runner.engine.masks.objectives import transfer
 from tests.engine.common import cell, fitted, outcomes, subject
 
 

@@ -3,12 +3,12 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from cdtrack_runner.engine import hook
 from cdtrack_runner.engine.cells import Decoder
-from cdtrack_runner.engine.objectives import fixed_head, transfer
-from cdtrack_runner.engine.objectives.fixed_head import fit_translator
-from cdtrack_runner.engine.objectives.transfer import Alignment
-from cdtrack_runner.engine.subject import Chunk
+from cdtrack_runner.engine.intervention import hook
+from cdtrack_runner.engine.intervention.activations import Chunk
+from cdtrack_runner.engine.masks.objectives import fixed_head, transfer
+from cdtrack_runner.engine.masks.objectives.fixed_head import fit_translator
+from cdtrack_runner.engine.masks.objectives.transfer import Alignment
 from tests import tiny
 from tests.engine.common import cell, fitted, subject
 
@@ -16,10 +16,10 @@ from tests.engine.common import cell, fitted, subject
 def test_the_alignments_first_stage_undoes_an_invertible_mix():
     generator = torch.Generator().manual_seed(0)
     target = torch.randn(200, 6, generator=generator).double() * torch.logspace(-2, 2, 6) + 3
-    mix, shift = torch.randn(6, 6, generator=generator).double(), torch.arange(6.0).double()
-    weight, bias = Alignment(target @ mix + shift, target, ridge=0).in_raw_units()
+    mix, worked = torch.randn(6, 6, generator=generator).double(), torch.arange(6.0).double()
+    weight, bias = Alignment(target @ mix + worked, target, ridge=0).in_raw_units()
     torch.testing.assert_close(weight, mix.inverse(), atol=1e-6, rtol=0)
-    torch.testing.assert_close(bias, -shift @ mix.inverse(), atol=1e-6, rtol=0)
+    torch.testing.assert_close(bias, -worked @ mix.inverse(), atol=1e-6, rtol=0)
 
 
 def test_a_constant_code_takes_no_part_in_the_alignment():

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from cdtrack_runner.engine import hook, network
 from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.intervention import hook, network
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -47,7 +47,7 @@ def assert_equals_the_hook(made, batch, model):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_replay_equals_the_hook_in_values_and_gradients_on_padded_batches(family):
     made, batch = prepared(family)
-    assert made.engine == "replay"
+    assert made.intervention == "replay"
     assert made.head.output is not None
     assert_equals_the_hook(made, batch, tiny.model(family).double())
 
@@ -95,7 +95,7 @@ def test_the_site_is_the_mlps_output_before_any_norm_or_residual_sum(family, sit
 )
 def test_a_design_that_replay_does_not_match_uses_the_hook_and_says_so(family, settings, caplog):
     made, batch = prepared(family, **settings)
-    assert made.engine == "hook"
+    assert made.intervention == "hook"
     assert "Using the hook" in caplog.text
     assert_equals_the_hook(made, batch, tiny.model(family, **settings).double())
 
@@ -106,7 +106,7 @@ def test_the_check_notices_a_replay_that_runs_but_is_wrong():
     model.model.layers[1].input_layernorm.register_forward_hook(
         lambda _, __, output: output + 0.1 * output.cumsum(1)
     )
-    assert network.prepare(model, "causal", tiny.batch("causal", 6)).engine == "hook"
+    assert network.prepare(model, "causal", tiny.batch("causal", 6)).intervention == "hook"
 
 
 def test_an_mlp_that_adds_the_residual_itself_is_refused():
@@ -138,9 +138,9 @@ def test_the_tiled_kl_equals_the_table_in_value_and_gradient():
 @pytest.mark.parametrize("onednn", [True, False])
 def test_the_fast_float32_products_equal_the_hook_too(family, onednn, monkeypatch):
     kernel = torch.ops.mkldnn._linear_pointwise if onednn else None
-    monkeypatch.setattr("cdtrack_runner.engine.products._ONEDNN", kernel)
-    monkeypatch.setattr("cdtrack_runner.engine.products._SMALL", 0)
+    monkeypatch.setattr("cdtrack_runner.engine.kernels._ONEDNN", kernel)
+    monkeypatch.setattr("cdtrack_runner.engine.kernels._SMALL", 0)
     examples = tiny.batch(tiny.kind(family), 6)
     made = network.prepare(tiny.model(family), tiny.kind(family), examples)
-    assert made.engine == "replay"
+    assert made.intervention == "replay"
     assert_equals_the_hook(made, examples.take(slice(None), CPU), tiny.model(family))

@@ -3,7 +3,7 @@ import pytest
 import scipy.stats
 import torch
 
-from cdtrack_runner.engine import uncertainty
+from cdtrack_runner.engine.evaluation import intervals
 
 
 def sample(seed, documents=60):
@@ -26,7 +26,7 @@ def test_the_intervals_are_scipys_bootstrap_over_documents():
         "kl_recovered": (sums["kl_mean"] - sums["kl"], sums["kl_mean"]),
         "shuffle_gap": (sums["kl_shuffled"] - sums["kl_centred"], sizes),
     }
-    found = uncertainty.intervals(kls, documents, 0)
+    found = intervals.intervals(kls, documents, 0)
     for name, pair in ratios.items():
         low, high = scipy.stats.bootstrap(
             pair, lambda a, b, axis: a.sum(axis) / b.sum(axis), paired=True, method="percentile", rng=0
@@ -38,15 +38,15 @@ def test_the_intervals_are_scipys_bootstrap_over_documents():
 
 
 def test_the_interval_covers_the_truth_about_19_times_in_20():
-    found = [uncertainty.intervals(*sample(seed), seed) for seed in range(200)]
+    found = [intervals.intervals(*sample(seed), seed) for seed in range(200)]
     for name, truth in {"kl": 1, "kl_recovered": 0.75, "shuffle_gap": 0.01}.items():
         assert 0.88 <= np.mean([one[f"{name}_low"] < truth < one[f"{name}_high"] for one in found]) <= 0.99
 
 
 def test_one_document_gives_no_interval_and_a_site_without_effect_no_share():
     kls, documents = sample(0)
-    assert set(uncertainty.intervals(kls, documents * 0, 0).values()) == {None}
-    found = uncertainty.intervals(kls | {"kl_mean": kls["kl"] * 0}, documents, 0)
+    assert set(intervals.intervals(kls, documents * 0, 0).values()) == {None}
+    found = intervals.intervals(kls | {"kl_mean": kls["kl"] * 0}, documents, 0)
     assert [name for name, value in found.items() if value is None] == [
         "kl_recovered_low",
         "kl_recovered_high",

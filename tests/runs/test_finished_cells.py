@@ -6,8 +6,8 @@ import sqlalchemy as sa
 import torch
 import transformers
 
-from cdtrack.catalogue import METHODS, OBJECTIVES
 from cdtrack.db import connection, query
+from cdtrack.domain.catalogue import METHODS, OBJECTIVES
 from tests import tiny
 
 
@@ -17,7 +17,7 @@ def finished(server, cdtrack, tmp_path_factory):
     folder, url = tmp_path_factory.mktemp("finished"), server.create().render_as_string()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_DATABASE_URL", url)
-        patch.setattr("cdtrack_runner.engine.objectives.transfer._STEPS", 8)
+        patch.setattr("cdtrack_runner.engine.masks.objectives.transfer._STEPS", 8)
         for family, methods in {"gpt_neox": METHODS, "bert": ["ica"]}.items():
             tiny.save_run(folder / family, family=family)
             models = [{"name": family, "path": family, "layers": [1]}]

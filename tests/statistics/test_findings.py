@@ -5,7 +5,7 @@ import math
 import pytest
 
 from cdtrack.db import query
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 from tests.statistics import reference_findings as reference
 from tests.statistics.conftest import STUDIES
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdtrack.db import query
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
 
 
 @pytest.fixture(scope="module")

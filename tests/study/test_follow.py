@@ -12,9 +12,11 @@ import torch
 import transformers
 
 from cdtrack.db import steering
-from cdtrack.errors import CdtrackError
-from cdtrack.study import checkpoints, follow, passages
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.study import follow
 from cdtrack.study.follow import Follower
+from cdtrack.study.models import checkpoints
+from cdtrack.study.text import passages
 from tests import tiny
 from tests.worker.mishaps import disguised
 

@@ -13,8 +13,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdtrack.study import models, snapshots, spec
-from cdtrack_runner.engine import examples, loading
+from cdtrack.study import spec
+from cdtrack.study.models import pinning, snapshots
+from cdtrack_runner.engine import examples
+from cdtrack_runner.engine.model import loading
 from tests import hub as loopback
 from tests import tiny
 
@@ -49,7 +51,7 @@ def as_the_worker_gets_it(folder, place):
     """From only the files that enqueue names."""
     path = tiny.write_study(folder, models=one(path=str(place)))
     study = spec.load(path)
-    model = models.find(path, study, study.models[0], pytest.fail).pin()
+    model = pinning.find(path, study, study.models[0], pytest.fail).pin()
     checkpoint, weights, words = model.checkpoints[-1], folder / "weights", folder / "words"
     weights.mkdir()
     words.mkdir()
@@ -67,7 +69,7 @@ def as_the_worker_gets_it(folder, place):
 @given(st.integers(1, 50), st.integers(1, 100))
 def test_a_count_of_layers_is_spread_by_the_formula(count, blocks):
     places = [Fraction(i * (blocks - 1), count - 1) for i in range(count)] if count > 1 else [blocks - 1]
-    assert models.spread(count, blocks) == sorted({math.floor(place + Fraction(1, 2)) for place in places})
+    assert pinning.spread(count, blocks) == sorted({math.floor(place + Fraction(1, 2)) for place in places})
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cdtrack.errors import CdtrackError
-from cdtrack.study import passages, spec
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.study import spec
+from cdtrack.study.text import passages
 
 SIZES = {"train": 40, "calibration": 10, "test": 10}
 words = st.text("abcé", min_size=1, max_size=9)

@@ -13,8 +13,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from cdtrack.errors import CdtrackError
-from cdtrack.study import formats, passages, sources, spec
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.study import spec
+from cdtrack.study.text import formats, passages, sources
 from tests import tiny
 
 TEXTS = [

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cdtrack.errors import CdtrackError
-from cdtrack.study import formats, sources, spec
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.study import spec
+from cdtrack.study.text import formats, sources
 
 SOURCE = '[[data.sources]]\npath = "text.jsonl"\n'
 MODEL = '[[models]]\nname = "m"\npath = "run"\n'

@@ -12,10 +12,10 @@ from huggingface_hub import constants
 
 from tests.services import wait_until
 
-WAVE = "cdtrack_runner.engine.masks:fit"
+WAVE = "cdtrack_runner.engine.masks.fitting:fit"
 COMMIT = "cdtrack.db.results:commit"
-END_RUNS = "cdtrack.artifacts:Store.end_runs"
-MATCH = "cdtrack_runner.engine.concepts:match"
+END_RUNS = "cdtrack.tracking.artifacts:Store.end_runs"
+MATCH = "cdtrack_runner.engine.evaluation.concepts:match"
 FIT = "cdtrack.db.shared:add_dictionary"
 
 

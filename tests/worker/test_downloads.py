@@ -10,8 +10,8 @@ import pytest
 import safetensors.torch
 from filelock import FileLock
 
-from cdtrack.home import folder
-from cdtrack_runner.engine import masks
+from cdtrack.domain.home import folder
+from cdtrack_runner.engine.masks import fitting
 from cdtrack_runner.worker.downloads import Downloads
 from tests import audit, hub, tiny
 from tests.services import wait_until
@@ -68,13 +68,13 @@ def test_the_next_checkpoint_downloads_while_this_one_computes_within_the_budget
     users = contents(tmp_path / "cache")
     following, seen = iter([2, 1, 0]), []
 
-    def fit(*arguments, plain=masks.fit):
+    def fit(*arguments, plain=fitting.fit):
         if (step := next(following, None)) is not None:
             wait_until(lambda: step in on_disk(served))
         seen.append(on_disk(served))
         return plain(*arguments)
 
-    monkeypatch.setattr(masks, "fit", fit)
+    monkeypatch.setattr(fitting, "fit", fit)
     assert drain(disk=int(2.5 * served.size)).done == 4
     assert seen == [{3, 2}, {2, 1}, {1, 0}, {1, 0}]
     assert fetches(served) == dict.fromkeys(range(4), 1)
@@ -127,7 +127,7 @@ def test_a_hub_that_fails_costs_no_attempts(database, served, hub_study, drain, 
 def test_a_missing_head_that_enqueue_overlooks_fails_the_cells(
     database, served, hub_study, drain, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("cdtrack.study.architecture._require_head", lambda *_: None)
+    monkeypatch.setattr("cdtrack.study.models.pinning.architecture._require_head", lambda *_: None)
     file = tmp_path / "published/checkpoint-0" / WEIGHTS
     body = {k: v for k, v in safetensors.torch.load(file.read_bytes()).items() if k.startswith("gpt_neox.")}
     safetensors.torch.save_file(body, file, {"format": "pt"})

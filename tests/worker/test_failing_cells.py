@@ -10,11 +10,12 @@ import torch
 
 from cdtrack.db import queue
 from cdtrack.db.statement import execute
-from cdtrack.errors import CdtrackError
-from cdtrack_runner.engine import loading, masks
+from cdtrack.domain.errors import CdtrackError
 from cdtrack_runner.engine import run as engine_run
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.subject import Subject
+from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.masks import fitting
+from cdtrack_runner.engine.model import loading
 from tests import audit, tiny
 
 DRAIN = ("work", "--device", "cpu", "--drain")
@@ -88,12 +89,12 @@ def test_a_non_finite_measure_fails_that_cell_alone(database, study, drain, monk
 
 
 def raising(monkeypatch, error, when):
-    def fit(subject, problems, *rest, plain=masks.fit):
+    def fit(subject, problems, *rest, plain=fitting.fit):
         if when(subject, problems):
             raise error
         return plain(subject, problems, *rest)
 
-    monkeypatch.setattr(masks, "fit", fit)
+    monkeypatch.setattr(fitting, "fit", fit)
 
 
 def test_an_unknown_error_is_tried_three_times_and_takes_no_other_cell_along(
@@ -144,13 +145,13 @@ def test_out_of_memory_is_retried_in_smaller_chunks_with_the_same_result(
     drain(second_database)
     sizes = set()
 
-    def resume(subject, chunk, *rest, plain=Subject.resume):
+    def resume(subject, chunk, *rest, plain=Activations.resume):
         sizes.add(len(chunk))
         if len(chunk) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return plain(subject, chunk, *rest)
 
-    monkeypatch.setattr(Subject, "resume", resume)
+    monkeypatch.setattr(Activations, "resume", resume)
     study()
     drain()
     assert min(sizes) <= 4 < max(sizes)
@@ -171,7 +172,7 @@ def test_a_model_that_never_fits_is_left_to_a_larger_worker(database, study, cdt
     study()
     with monkeypatch.context() as patch:
         raising(patch, torch.OutOfMemoryError("CUDA out of memory"), lambda *_: True)
-        patch.setattr(Subject, "shrink", lambda _: False)
+        patch.setattr(Activations, "shrink", lambda _: False)
         assert "does not fit" in declined(cdtrack, database)
     assert drain().done == 8
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from cdtrack import artifacts, sqlite_runs
 from cdtrack.db import stores
 from cdtrack.db.statement import execute
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.store import Artifact, address
+from cdtrack.tracking import artifacts, sqlite_runs
 from scripts import soak
 from tests import audit, services
 from tests.services import wait_until
@@ -30,7 +31,7 @@ def mlflow(running_server, database):
     """The database's store. Workers learn of it from there."""
     running_server.start()
     with database.begin() as connection:
-        stores.record(connection, stores.address(running_server.uri))
+        stores.record(connection, address(running_server.uri))
     return running_server
 
 
@@ -39,8 +40,8 @@ def test_an_outage_loses_no_work_and_costs_no_attempts(database, mlflow, study, 
     moments = [
         (WAVE, 1),
         (END_RUNS, 2),
-        ("cdtrack.artifacts:Store._put", 4),
-        ("cdtrack.artifacts:Store.get", 2),
+        ("cdtrack.tracking.artifacts:Store._put", 4),
+        ("cdtrack.tracking.artifacts:Store.get", 2),
     ]
     gates = [Gate(tmp_path / f"gate-{place}", *moment) for place, moment in enumerate(moments)]
     fleet = []
@@ -68,7 +69,7 @@ def test_a_worker_told_to_stop_while_the_server_hangs_hands_its_cells_back(
     database, mlflow, study, worker, tmp_path
 ):
     study()
-    gate = Gate(tmp_path / "gate", "cdtrack.artifacts:Store.open_cells")
+    gate = Gate(tmp_path / "gate", "cdtrack.tracking.artifacts:Store.open_cells")
     stopped = worker(prelude=gate)
     gate.reached_by(stopped)
     mlflow.send(signal.SIGSTOP)
@@ -91,7 +92,7 @@ def test_no_run_stays_running_for_a_dead_attempt(database, mlflow, study, worker
 
 
 def test_a_file_that_the_server_lost_or_changed_is_damage_and_no_outage(mlflow):
-    store = artifacts.Store(stores.address(mlflow.uri))
+    store = artifacts.Store(address(mlflow.uri))
     store.prepare()
     file = store.put_shared("lost", b"right")
     [path] = mlflow.artifacts.rglob(file.path)
@@ -104,7 +105,7 @@ def test_a_file_that_the_server_lost_or_changed_is_damage_and_no_outage(mlflow):
 
 
 def test_a_server_that_cannot_store_files_is_waited_for_and_gets_one_run(mlflow):
-    store = artifacts.Store(stores.address(mlflow.uri))
+    store = artifacts.Store(address(mlflow.uri))
     store.prepare()
     run = sqlite_runs.Run("once", {"test": "once"}, {"p": "1"}, [("m", 1.0, 0)], b"x")
     aside = mlflow.artifacts.rename(mlflow.folder / "aside")
@@ -160,20 +161,20 @@ def test_dictionaries_in_the_earlier_store_are_used_after_a_move(database, runni
     drain()
     running_server.start()
     with database.begin() as connection:
-        stores.record(connection, stores.address(running_server.uri))
+        stores.record(connection, address(running_server.uri))
     study()
-    shift = drain()
-    assert (shift.done, len(audit.runs(database))) == (4, 4)
-    assert not [stage for stage in shift.stages if "svd" in stage]
+    worked = drain()
+    assert (worked.done, len(audit.runs(database))) == (4, 4)
+    assert not [stage for stage in worked.stages if "svd" in stage]
 
 
 def test_nobody_waits_for_an_earlier_store_that_is_gone(mlflow):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        gone = stores.address(f"http://127.0.0.1:{closed.getsockname()[1]}")
-        archive = artifacts.Archive([stores.address(mlflow.uri), gone])
+        gone = address(f"http://127.0.0.1:{closed.getsockname()[1]}")
+        archive = artifacts.Archive([address(mlflow.uri), gone])
         with pytest.raises(CdtrackError, match="earlier store") as raised:
-            archive.get(artifacts.Artifact("0" * 32, "file", "0" * 64))
+            archive.get(Artifact("0" * 32, "file", "0" * 64))
     assert not isinstance(raised.value, artifacts.StoreDown | artifacts.Damaged)
 
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from cdtrack import artifacts, sqlite_runs
 from cdtrack.db import matchings, stores
 from cdtrack.db.statement import execute
-from cdtrack_runner.engine import dictionary
-from cdtrack_runner.worker import loop, services, timesheet
+from cdtrack.domain.store import address
+from cdtrack.tracking import artifacts, sqlite_runs
+from cdtrack_runner.engine.dictionaries import dictionary
+from cdtrack_runner.worker import loop, retry, timings
 from tests import audit, tiny
 from tests.services import wait_until
 from tests.worker.mishaps import FIT, Gate
@@ -183,13 +184,13 @@ def test_draining_an_empty_queue_ends_at_once(database, cdtrack):
 def test_a_shift_accounts_for_its_time_and_its_loads(database, study, drain):
     study()
     start = time.perf_counter()
-    shift = drain()
-    assert 0 < sum(shift.seconds.values()) <= time.perf_counter() - start
-    assert all(shift.seconds[kind] > 0 for kind in ("computing", "loading", "database", "MLflow"))
-    assert sum(shift.stages.values()) == pytest.approx(shift.seconds["computing"])
-    assert {"reading train", "fitting masks"} <= shift.stages.keys()
+    worked = drain()
+    assert 0 < sum(worked.seconds.values()) <= time.perf_counter() - start
+    assert all(worked.seconds[kind] > 0 for kind in ("computing", "loading", "database", "MLflow"))
+    assert sum(worked.stages.values()) == pytest.approx(worked.seconds["computing"])
+    assert {"reading train", "fitting masks"} <= worked.stages.keys()
     newest_first = audit.rows(database, "SELECT checkpoint_id FROM study_checkpoints ORDER BY step DESC")
-    assert [(one,) for one in shift.loads] == newest_first
+    assert [(one,) for one in worked.loads] == newest_first
 
 
 def test_a_moment_counts_once_for_the_innermost_kind(monkeypatch):
@@ -198,20 +199,20 @@ def test_a_moment_counts_once_for_the_innermost_kind(monkeypatch):
     def tick(seconds):
         clock[0] += seconds
 
-    monkeypatch.setattr(timesheet, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
-    sheet = timesheet.Timesheet()
-    with sheet.kept():
-        sheet.begin_stage("reading")
+    monkeypatch.setattr(timings, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    times = timings.Timings()
+    with times.kept():
+        times.begin_stage("reading")
         tick(1)
-        with timesheet.spent_on("loading"):
+        with timings.spent_on("loading"):
             tick(2)
-            services.database(tick, 4)
+            retry.database(tick, 4)
         tick(8)
-        sheet.begin_stage("fitting")
-        services.mlflow(tick, 16)
+        times.begin_stage("fitting")
+        retry.mlflow(tick, 16)
         tick(32)
-    assert sheet.seconds == {"computing": 41, "loading": 2, "database": 4, "MLflow": 16, "waiting": 0}
-    assert sheet.stages == {"starting": 0, "reading": 9, "fitting": 32}
+    assert times.seconds == {"computing": 41, "loading": 2, "database": 4, "MLflow": 16, "waiting": 0}
+    assert times.stages == {"starting": 0, "reading": 9, "fitting": 32}
 
 
 @pytest.mark.parametrize("order", [(1, 2, 3, 4), (3, 1, 4, 2), (2, 4, 3, 1)])
@@ -267,7 +268,7 @@ def test_a_new_local_store_survives_an_interrupted_start_and_leaves_the_working_
 
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
-    address = stores.address(f"sqlite:///{tmp_path}/a store/runs.db")
+    where = address(f"sqlite:///{tmp_path}/a store/runs.db")
 
     def interrupted(config, _revision, upgrade=command.upgrade):
         upgrade(config, "+5")
@@ -276,9 +277,9 @@ def test_a_new_local_store_survives_an_interrupted_start_and_leaves_the_working_
     with monkeypatch.context() as patch:
         patch.setattr(command, "upgrade", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            artifacts.Store(address).prepare()
-    assert not address.sqlite_file.exists()
-    store = artifacts.Store(address)
+            artifacts.Store(where).prepare()
+    assert not where.sqlite_file.exists()
+    store = artifacts.Store(where)
     store.prepare()
     for file in (
         store.put_shared("ids", b"x"),

@@ -4,16 +4,6 @@ A text `id` is the SHA-256 of everything that decides the row, so equal work get
 """
 
 from cdtrack.db.tables.columns import SCHEMA, metadata
-from cdtrack.db.tables.commons import (
-    concept_passages,
-    dictionaries,
-    matched_concepts,
-    matched_studies,
-    matchings,
-    sites,
-    token_ids,
-    unmatched_cells,
-)
 from cdtrack.db.tables.definitions import (
     budgets,
     checkpoint_locations,
@@ -28,3 +18,13 @@ from cdtrack.db.tables.fleet import artifacts, refusals, stores, workers
 from cdtrack.db.tables.grids import missed_checkpoints, studies, study_cells, study_checkpoints, study_models
 from cdtrack.db.tables.outcomes import MEASURES, concept_scores, results
 from cdtrack.db.tables.queue import attempts, cells
+from cdtrack.db.tables.shared import (
+    concept_passages,
+    dictionaries,
+    matched_concepts,
+    matched_studies,
+    matchings,
+    sites,
+    token_ids,
+    unmatched_cells,
+)

@@ -3,11 +3,9 @@
 import sqlalchemy as sa
 
 from cdtrack.db.tables.columns import metadata, number, one_of, refers, required
-from cdtrack.db.tables.commons import (
-    dictionaries,
-)
 from cdtrack.db.tables.fleet import artifacts
 from cdtrack.db.tables.queue import attempts
+from cdtrack.db.tables.shared import dictionaries
 
 MEASURES = (
     number("soft_occupancy", 0, 1),

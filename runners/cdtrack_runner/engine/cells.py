@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine.dictionary import Dictionary
+from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class MaskSettings:
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class CellRequest:
     """Cells that are given the very same dictionaries share the work that depends only on those."""
 
     layer: int
@@ -47,7 +47,7 @@ class Decoder:
 
 @dataclass(frozen=True)
 class Outcome:
-    cell: Cell
+    cell: CellRequest
     measures: dict[str, float | None]
     scores: dict[str, Tensor]  # gate, energy, tau and omega, each (K,)
     artifacts: dict[str, Tensor]

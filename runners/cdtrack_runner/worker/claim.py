@@ -8,18 +8,19 @@ from collections.abc import Callable, Sequence
 import sqlalchemy as sa
 import torch
 
-from cdtrack.artifacts import Damaged
 from cdtrack.db import queue, results
 from cdtrack.db.shared import DictionaryKey
-from cdtrack.errors import CdtrackError, first_line
+from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack.tracking.artifacts import Damaged
 from cdtrack_runner.engine import cells as engine_cells
 from cdtrack_runner.engine import run as engine_run
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.subject import Subject
-from cdtrack_runner.worker.commons import Commons, StoredDictionary
-from cdtrack_runner.worker.delivery import Finished
-from cdtrack_runner.worker.services import REFUSALS, database
-from cdtrack_runner.worker.stopping import Stopping
+from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.worker import retry
+from cdtrack_runner.worker.publisher import Finished
+from cdtrack_runner.worker.retry import REFUSALS
+from cdtrack_runner.worker.shared_results import SharedResults, StoredDictionary
+from cdtrack_runner.worker.signals import StopSignals
 from cdtrack_runner.worker.weights import CannotRunHere, Changed
 
 log = logging.getLogger(__name__)
@@ -36,15 +37,20 @@ class DeviceFailed(CdtrackError):
 class Claim:
     def __init__(
         self,
-        engine: sa.Engine,
-        commons: Commons,
-        cells: Sequence[queue.Cell],
-        deliver: Callable[[Sequence[Finished]], None],
-        decline: Callable[[Sequence[queue.Cell], CannotRunHere], None],
-        stopping: Stopping,
+        database: sa.Engine,
+        shared_results: SharedResults,
+        cells: Sequence[queue.ClaimedCell],
+        publish: Callable[[Sequence[Finished]], None],
+        decline: Callable[[Sequence[queue.ClaimedCell], CannotRunHere], None],
+        signals: StopSignals,
     ) -> None:
-        self._engine, self._commons, self._deliver, self._decline = engine, commons, deliver, decline
-        self._stopping, self._first = stopping, cells[0]
+        self._database, self._shared_results, self._publish, self._decline = (
+            database,
+            shared_results,
+            publish,
+            decline,
+        )
+        self._signals, self._first = signals, cells[0]
         self._layers = {cell.layer for cell in cells}
         self._dictionaries: dict[DictionaryKey, StoredDictionary] = {}
         self._k = 0
@@ -66,12 +72,12 @@ class Claim:
 
     def _budget(self) -> int:
         first = self._first
-        if first.checkpoint_id == first.target_id and self._commons.stored_k(first.budget_id) is None:
+        if first.checkpoint_id == first.target_id and self._shared_results.stored_k(first.budget_id) is None:
             # Our own reading comes first: by its end, whoever has the pinned checkpoint may have stored K.
-            self._on_target(lambda subject: subject.read("train"))
-        return self._commons.k(first.budget_id, self._layers)
+            self._on_target(lambda activations: activations.read("train"))
+        return self._shared_results.k(first.budget_id, self._layers)
 
-    def _key(self, cell: queue.Cell, checkpoint_id: str) -> DictionaryKey:
+    def _key(self, cell: queue.ClaimedCell, checkpoint_id: str) -> DictionaryKey:
         return DictionaryKey(cell.input_id, checkpoint_id, cell.layer, cell.method, self._k)
 
     def _gather_dictionaries(self, checkpoint_id: str) -> None:
@@ -79,46 +85,52 @@ class Claim:
         keys = list(dict.fromkeys(self._key(cell, checkpoint_id) for cell in users))
         for place, key in enumerate(keys):
             try:
-                self._dictionaries[key] = self._commons.dictionary(key, self._layers)
+                self._dictionaries[key] = self._shared_results.dictionary(key, self._layers)
             except Exception as error:
                 # If the checkpoint itself cannot be had, the remaining dictionaries would fail alike.
-                whole = self._commons.bench.loaded != checkpoint_id and not isinstance(error, Damaged)
+                whole = self._shared_results.model_cache.loaded != checkpoint_id and not isinstance(
+                    error, Damaged
+                )
                 lost = keys[place:] if whole else [key]
                 self._fail([cell for cell in users if self._key(cell, checkpoint_id) in lost], error)
                 if whole:
                     return
 
-    def _compute(self, cells: Sequence[queue.Cell]) -> None:
+    def _compute(self, cells: Sequence[queue.ClaimedCell]) -> None:
         """After an error, each half is tried apart, down to the cell that causes it."""
         if not self._still_open(cells):
             return
         try:
-            self._on_target(lambda subject: self._run_engine(subject, self._still_open(cells)))
+            self._on_target(lambda activations: self._run_engine(activations, self._still_open(cells)))
             return
         except Exception as error:
             cells = self._still_open(cells)
-            if len(cells) <= 1 or self._commons.bench.loaded != self._first.target_id or _is_fatal(error):
+            if (
+                len(cells) <= 1
+                or self._shared_results.model_cache.loaded != self._first.target_id
+                or _is_fatal(error)
+            ):
                 self._fail(cells, error)
                 return
         self._compute(cells[: len(cells) // 2])
         self._compute(cells[len(cells) // 2 :])
 
-    def _run_engine(self, subject: Subject, cells: Sequence[queue.Cell]) -> None:
+    def _run_engine(self, activations: Activations, cells: Sequence[queue.ClaimedCell]) -> None:
         stored = {
             cell: [self._dictionaries[self._key(cell, c)] for c in (cell.checkpoint_id, cell.target_id)]
             for cell in cells
         }
-        placed = {one.id: one.dictionary.to(subject.device) for pair in stored.values() for one in pair}
+        placed = {one.id: one.dictionary.to(activations.device) for pair in stored.values() for one in pair}
         asked = {
-            engine_cells.Cell(
+            engine_cells.CellRequest(
                 cell.layer, cell.objective, cell.penalty, placed[source.id], placed[target.id]
             ): cell
             for cell, (source, target) in stored.items()
         }
         settings = engine_cells.MaskSettings(**self._first.settings)
-        parameters = sum(weight.numel() for weight in subject.network.anatomy.model.parameters())
-        seed = self._commons.input(self._first.input_id).seed
-        for wave in engine_run.run(subject, list(asked), settings, seed):
+        parameters = sum(weight.numel() for weight in activations.network.anatomy.model.parameters())
+        seed = self._shared_results.input(self._first.input_id).seed
+        for wave in engine_run.run(activations, list(asked), settings, seed):
             finished = []
             for outcome in wave:
                 cell = asked[outcome.cell]
@@ -128,25 +140,30 @@ class Claim:
                 scores = {name: values.tolist() for name, values in outcome.scores.items()}
                 source, target = stored[cell]
                 result = results.Result(
-                    source.id, target.id, subject.network.engine, parameters, outcome.measures, scores
+                    source.id,
+                    target.id,
+                    activations.network.intervention,
+                    parameters,
+                    outcome.measures,
+                    scores,
                 )
                 finished.append(Finished(cell, outcome, result))
             if finished:
-                self._deliver(finished)
+                self._publish(finished)
             self._close([one.cell for one in finished])
 
-    def _on_target(self, work: Callable[[Subject], None]) -> None:
-        given = self._commons.input(self._first.input_id)
-        self._commons.bench.run(self._first.target_id, given, self._layers, work)
+    def _on_target(self, work: Callable[[Activations], None]) -> None:
+        given = self._shared_results.input(self._first.input_id)
+        self._shared_results.model_cache.run(self._first.target_id, given, self._layers, work)
 
-    def _still_open(self, cells: Sequence[queue.Cell]) -> list[queue.Cell]:
+    def _still_open(self, cells: Sequence[queue.ClaimedCell]) -> list[queue.ClaimedCell]:
         return [cell for cell in cells if cell in self.open]
 
-    def _close(self, cells: Sequence[queue.Cell]) -> None:
+    def _close(self, cells: Sequence[queue.ClaimedCell]) -> None:
         self.open = [cell for cell in self.open if cell not in cells]
 
-    def _fail(self, cells: Sequence[queue.Cell], error: Exception) -> None:
-        self._stopping.check()
+    def _fail(self, cells: Sequence[queue.ClaimedCell], error: Exception) -> None:
+        self._signals.check()
         if isinstance(error, REFUSALS):
             raise error
         cells = self._still_open(cells)
@@ -160,9 +177,9 @@ class Claim:
             cause = f"{type(error).__name__}: {first_line(error)}"
             told = cause + "\n\n" + "".join(traceback.format_exception(error, limit=-6, chain=False))
         if isinstance(error, torch.AcceleratorError):
-            database(queue.crash, self._engine, cells, told)
+            retry.database(queue.crash, self._database, cells, told)
             raise DeviceFailed(f"The GPU has failed: {first_line(error)}. Start the worker again.") from error
-        if database(queue.fail, self._engine, cells, told, permanent):
+        if retry.database(queue.fail, self._database, cells, told, permanent):
             which = f"Cell {cells[0].id}" if len(cells) == 1 else f"{len(cells)} cells"
             log.warning("%s failed: %s", which, cause)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from cdtrack.catalogue import METHOD_VERSION
-from cdtrack.errors import CdtrackError
+from cdtrack.domain.catalogue import METHOD_VERSION
+from cdtrack.domain.errors import CdtrackError
 
 _THREADS = torch.get_num_threads()
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")

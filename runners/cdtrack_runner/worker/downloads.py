@@ -1,4 +1,4 @@
-"""Checkpoints from the hub, in a folder of cdtrack's own that keeps to a budget and that workers can share.
+"""Checkpoints from the hub, in a folder of cdtrack's own that keeps to a size limit and that workers can share.
 
 Each commit has a subfolder. A worker that needs one holds a shared lock on the file `size` in it, and the others
 are deleted, least recently used first. The user's Hugging Face cache is only read.
@@ -19,12 +19,12 @@ import huggingface_hub
 from filelock import FileLock, Timeout
 from huggingface_hub.utils.tqdm import tqdm
 
-from cdtrack.errors import first_line
-from cdtrack.home import folder
+from cdtrack.domain.errors import first_line
+from cdtrack.domain.home import folder
 
 log = logging.getLogger(__name__)
 
-DEFAULT_BUDGET = 50 * 10**9
+DEFAULT_DISK = 50 * 10**9
 _STALL_SECONDS = 120
 
 
@@ -40,8 +40,8 @@ class _NoBar(tqdm):
 
 
 class Downloads:
-    def __init__(self, budget: int = DEFAULT_BUDGET) -> None:
-        self._budget = budget
+    def __init__(self, limit: int = DEFAULT_DISK) -> None:
+        self._limit = limit
         self._ahead: tuple[str, threading.Event] | None = None
         self._thread: threading.Thread | None = None
 
@@ -49,7 +49,7 @@ class Downloads:
     def fetched(
         self, repo: str, commit: str, names: Collection[str], may_exceed: bool = True
     ) -> Iterator[dict[str, Path]]:
-        """The files stay in place within the block. What is needed now may exceed the budget for that long."""
+        """The files stay in place within the block. What is needed now may exceed the limit for that long."""
         cached = {name: huggingface_hub.try_to_load_from_cache(repo, name, revision=commit) for name in names}
         paths = {name: Path(path) for name, path in cached.items() if isinstance(path, str)}
         others = [name for name in names if name not in paths]
@@ -64,10 +64,10 @@ class Downloads:
                 yield paths | {name: place / "files" / name for name in others}
         finally:
             with _turn():
-                self._trim(self._budget)
+                self._trim(self._limit)
 
     def fetch_ahead(self, repo: str, commit: str, names: Collection[str]) -> None:
-        """Downloads in the background if the budget allows, and keeps the files until the next call."""
+        """Downloads in the background if the limit allows, and keeps the files until the next call."""
         if self._ahead and self._ahead[0] == commit:
             return
         self.let_go()
@@ -105,10 +105,10 @@ class Downloads:
             needed += huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
         with _turn():
             growth = needed - _size(place / "size")
-            if not may_exceed and needed > self._budget:
-                raise NoRoom("it is larger than the disk budget")
-            if not self._trim(self._budget - growth) and not may_exceed:
-                raise NoRoom("the disk budget is taken")
+            if not may_exceed and needed > self._limit:
+                raise NoRoom("it is larger than the disk limit")
+            if not self._trim(self._limit - growth) and not may_exceed:
+                raise NoRoom("the disk limit is taken")
             (place / "size").write_text(str(needed))
         log.info("Downloading %s at %s (%.2g GB).", repo, place.name[:12], needed / 1e9)
         for name in absent:

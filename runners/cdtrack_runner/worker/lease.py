@@ -9,7 +9,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from cdtrack.db import queue, workers
-from cdtrack.errors import first_line
+from cdtrack.domain.errors import first_line
 
 log = logging.getLogger(__name__)
 
@@ -17,8 +17,8 @@ _LONGEST_INTERVAL = 5
 
 
 class Heartbeat:
-    def __init__(self, engine: sa.Engine, worker_id: int, lease: float) -> None:
-        self._engine, self._worker_id, self._lease = engine, worker_id, lease
+    def __init__(self, database: sa.Engine, worker_id: int, lease: float) -> None:
+        self._database, self._worker_id, self._lease = database, worker_id, lease
         self._interval = min(lease / 4, _LONGEST_INTERVAL)
         self._in_touch_since = self._last_beat = time.monotonic()
         self._renewed: tuple[float, set[tuple[int, int]]] = (0, set())
@@ -39,7 +39,7 @@ class Heartbeat:
         now = time.monotonic()
         return 0 if now - self._last_beat > 3 * self._interval else now - self._in_touch_since
 
-    def has_lost(self, cells: Sequence[queue.Cell], claimed_at: float) -> bool:
+    def has_lost(self, cells: Sequence[queue.ClaimedCell], claimed_at: float) -> bool:
         """Whether none of these is still the worker's. It only saves work: a commit checks for itself."""
         asked_at, held = self._renewed
         return asked_at > claimed_at and not any((cell.id, cell.attempt) in held for cell in cells)
@@ -48,8 +48,8 @@ class Heartbeat:
         while not self._done.wait(self._interval):
             asked_at = time.monotonic()
             try:
-                self._renewed = asked_at, queue.renew(self._engine, self._worker_id, self._lease)
-                self.neighbours = workers.report_alive(self._engine, self._worker_id)
+                self._renewed = asked_at, queue.renew(self._database, self._worker_id, self._lease)
+                self.neighbours = workers.report_alive(self._database, self._worker_id)
             except Exception as error:
                 log.debug("The lease was not renewed: %s", first_line(error))
                 self._in_touch_since = time.monotonic()

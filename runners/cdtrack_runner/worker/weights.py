@@ -16,11 +16,11 @@ import sqlalchemy as sa
 import torch
 
 from cdtrack.db import shared, tables
-from cdtrack.errors import CdtrackError, first_line
-from cdtrack.study.identity import file_digest
-from cdtrack_runner.engine import loading
+from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack.domain.identity import file_digest
+from cdtrack_runner.engine.model import loading
+from cdtrack_runner.worker import retry
 from cdtrack_runner.worker.downloads import Downloads
-from cdtrack_runner.worker.services import database
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +55,17 @@ class Allowance:
 
 
 def load(
-    engine: sa.Engine, checkpoint_id: str, kind: str, device: torch.device, allowance: Allowance | None = None
+    database: sa.Engine,
+    checkpoint_id: str,
+    kind: str,
+    device: torch.device,
+    allowance: Allowance | None = None,
 ) -> Any:
     """From the first of its known places that has it."""
-    loader = _Loader(engine, checkpoint_id, kind, device, allowance or Allowance())
-    files = database(shared.row, engine, tables.checkpoints, checkpoint_id).files
+    loader = _Loader(database, checkpoint_id, kind, device, allowance or Allowance())
+    files = retry.database(shared.row, database, tables.checkpoints, checkpoint_id).files
     errors: list[Exception] = []
-    for place in database(shared.locations, engine, checkpoint_id):
+    for place in retry.database(shared.locations, database, checkpoint_id):
         try:
             if place.host:
                 model = loader.from_folder(Path(place.location), place.host, files)
@@ -76,16 +80,16 @@ def load(
     raise max(errors, key=lambda error: isinstance(error, CannotRunHere))
 
 
-def fetch_ahead(engine: sa.Engine, checkpoint_id: str, downloads: Downloads) -> None:
-    place = database(shared.locations, engine, checkpoint_id)[0]
+def fetch_ahead(database: sa.Engine, checkpoint_id: str, downloads: Downloads) -> None:
+    place = retry.database(shared.locations, database, checkpoint_id)[0]
     if not place.host:
-        files = database(shared.row, engine, tables.checkpoints, checkpoint_id).files
+        files = retry.database(shared.row, database, tables.checkpoints, checkpoint_id).files
         downloads.fetch_ahead(place.location, checkpoint_id, list(files))
 
 
 @dataclass(frozen=True)
 class _Loader:
-    engine: sa.Engine
+    database: sa.Engine
     checkpoint_id: str
     kind: str
     device: torch.device
@@ -140,7 +144,7 @@ class _Loader:
 
     def _is_shared_disk(self, folder: Path, host: str) -> bool:
         """On another host, the same path may be something else. An intact checkpoint beside it says that it is not."""
-        beside = database(shared.neighbours, self.engine, host, str(folder.parent))
+        beside = retry.database(shared.neighbours, self.database, host, str(folder.parent))
         present = [
             (Path(location), files)
             for location, files in beside

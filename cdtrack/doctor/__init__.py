@@ -1,0 +1,1 @@
+"""What `cdtrack doctor` checks."""

@@ -1,0 +1,137 @@
+"""Checks of all that a worker on this machine depends on. One that fails does not stop the others."""
+
+import importlib.util
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import sqlalchemy as sa
+from huggingface_hub.constants import HF_HUB_CACHE
+
+from cdtrack.db import connection, local, migrate, rights, status, stores
+from cdtrack.db.statement import execute
+from cdtrack.domain.errors import CdtrackError, first_line, scrub
+from cdtrack.domain.home import home
+from cdtrack.domain.store import Artifact, address
+from cdtrack.launch import devices
+from cdtrack.tracking import artifacts
+
+OK, WARNING, FAILED, SKIPPED = "ok", "warning", "failed", "skipped"
+_LITTLE_SPACE = 5e9
+Finding = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Check:
+    check: str
+    state: str
+    detail: str
+
+
+def checks() -> Iterator[Check]:
+    databases: list[sa.Engine] = []
+    last = _tried("database", lambda: _database(databases))
+    yield last
+    if last.state != FAILED:
+        last = _tried("schema", lambda: _schema(databases[0]))
+        yield last
+    else:
+        yield Check("schema", SKIPPED, "Needs the database.")
+    for name, check in (("rights", _rights), ("queue", _queue), ("mlflow", _mlflow)):
+        if last.state == FAILED:
+            yield Check(name, SKIPPED, f"Needs the {last.check}.")
+        else:
+            yield _tried(name, lambda check=check: check(databases[0]))  # type: ignore[misc]
+    yield _tried("devices", _devices)
+    yield _tried("disk", _disk)
+
+
+def _tried(name: str, check: Callable[[], Finding]) -> Check:
+    try:
+        state, detail = check()
+    except CdtrackError as error:
+        state, detail = FAILED, str(error)
+    except Exception as error:
+        state, detail = FAILED, f"{first_line(getattr(error, 'orig', error))}."
+    return Check(name, state, scrub(detail))
+
+
+def _database(databases: list[sa.Engine]) -> Finding:
+    url = connection.team_url()
+    databases.append(connection.open_engine(url or local.start()))
+    release, durable = execute(
+        databases[0], "SELECT current_setting('server_version'), current_setting('fsync')"
+    )[0]
+    found = f"PostgreSQL {release.split()[0]} " + (
+        f"at {connection.shown(url)}." if url else f"in {home()}, private."
+    )
+    if durable != "on":
+        return WARNING, f"{found} It runs without fsync, so a power cut can destroy results."
+    return OK, found
+
+
+def _schema(database: sa.Engine) -> Finding:
+    connection.connect().dispose()
+    return OK, f"Revision {migrate.current(database)}, as cdtrack {version('cdtrack')} expects."
+
+
+def _rights(database: sa.Engine) -> Finding:
+    with database.connect() as open_:
+        return (
+            OK,
+            f"The role {open_.scalar(sa.text('SELECT current_user'))} is: {', '.join(rights.own(open_))}.",
+        )
+
+
+def _queue(database: sa.Engine) -> Finding:
+    now = status.status(database)
+    counts = {state: sum(row[state] for row in now.studies) for state in ("pending", "running", "failed")}
+    alive = sum(row["alive"] for row in now.workers)
+    found = f"{', '.join(f'{count:,} {state}' for state, count in counts.items())}; workers alive: {alive}."
+    if now.failures or now.waiting or now.warnings or alive < len(now.workers):
+        return WARNING, f"{found} See `cdtrack status`."
+    return OK, found
+
+
+def _mlflow(database: sa.Engine) -> Finding:
+    with database.connect() as open_:
+        store, history = stores.for_writing(open_), stores.history(open_)
+    shown = address(store.uri).uri
+    if not history and store.host:
+        return OK, f"No store is recorded yet. The first `cdtrack enqueue` from here would record {shown}."
+    artifacts.Store(store).prepare()
+    newest = execute(database, "SELECT run_id, path, sha256 FROM cdtrack.artifacts ORDER BY id DESC LIMIT 1")
+    if not newest:
+        return OK, f"{shown} answers. There is no artifact to read yet."
+    artifacts.Archive(history).get(Artifact(*newest[0]))
+    return OK, f"{shown} answers, and the newest artifact has its recorded hash."
+
+
+def _devices() -> Finding:
+    if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
+        return WARNING, "Without the [worker] extra, this machine can enqueue and query, but not work."
+    software = f"torch {version('torch')}, transformers {version('transformers')}."
+    if gpus := devices.gpus():
+        return OK, "".join(
+            f"{gpu.device}: {gpu.name}, {gpu.memory / 1e9:.0f} GB. " for gpu in gpus
+        ) + software
+    if shutil.which("nvidia-smi"):
+        return (
+            WARNING,
+            f"NVIDIA's driver is here, but torch sees no GPU: check CUDA_VISIBLE_DEVICES. {software}",
+        )
+    return OK, f"No GPU, so workers use the CPU. {software}"
+
+
+def _disk() -> Finding:
+    free = {
+        purpose: shutil.disk_usage(next(part for part in (path, *path.parents) if part.exists())).free
+        for purpose, path in (
+            ("CDTRACK_HOME", home()),
+            ("the Hugging Face cache", Path(HF_HUB_CACHE).absolute()),
+        )
+    }
+    found = "; ".join(f"{size / 1e9:,.0f} GB free for {purpose}" for purpose, size in free.items())
+    return (OK if min(free.values()) >= _LITTLE_SPACE else WARNING), f"{found}."

@@ -1,0 +1,167 @@
+"""What a study file comes to: the values that `study` works out and `db` stores."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from cdtrack.domain.catalogue import METHOD_VERSION
+from cdtrack.domain.identity import digest
+
+
+@dataclass(frozen=True)
+class Passage:
+    split: str
+    position: int
+    source: int
+    document: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    id: str
+    passages: list[Passage]
+
+
+@dataclass(frozen=True)
+class Sample:
+    datasets: dict[int, Dataset]  # by seed
+    sources: list[str]  # a digest of each one's documents
+
+
+@dataclass(frozen=True)
+class Shape:
+    model_type: str
+    kind: str
+    blocks: int
+    width: int
+    longest_input: int | None
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    id: str
+    files: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    label: str
+    step: int | None
+    id: str  # the hub commit, or a digest of the files
+    location: str
+    host: str = ""  # empty for the hub
+    files: dict[str, str | None] | None = (
+        None  # name: SHA-256, in a folder. None if only the database knows it
+    )
+    download: int | None = 0  # bytes; None if the hub does not say
+
+
+@dataclass(frozen=True)
+class Model:
+    """A study's model, pinned to checkpoints that cannot change."""
+
+    name: str
+    repo: str | None
+    path: str | None
+    family: str | None
+    replicate_of: str | None
+    concepts: int | None
+    shape: Shape
+    layers: list[int]
+    checkpoints: list[Checkpoint]
+    tokenizers: list[Tokenizer]  # the candidates, best first
+    scanned: bool  # whether the checkpoints are those that a folder happened to hold
+
+    @property
+    def origin(self) -> str | None:
+        return self.repo or self.path
+
+
+@dataclass(frozen=True)
+class Input:
+    dataset_id: str
+    tokenizer_id: str
+    kind: str
+    tokens: int
+    seed: int
+    generation: int
+    method_version: int = METHOD_VERSION
+
+    @property
+    def id(self) -> str:
+        return digest(**asdict(self))
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Either the sites whose dimension gives K, or K itself."""
+
+    input_id: str | None = None
+    checkpoint_id: str | None = None
+    layers: list[int] | None = None
+    k: int | None = None
+
+    @property
+    def id(self) -> str:
+        return digest(**asdict(self))
+
+
+@dataclass(frozen=True)
+class EarlierModel:
+    """A model as the study last held it."""
+
+    origin: str | None
+    size: tuple[int, int]  # blocks, width
+    tokenizer_id: str
+    checkpoints: list[Checkpoint]  # the missed ones too
+    budget: Budget
+    budget_input: Input | None
+    budget_is_known: bool
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    model: Model
+    tokenizer: Tokenizer
+    inputs: dict[int, Input]  # by seed
+    budget: Budget
+    missed: tuple[Checkpoint, ...] = ()
+    in_use: frozenset[str] = frozenset()  # deleted checkpoints whose cells a worker is running
+
+
+class PlannedCell(NamedTuple):
+    identity: str
+    group_key: str
+    input_id: str
+    budget_id: str
+    checkpoint_id: str
+    target_id: str
+    layer: int
+    method: str
+    objective: str
+    penalty: float
+    model: str
+    checkpoint: str
+    seed: int
+    checkpoint_rank: int
+    layer_rank: int
+    step: int | None
+
+
+@dataclass(frozen=True)
+class Remains:
+    done: set[str]  # identities of cells
+    dictionaries: set[tuple[str, str, int, str]]  # input, checkpoint, layer, method
+    in_use: set[str]  # checkpoints on which a worker runs cells, and so may hold in memory
+
+
+@dataclass(frozen=True)
+class PlannedStudy:
+    name: str
+    owner: str
+    priority: int
+    definition: dict[str, Any]  # the study file, with its defaults
+    settings: dict[str, Any]  # of every cell's mask
+    sample: Sample
+    models: list[PlannedModel]
+    cells: list[PlannedCell]

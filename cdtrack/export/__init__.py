@@ -1,0 +1,1 @@
+"""Results as files: a study's tables, and a cell's arrays."""

@@ -1,0 +1,1 @@
+"""From a study's models to checkpoints that cannot change."""

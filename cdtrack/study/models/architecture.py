@@ -1,0 +1,172 @@
+"""What a snapshot's small files say of the model, read without transformers or torch."""
+
+import hashlib
+import json
+import re
+import zipfile
+from functools import lru_cache
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.identity import digest
+from cdtrack.domain.plan import Shape, Tokenizer
+from cdtrack.study.models.snapshots import Incomplete, Snapshot
+
+CONFIG = "config.json"
+# In the order in which transformers prefers them.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_VOCABULARIES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+_KINDS = {
+    "ForCausalLM": "causal",
+    "LMHeadModel": "causal",
+    "ForMaskedLM": "masked",
+    "BertForPreTraining": "masked",
+}
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
+# Their heads have weights of their own, even when the last matrix is the embedding's.
+_DEEP_HEADS = ("bert", "distilbert", "modernbert", *_ROBERTAS)
+# Generous, since the worker has the last word on what passes here.
+_HEAD = re.compile(r"head|lm_|embed_out|predictions|vocab_|ff_out|^(model\.)?(output|decoder)[._]")
+
+
+def weight_files(snapshot: Snapshot) -> list[str]:
+    """All that the worker will load: the config, then the weights or their index and its shards."""
+    first = next((name for name in _WEIGHTS if name in snapshot.sizes), None)
+    if first is None and "adapter_config.json" in snapshot.sizes:
+        raise CdtrackError(
+            f"{snapshot.label} is only an adapter. Merge it into its base model, and save that."
+        )
+    if first is None or CONFIG not in snapshot.sizes:
+        missing = CONFIG if first else "weights (model.safetensors or pytorch_model.bin)"
+        raise Incomplete(f"{snapshot.label} has no {missing}. Use a checkpoint that `save_pretrained` wrote.")
+    names = [CONFIG, first]
+    if first.endswith(".json"):
+        names += sorted(set(_json(snapshot, first).get("weight_map", {}).values()))
+    for name in names:
+        if name not in snapshot.sizes or "/" in name or not _is_whole(snapshot, name):
+            raise Incomplete(
+                f"{snapshot.label}: {name} is missing or cut short. Wait until it is written, or copy it again."
+            )
+    if snapshot.commit is None and "auto_map" in _json(snapshot, CONFIG):
+        # A model's own code decides its results too. On the hub, the commit covers it.
+        names += sorted(name for name in snapshot.sizes if name.endswith(".py"))
+    return names
+
+
+def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
+    """`weights` is the file that holds or lists the tensors."""
+    config = _json(snapshot, CONFIG)
+
+    def number(*names: str) -> int | None:
+        return next((config[name] for name in names if isinstance(config.get(name), int)), None)
+
+    model_type, classes = str(config.get("model_type")), config.get("architectures") or []
+    found = next((k for name in classes for ending, k in _KINDS.items() if name.endswith(ending)), None)
+    if config.get("is_encoder_decoder") or (classes and not found):
+        raise CdtrackError(
+            f"{snapshot.label} is a {', '.join(classes) or model_type}, which has no causal or masked "
+            "language-model head. Use a checkpoint that was saved with one."
+        )
+    if config.get("quantization_config"):
+        raise CdtrackError(f"{snapshot.label} is quantized. Use the checkpoint that it was made from.")
+    if found and kind and found != kind:
+        raise CdtrackError(
+            f"{snapshot.label} is a {found} model ({classes[0]}), not a {kind} one. Remove `kind`."
+        )
+    if not (kind := kind or found):
+        raise CdtrackError(f"{snapshot.label} does not say whether it is causal or masked. Set `kind`.")
+    blocks = number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    width = number("hidden_size", "n_embd", "dim", "d_model")
+    if not blocks or not width:
+        raise CdtrackError(
+            f"{snapshot.label}: {CONFIG} gives no number of blocks or no width. Use a text-only model."
+        )
+    if model_type in _DEEP_HEADS or config.get("tie_word_embeddings") is False:
+        _require_head(snapshot, weights)
+    longest = number("max_position_embeddings", "n_positions")
+    if longest and model_type in _ROBERTAS:
+        # These count positions from after the padding id.
+        padding = number("pad_token_id")
+        longest -= (1 if padding is None else padding) + 1
+    return Shape(model_type, kind, blocks, width, longest)
+
+
+def _require_head(snapshot: Snapshot, weights: str) -> None:
+    is_index = weights.endswith(".json")
+    names = _json(snapshot, weights).get("weight_map") if is_index else snapshot.tensor_names(weights)
+    if names and not any(map(_HEAD.search, names)):
+        raise CdtrackError(
+            f"{snapshot.label}: {weights} has no weights of a language-model head. "
+            "Use a checkpoint that was saved with one."
+        )
+
+
+def tokenizer(snapshot: Snapshot, model_type: str | None = None) -> Tokenizer | None:
+    """transformers would make an empty tokenizer from a folder that has none, without a word.
+
+    The model's type picks the tokenizer's class. If it is not given, the snapshot's own config tells.
+    """
+    if not any(name in snapshot.sizes for name in _VOCABULARIES):
+        return None
+    files = {name: snapshot.file(name).read_bytes() for name in _TOKENIZER_FILES if name in snapshot.sizes}
+    # The rest of the config would only tell equal tokenizers apart.
+    config = _json(snapshot, CONFIG) if CONFIG in snapshot.sizes else {}
+    hints = {"model_type": model_type or config.get("model_type")}
+    if config.get("tokenizer_class"):
+        hints["tokenizer_class"] = config["tokenizer_class"]
+    if hints["model_type"]:
+        files[CONFIG] = json.dumps(hints).encode()
+    return _shared_tokenizer(tuple(files.items()))
+
+
+@lru_cache(4)
+def _shared_tokenizer(files: tuple[tuple[str, bytes], ...]) -> Tokenizer:
+    """A thousand checkpoints hold one copy."""
+    return Tokenizer(
+        digest(files={name: hashlib.sha256(data).hexdigest() for name, data in files}), dict(files)
+    )
+
+
+def _json(snapshot: Snapshot, name: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(snapshot.file(name).read_bytes()))
+    except (ValueError, TypeError):
+        raise Incomplete(
+            f"{snapshot.label}: {name} is not valid JSON. Wait until it is written, or copy it again."
+        ) from None
+
+
+def _is_whole(snapshot: Snapshot, name: str) -> bool:
+    if snapshot.commit or name.endswith(".json"):
+        return snapshot.sizes[name] != 0
+    path = snapshot.file(name)
+    if name.endswith(".bin"):
+        # An archive's directory is at its end. Before version 1.6, torch wrote a bare pickle.
+        with path.open("rb") as stream:
+            return stream.read(1) == b"\x80" or zipfile.is_zipfile(stream)
+    try:
+        with safe_open(path, "numpy"):
+            return True
+    except SafetensorError:
+        return False

@@ -1,0 +1,148 @@
+"""Finding a model's checkpoints: those that the study lists, or those in a training run's folder."""
+
+import logging
+import re
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.identity import digest, file_digest
+from cdtrack.domain.plan import Checkpoint
+from cdtrack.study import spec
+from cdtrack.study.models import architecture, snapshots
+from cdtrack.study.models.snapshots import Incomplete, Snapshot
+
+log = logging.getLogger(__name__)
+
+TRAINER_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
+WRITTEN_LAST = "trainer_state.json"
+_STEP = re.compile(r"(?:step|checkpoint)[-_]?(\d{1,18})(?![\dkKmM]|\.\d)")
+_SLOW_TO_HASH = 10**9
+
+Warn = Callable[[str], None]
+Stamps = frozenset[tuple[str, int, int]]  # each file's name, size and time of change
+
+
+class Candidate:
+    """A checkpoint whose small files have been read. Its weights are hashed only when all else is in order."""
+
+    def __init__(self, label: str, step: int | None, snapshot: Snapshot, model: spec.Model) -> None:
+        self.label, self.step, self.snapshot = label, step, snapshot
+        self._files = architecture.weight_files(snapshot)
+        self.shape = architecture.shape(snapshot, self._files[1], model.kind)
+        self.tokenizer = None if model.tokenizer else architecture.tokenizer(snapshot)
+        self._download = self._download_size() if snapshot.commit else 0
+
+    def _download_size(self) -> int | None:
+        sizes = [self.snapshot.size(name) for name in self._files]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    @cached_property
+    def pinned(self) -> Checkpoint:
+        snapshot, names = self.snapshot, self._files
+        files: dict[str, str | None] = dict.fromkeys(names)
+        if snapshot.commit:
+            return Checkpoint(
+                self.label, self.step, snapshot.commit, snapshot.location, "", files, self._download
+            )
+        folder = Path(snapshot.location)
+        before = _stamps(folder, names)
+        if sum(size for _, size, _ in before) > _SLOW_TO_HASH:
+            log.info("Hashing %s", folder)
+        files = {name: file_digest(folder / name) for name in names}
+        if _stamps(folder, names) != before or any(size != snapshot.sizes[name] for name, size, _ in before):
+            raise Incomplete(f"{folder} changed while it was read. Wait until it is written.")
+        return Checkpoint(
+            self.label, self.step, digest(files=files), str(folder), socket.gethostname(), files
+        )
+
+
+class Run:
+    """A folder of checkpoint-N folders. Each is read once, however often the run is scanned."""
+
+    def __init__(self, model: spec.Model, live: bool = False) -> None:
+        self._model, self._live = model, live
+        self.folder = Path(str(model.path))
+        self._seen: dict[tuple[Path, Stamps], Candidate] = {}
+
+    def numbered(self) -> list[tuple[int, Path]]:
+        return sorted(
+            (int(match[1]), path)
+            for path in self.folder.glob("checkpoint-*")
+            if (match := TRAINER_FOLDER.fullmatch(path.name)) and path.is_dir()
+        )
+
+    def listing(self) -> dict[Path, Stamps]:
+        """Changes when a checkpoint is finished, rewritten or deleted, but not while a new one is written."""
+        found = {}
+        for _, path in self.numbered():
+            with suppress(FileNotFoundError):
+                if (path / WRITTEN_LAST).exists():
+                    found[path] = _stamps(path)
+        return found
+
+    def scan(self, warn: Warn) -> list[Candidate]:
+        """The completely written checkpoints, by number."""
+        numbered = self.numbered()
+        marked = self._live or any(
+            (path / name).exists() for _, path in numbered for name in (WRITTEN_LAST, "training_args.bin")
+        )
+        whole = []
+        for step, path in numbered:
+            if marked and not (path / WRITTEN_LAST).exists():
+                if not self._live:
+                    warn(f"Skipped {path}: it has no {WRITTEN_LAST}, which Trainer writes last.")
+                continue
+            try:
+                whole.append(self._candidate(step, path))
+            except FileNotFoundError:
+                continue  # Trainer has just deleted it.
+            except Incomplete as error:
+                warn(f"Skipped a half-written checkpoint. {error}")
+        if not whole:
+            needs = f" with a {WRITTEN_LAST}" if marked else ""
+            raise Incomplete(
+                f"{self.folder} has no completely written checkpoint-N folder{needs}. Wait for one."
+            )
+        return whole
+
+    def _candidate(self, step: int, path: Path) -> Candidate:
+        key = path, _stamps(path)
+        if key not in self._seen:
+            self._seen[key] = Candidate(path.name, step, snapshots.of_folder(path), self._model)
+        return self._seen[key]
+
+
+def listed(model: spec.Model) -> list[Candidate]:
+    # Each hub revision takes several requests.
+    with ThreadPoolExecutor(8 if model.path is None else 1) as pool:
+        return list(pool.map(lambda entry: _listed(model, entry), model.checkpoints or [spec.Checkpoint()]))
+
+
+def _listed(model: spec.Model, given: str | spec.Checkpoint) -> Candidate:
+    entry = spec.Checkpoint(revision=given) if isinstance(given, str) else given
+    if repo := None if entry.path else entry.repo or model.repo:
+        if not (entry.repo or entry.revision) and model.checkpoints:
+            # Taking `main` here would put the final model under an early checkpoint's label.
+            raise CdtrackError(
+                f"the checkpoint {entry.label!r} names no `revision`, `repo` or `path`. Add one."
+            )
+        snapshot = snapshots.of_repository(repo, entry.revision or "main")
+        name = entry.revision or entry.repo or "main"
+    else:
+        path = Path(entry.path or Path(str(model.path), entry.revision or entry.label or ""))
+        snapshot, name = snapshots.of_folder(path), entry.revision or path.name
+    step = entry.step
+    if step is None and (match := _STEP.search(name)):
+        step = int(match[1])
+    return Candidate(entry.label or name, step, snapshot, model)
+
+
+def _stamps(folder: Path, names: list[str] | None = None) -> Stamps:
+    paths = [folder / name for name in names] if names else filter(Path.is_file, folder.iterdir())
+    stats = {path.name: path.stat() for path in paths}
+    return frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())

@@ -1,0 +1,201 @@
+"""Streams the rows of one text file, in any format. A row is a string, a record of columns, or None."""
+
+import codecs
+import csv
+import gzip
+import itertools
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import ijson
+
+from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack.study.spec import Source
+
+LONGEST_DOCUMENT = 50_000_000
+_OTHER_SUFFIXES = {"ndjson": "jsonl", "text": "txt", "md": "txt", "tab": "tsv"}
+
+
+def of(path: Path) -> str | None:
+    """The format that a file's name stands for."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix.lstrip(".")
+    suffix = _OTHER_SUFFIXES.get(suffix, suffix)
+    return suffix if suffix in _READERS else None
+
+
+def rows(path: Path, source: Source) -> Iterator[Any]:
+    name = source.format or of(path)
+    if name is None:
+        raise CdtrackError(
+            f"{path}: its name shows no format. Set `format` to one of: {', '.join(_READERS)}."
+        )
+    try:
+        "a".encode(source.encoding)
+    except LookupError:
+        raise CdtrackError(
+            f"{path}: `encoding` is {source.encoding!r}, which is unknown. Try 'cp1252'."
+        ) from None
+    try:
+        yield from _READERS[name](path, source)
+    except UnicodeError:
+        raise CdtrackError(
+            f"{path} is not {source.encoding.removesuffix('-sig')} text. "
+            "Set `encoding`, such as 'cp1252' or 'utf-16', or save the file as UTF-8."
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise CdtrackError(
+            f"Cannot read {path}: {first_line(error)}. Check that the file is whole."
+        ) from None
+
+
+def find_column(columns: Iterable[str], wanted: str, place: object) -> str | None:
+    """The column's name as the data spell it."""
+    matches = [name for name in columns if name.strip().casefold() == wanted.strip().casefold()]
+    if len(matches) > 1 and matches.count(wanted) != 1:
+        raise CdtrackError(f"{place} has several columns called {wanted!r}. Rename all but one.")
+    return wanted if wanted in matches else next(iter(matches), None)
+
+
+def no_column(columns: Iterable[str], source: Source, place: object, hint: str = "") -> CdtrackError:
+    found = ", ".join(repr(name[:40]) for name in itertools.islice(columns, 12))
+    return CdtrackError(f"{place} has no column {source.column!r}; it has {found}. Set `column`{hint}.")
+
+
+def too_long(
+    place: object, fix: str = "Divide it; for plain text, set `document` to 'paragraph' or 'line'"
+) -> CdtrackError:
+    return CdtrackError(f"{place} has a document of more than {LONGEST_DOCUMENT:,} characters. {fix}.")
+
+
+def _open(path: Path, source: Source) -> IO[str]:
+    opener: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
+    # A byte-order mark is no part of the text, also when the user names UTF-8 outright.
+    return opener(
+        path,
+        "rt",
+        encoding="utf-8-sig" if codecs.lookup(source.encoding).name == "utf-8" else source.encoding,
+    )
+
+
+def _lines(path: Path, source: Source) -> Iterator[str]:
+    with _open(path, source) as stream:
+        for line in itertools.islice(
+            iter(lambda: stream.readline(LONGEST_DOCUMENT + 1), ""), source.skip_rows, None
+        ):
+            if len(line) > LONGEST_DOCUMENT:
+                raise too_long(path)
+            yield line
+
+
+def _plain(path: Path, source: Source) -> Iterator[str]:
+    parts: list[str] = []
+    size = 0
+    for line in _lines(path, source):
+        parts.append(line)
+        size += len(line)
+        if size > LONGEST_DOCUMENT:
+            raise too_long(path)
+        if source.document == "line" or (source.document == "paragraph" and line.isspace()):
+            yield "".join(parts)
+            parts, size = [], 0
+    yield "".join(parts)
+
+
+def _json_lines(path: Path, source: Source) -> Iterator[Any]:
+    for number, line in enumerate(_lines(path, source), source.skip_rows + 1):
+        try:
+            # Files that were joined with `cat` keep their byte-order marks.
+            line = line.removeprefix("\ufeff")
+            yield json.loads(line, strict=False) if line.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise CdtrackError(
+                f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}. Mend the line, or set `format`."
+            ) from None
+
+
+def _json(path: Path, source: Source) -> Iterator[Any]:
+    """An array of rows, or one row after another: JSON Lines is often saved under this name."""
+    in_this_row = 0
+
+    class Recoded:
+        def read(self, size: int) -> bytes:
+            nonlocal in_this_row
+            in_this_row += size
+            if in_this_row > LONGEST_DOCUMENT:
+                raise too_long(
+                    path, "Save it as an array of rows, or as JSON Lines, with one document to a row"
+                )
+            return stream.read(size).encode()
+
+    with _open(path, source) as stream:
+        try:
+            events = ijson.parse(Recoded(), multiple_values=True)
+            first = list(itertools.islice(events, 1))
+            is_array = first == [("", "start_array", None)]
+            for row in ijson.items(itertools.chain(first, events), "item" if is_array else ""):
+                in_this_row = 0
+                yield row
+        except ijson.JSONError as error:
+            raise CdtrackError(
+                f"{path} is not JSON: {first_line(error)}. Mend it, or set `format`."
+            ) from None
+
+
+def _delimited(default: str) -> Callable[[Path, Source], Iterator[str]]:
+    def read(path: Path, source: Source) -> Iterator[str]:
+        csv.field_size_limit(LONGEST_DOCUMENT)
+        reader = csv.reader(
+            _lines(path, source),
+            delimiter=source.delimiter or default,
+            quoting=csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE,
+            skipinitialspace=True,
+            strict=True,
+        )
+        filled = (row for row in reader if any(field.strip() for field in row))
+        try:
+            if (header := next(filled, None)) is None:
+                return
+            if (column := find_column(header, source.column, path)) is None:
+                hint = ", or `delimiter` if the file uses another, or `skip_rows` if a title stands above the header"
+                raise no_column(header, source, path, hint)
+            for row in filled:
+                # Spreadsheets add empty fields at the end of a row, or of the header.
+                if any(field.strip() for field in row[len(header) :] + header[len(row) :]):
+                    raise csv.Error(f"it has {len(row)} fields, and the header has {len(header)}")
+                yield row[header.index(column)]
+        except csv.Error as error:
+            raise CdtrackError(
+                f"{path}, line {reader.line_num + source.skip_rows}: {error}. Quote fields that hold the delimiter "
+                "or a line break, set `delimiter`, or set `quoted = false` if quotation marks are part of the text."
+            ) from None
+
+    return read
+
+
+def _parquet(path: Path, source: Source) -> Iterator[Any]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
+            if (column := find_column(file.schema_arrow.names, source.column, path)) is None:
+                raise no_column(file.schema_arrow.names, source, path)
+            for batch in file.iter_batches(256, columns=[column], use_threads=False):
+                yield from batch.to_pylist()
+    except pyarrow.ArrowException as error:
+        raise CdtrackError(
+            f"{path} is not a Parquet file: {first_line(error)}. Mend it, or set `format`."
+        ) from None
+
+
+_READERS: dict[str, Callable[[Path, Source], Iterator[Any]]] = {
+    "jsonl": _json_lines,
+    "json": _json,
+    "csv": _delimited(","),
+    "tsv": _delimited("\t"),
+    "parquet": _parquet,
+    "txt": _plain,
+}

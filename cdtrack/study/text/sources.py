@@ -1,0 +1,131 @@
+"""A source's documents, one at a time, and the same whatever the format."""
+
+import glob
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack.study import hub
+from cdtrack.study.spec import Source
+from cdtrack.study.text import formats
+
+log = logging.getLogger(__name__)
+
+# A hub data set can hold terabytes.
+HUB_DOCUMENTS = 100_000
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+_PATIENCE = 1000
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt))?", re.IGNORECASE)
+
+
+def documents(source: Source) -> Iterator[str]:
+    """A path that leads nowhere is refused at once, before any source has been read."""
+    return _documents(source, _files(source) if source.path else [])
+
+
+def _documents(source: Source, files: list[Path]) -> Iterator[str]:
+    if source.path is None:
+        texts, limit = _texts(_hub_rows(source), source, source.label), source.max_documents or HUB_DOCUMENTS
+    else:
+        texts = (text for path in files for text in _texts(formats.rows(path, source), source, path))
+        limit = source.max_documents or 0
+    for count, text in enumerate(texts, 1):
+        yield text
+        if count == limit:
+            log.info(
+                "%s: sampling from its first %s documents (`max_documents`).", source.label, f"{limit:,}"
+            )
+            return
+
+
+def _files(source: Source) -> list[Path]:
+    path = Path(source.label)
+    if path.is_file():
+        return [path]
+    # Only the part that does not exist is a pattern: a real folder may have brackets in its name.
+    root = next(parent for parent in (path, *path.parents) if parent.exists())
+    pattern = "**" if root == path else str(path.relative_to(root))
+    matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 - Path's takes hidden files too
+    visible = {root / match for match in matches if (root / match).is_file()}
+    found = {p for p in visible if (source.format or formats.of(p)) and not _ABOUT_THE_DATA.fullmatch(p.name)}
+    if visible and not found:
+        raise CdtrackError(f"No file at {path} has a name that shows its format. Set `format`.")
+    if skipped := sorted(visible - found):
+        log.warning(
+            "%s: skipped %d files that do not look like data, such as %s.",
+            path,
+            len(skipped),
+            skipped[0].name,
+        )
+    if not found:
+        raise CdtrackError(
+            f"There is no text file at {path}. Check `path`, which is relative to the study file."
+        )
+    return sorted(found)
+
+
+def _hub_rows(source: Source) -> Iterator[Any]:
+    commit = hub.dataset_commit(source.label, source.revision or "main")
+    import datasets
+
+    try:
+        # With the prefix, a folder of the same name is not taken for it.
+        rows = datasets.load_dataset(
+            f"hf://datasets/{source.dataset}",
+            source.config,
+            split=source.split,
+            revision=commit or source.revision,
+            streaming=True,
+        )
+        # Images and sound beside the text would need libraries of their own.
+        yield from rows.decode(False) if rows.features else rows
+    except Exception as error:
+        if commit is None:
+            fix = "HF_HUB_OFFLINE is set: unset it, or save the data as a file and give its `path`"
+        else:
+            fix = "Check `config` and `split`; a gated one needs `hf auth login`"
+        # The lines after the first list the configurations.
+        cause = first_line(Exception(" ".join(str(error).split())[:400]))
+        raise CdtrackError(f"Cannot read the data set {source.dataset}: {cause}. {fix}.") from error
+
+
+def _texts(rows: Iterable[Any], source: Source, place: object) -> Iterator[str]:
+    other_columns: list[str] = []
+    with_column = without_column = 0
+    for row in rows:
+        if isinstance(row, dict) and row:
+            column = formats.find_column(row, source.column, place)
+            if column is None:
+                other_columns, without_column = list(row), without_column + 1
+                if without_column > _PATIENCE and not with_column:
+                    break
+                continue
+            row, with_column = row[column], with_column + 1
+        if row and isinstance(row, dict | list | bytes):
+            raise CdtrackError(
+                f"{place} holds a {type(row).__name__} where a document's text should be. "
+                "Set `column` to one that holds strings, or save the data with one document to a row."
+            )
+        if isinstance(row, str) and (text := _cleaned(row, place)):
+            yield text
+    if without_column and not with_column:
+        raise formats.no_column(other_columns, source, place)
+    if without_column:
+        log.warning("%s: skipped %d rows that have no column %r.", place, without_column, source.column)
+
+
+def _cleaned(text: str, place: object) -> str:
+    if len(text) > formats.LONGEST_DOCUMENT:
+        raise formats.too_long(place)
+    # UTF-16 without a byte-order mark is valid UTF-8, with a NUL after each letter.
+    if len(text) > 20 and 3 * text.count("\0") > len(text):
+        raise CdtrackError(
+            f"{place} is full of NUL characters. If it is UTF-16, set `encoding` to 'utf-16-le'."
+        )
+    text = text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff")
+    # Some systems save a letter and its accent apart, which a tokenizer would read as other text.
+    return unicodedata.normalize("NFC", _UNSTORABLE.sub("", text)).strip()

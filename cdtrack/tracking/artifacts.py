@@ -1,0 +1,316 @@
+"""Runs and files in MLflow. No other package imports it."""
+
+import errno
+import hashlib
+import os
+import socket
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import sqlalchemy as sa
+from filelock import FileLock
+
+from cdtrack.domain.errors import CdtrackError, first_line, scrub
+from cdtrack.domain.home import folder
+from cdtrack.domain.store import Address, Artifact, sqlite_uri, with_credentials
+from cdtrack.tracking import sqlite_runs
+from cdtrack.tracking.sqlite_runs import Run
+
+T = TypeVar("T")
+
+CELLS = "cdtrack"
+SHARED = "cdtrack-shared"
+
+_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    # By default one call to a server that is down waits four minutes. Callers do the waiting instead.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
+}
+_REJECTIONS = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "INVALID_STATE")
+
+
+class StoreDown(CdtrackError):
+    """The store does not answer, and may come back."""
+
+
+class StoreRefuses(CdtrackError):
+    """The store will not take this machine's work until someone acts."""
+
+
+class Damaged(CdtrackError):
+    """A file is missing from the store, or is not the one that was recorded."""
+
+
+class _Rejected(CdtrackError):
+    """The store works, and will not do what was asked."""
+
+
+def environment() -> dict[str, str]:
+    """For MLflow, in this process or a child. What the user has set stays."""
+    return {name: os.environ.get(name, value) for name, value in _ENVIRONMENT.items()}
+
+
+class Store:
+    """Any call may raise StoreDown, and is then safe to repeat."""
+
+    def __init__(self, address: Address) -> None:
+        os.environ.update(environment())
+        self.address = address
+        self._client: Any = None
+        self._experiments: dict[str, Any] = {}
+        self._direct: Path | None = None
+        self._shared_run: Any = None
+        self._begun: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
+        self._files_of = lru_cache(256)(self._find_files)
+
+    def prepare(self) -> None:
+        """Makes the experiments, and raises unless teammates can read what is written to them."""
+        for name in (CELLS, SHARED):
+            experiment = self._call(partial(self._experiment, name))
+            if experiment.lifecycle_stage != "active":
+                raise StoreRefuses(
+                    f"The MLflow experiment {name!r} was deleted. "
+                    f"Restore it with `mlflow experiments restore -x {experiment.experiment_id}`."
+                )
+            if not self.address.host and experiment.artifact_location.startswith(("/", ".", "file:")):
+                raise StoreRefuses(
+                    f"The MLflow experiment {name!r} keeps artifacts in {experiment.artifact_location}, a folder on "
+                    "each worker's own disk that the team cannot read. Start the server with "
+                    "--artifacts-destination, and rename that experiment."
+                )
+            self._experiments[name] = experiment
+        if file := self.address.sqlite_file:
+            self._direct = file if self._call(lambda _: sqlite_runs.is_known(file)) else None
+
+    def open_cells(self, runs: Sequence[Run]) -> list[Artifact]:
+        """Writes each run with its file, and leaves it RUNNING."""
+        return self._call(lambda _: self._write_together(runs)) or [self._write(run) for run in runs]
+
+    def end_runs(self, statuses: Mapping[str, str]) -> None:
+        if direct := self._direct:
+            self._call(lambda _: sqlite_runs.end(direct, statuses))
+            return
+        for run_id, status in statuses.items():
+            # Someone may have deleted it.
+            with suppress(_Rejected):
+                self._call(methodcaller("set_terminated", run_id, status))
+
+    def open_runs(self, tags: Mapping[str, str], experiment: str = CELLS) -> dict[str, dict[str, str]]:
+        """The tags of the runs that have these tags and are still RUNNING, by run."""
+        condition = " AND ".join(
+            ["attributes.status = 'RUNNING'", *(f"tags.`{k}` = '{v}'" for k, v in tags.items())]
+        )
+        experiment_id = self._experiments[experiment].experiment_id
+        runs = self._call(lambda client: client.search_runs([experiment_id], condition))
+        return {run.info.run_id: run.data.tags for run in runs}
+
+    def put_shared(self, name: str, data: bytes) -> Artifact:
+        """A file that belongs to no one cell. Each worker keeps its own in one run."""
+        if self._shared_run is None:
+            run = self._start(SHARED, f"shared files from {socket.gethostname()}", {})
+            self.end_runs({run.run_id: "FINISHED"})
+            self._shared_run = run
+        return self._call(
+            lambda _: self._put(self._shared_run.run_id, self._shared_run.artifact_uri, name, data)
+        )
+
+    def get(self, artifact: Artifact) -> bytes:
+        def download(_: Any) -> bytes:
+            files = self._files_of(artifact.run_id)
+            with tempfile.TemporaryDirectory() as scratch:
+                try:
+                    data = Path(files.download_artifacts(artifact.path, scratch)).read_bytes()
+                except Exception:
+                    # MLflow raises alike for a file that is missing and for a server that is down.
+                    if any(file.path == artifact.path for file in files.list_artifacts()):
+                        raise
+                    raise _Rejected("it is not there") from None
+            if hashlib.sha256(data).hexdigest() != artifact.sha256:
+                raise _Rejected("its SHA-256 is not the one recorded")
+            return data
+
+        try:
+            return self._call(download)
+        except _Rejected as error:
+            raise Damaged(
+                f"The artifact {artifact.path} of MLflow run {artifact.run_id} cannot be used: {first_line(error)}. "
+                "Restore the store from a backup, or raise the study's `generation` to compute afresh."
+            ) from error
+
+    def _write_together(self, runs: Sequence[Run]) -> list[Artifact] | None:
+        if not self._direct:
+            return None
+        experiment, ids = self._experiments[CELLS], [uuid.uuid4().hex for _ in runs]
+        rows = [
+            (run_id, f"{experiment.artifact_location}/{run_id}/artifacts", run)
+            for run_id, run in zip(ids, runs, strict=True)
+        ]
+        files = [self._put(run_id, uri, "cell", run.file) for run_id, uri, run in rows]
+        return files if sqlite_runs.add(self._direct, experiment.experiment_id, rows) else None
+
+    def _write(self, run: Run) -> Artifact:
+        from mlflow.entities import Metric, Param
+
+        if run not in self._begun:
+            self._begun[run] = self._start(CELLS, run.name, run.tags, run.started_at)
+        begun = self._begun[run]
+        # With one timestamp, a repeated call adds no points.
+        points = [Metric(name, value, run.started_at, step) for name, value, step in run.metrics]
+        parameters = [Param(*parameter) for parameter in run.parameters.items()]
+        self._call(lambda client: client.log_batch(begun.run_id, points, parameters))
+        return self._call(lambda _: self._put(begun.run_id, begun.artifact_uri, "cell", run.file))
+
+    def _start(self, experiment: str, name: str, tags: Mapping[str, str], at: int | None = None) -> Any:
+        def create(client: Any) -> Any:
+            return client.create_run(self._experiments[experiment].experiment_id, at, dict(tags), name).info
+
+        try:
+            return self._call(create)
+        except _Rejected:
+            self.prepare()
+            return self._call(create)
+
+    def _put(self, run_id: str, uri: str, name: str, data: bytes) -> Artifact:
+        """The path holds the hash, so no upload can replace another's file."""
+        sha256 = hashlib.sha256(data).hexdigest()
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, f"{name}-{sha256}.safetensors")
+            path.write_bytes(data)
+            self._files_at(uri).log_artifact(str(path))
+        return Artifact(run_id, path.name, sha256)
+
+    def _find_files(self, run_id: str) -> Any:
+        return self._files_at(self._client.get_run(run_id).info.artifact_uri)
+
+    def _files_at(self, uri: str) -> Any:
+        """The client's own upload and download look the whole run up again for each file."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        return get_artifact_repository(uri, self.address.uri)
+
+    def _call(self, call: Callable[[Any], T]) -> T:
+        """Sorts failures by who can mend them. One that is not clearly the request's fault is an outage."""
+        try:
+            return call(self._connected())
+        except CdtrackError:
+            raise
+        except Exception as error:
+            response = getattr(error, "response", None)
+            status = getattr(response, "status_code", None) or getattr(error, "get_http_status_code", int)()
+            if status in (401, 403) or isinstance(error, PermissionError | ImportError):
+                raise StoreRefuses(
+                    f"MLflow at {self._shown} refuses this machine: {first_line(error)}. Check the credentials; "
+                    "a server that is reached by name needs --allowed-hosts."
+                ) from error
+            if status == 413 or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+                raise StoreRefuses(
+                    f"A file for MLflow at {self._shown} finds no room: {first_line(error)}. Free this machine's "
+                    "disk (TMPDIR too), or raise the proxy's limit on a request's size."
+                ) from error
+            if getattr(error, "error_code", None) in _REJECTIONS:
+                raise _Rejected(first_line(error)) from error
+            raise StoreDown(f"MLflow at {self._shown} does not answer: {first_line(error)}.") from error
+
+    @property
+    def _shown(self) -> str:
+        return scrub(self.address.uri)
+
+    def _connected(self) -> Any:
+        if self._client is None:
+            from mlflow import MlflowClient
+
+            if not self.address.host:
+                self._client = MlflowClient(self.address.uri)
+                return self._client
+            self._folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Workers would race to create a new store's tables.
+            with FileLock(self._folder() / "mlflow.lock"):
+                if (file := self.address.sqlite_file) and not file.exists():
+                    # Built aside, since MLflow cannot finish tables that an interrupted start left half made.
+                    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+                        MlflowClient(sqlite_uri(Path(scratch, file.name)))
+                        Path(scratch, file.name).rename(file)
+                self._client = MlflowClient(_backend(self.address))
+        return self._client
+
+    def _folder(self) -> Path:
+        return self.address.sqlite_file.parent if self.address.sqlite_file else folder("mlflow")
+
+    def _experiment(self, name: str, client: Any) -> Any:
+        if found := client.get_experiment_by_name(name):
+            return found
+        # Without a location, a database store would use ./mlruns of whoever came first.
+        location = (self._folder() / "artifacts" / name).as_uri() if self.address.host else None
+        try:
+            return client.get_experiment(client.create_experiment(name, location))
+        except Exception:
+            # Another worker may have been first.
+            if found := client.get_experiment_by_name(name):
+                return found
+            raise
+
+
+class Archive:
+    """Reads from every store that the database has used, newest first."""
+
+    def __init__(self, history: Sequence[Address]) -> None:
+        reachable = [address for address in history if address.host in (None, socket.gethostname())]
+        self._stores = [Store(with_credentials(address)) for address in reachable]
+        self._elsewhere = [address.host for address in history if address not in reachable]
+
+    def get(self, artifact: Artifact) -> bytes:
+        errors: list[CdtrackError] = []
+        for store in self._stores:
+            try:
+                return store.get(artifact)
+            except (Damaged, StoreDown, StoreRefuses) as error:
+                errors.append(error)
+        if errors and not isinstance(errors[0], Damaged):
+            raise errors[0]
+        if silent := [error for error in errors if not isinstance(error, Damaged)]:
+            # It may have been shut down for good, so nobody should wait for it.
+            raise CdtrackError(f"The artifact {artifact.path} may be in an earlier store. {silent[0]}")
+        if self._elsewhere:
+            raise Damaged(
+                f"The artifact {artifact.path} is damaged, or in the store on the disk of {self._elsewhere[0]}. "
+                "Read it there."
+            )
+        raise errors[0]
+
+
+def _backend(address: Address) -> str:
+    """A role's tables go to the schema of its own name, if there is one. In ours, MLflow's would collide."""
+    if not address.uri.startswith("postgresql") or (url := sa.make_url(address.uri)).username != "cdtrack":
+        return address.uri
+    options = f"-csearch_path=public {url.query.get('options', '')}".strip()
+    return url.update_query_dict({"options": options}).render_as_string(hide_password=False)
+
+
+def ui_command(address: Address, port: int) -> tuple[list[str], dict[str, str]]:
+    """Arguments and environment. The URI may hold a password, so it stays out of the arguments."""
+    arguments = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    settings = {"MLFLOW_BACKEND_STORE_URI": _backend(address), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    return arguments, os.environ | environment() | settings

@@ -1,0 +1,1 @@
+"""Decomposing a site's activations into concepts."""

@@ -1,0 +1,1 @@
+"""Measuring what a mask preserves, and describing concepts."""

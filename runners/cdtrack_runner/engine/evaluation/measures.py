@@ -1,0 +1,135 @@
+"""A mask's measures, controls and concept scores."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine.cells import CellRequest, Decoder, Outcome
+from cdtrack_runner.engine.dictionaries.dictionary import nmse
+from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, survey
+from cdtrack_runner.engine.evaluation.intervals import SMALLEST_KL, clustered_error, intervals
+from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.masks.fitting import Mask
+
+SHUFFLES = ("shuffled_0", "shuffled_1", "shuffled_2")
+
+
+def measure(
+    activations: Activations, fitted: Sequence[tuple[CellRequest, Decoder, Mask]], seed: int
+) -> list[Outcome]:
+    """Controls are computed once for each site, and gradients once for each decoder."""
+    on_test: dict[Hashable, Replacement] = {}
+    on_calibration: dict[Hashable, Replacement] = {}
+    all_open: dict[Hashable, Replacement] = {}
+    for cell, decoder, mask in fitted:
+        mean = activations.activation("train", cell.layer).mean(0)
+        on_test[cell.layer, "zero"] = _constant(cell.layer, torch.zeros_like(mean))
+        on_test[cell.layer, "mean"] = on_calibration[cell.layer, "mean"] = _constant(cell.layer, mean)
+        on_test |= {(cell, name): value for name, value in masked(decoder, "test", mask.gates, seed).items()}
+        on_calibration[cell, "soft"] = masked(decoder, "calibration", mask.gates, seed)["soft"]
+        all_open[decoder] = gated(decoder, "test", torch.ones_like(mask.gates))
+    calibration = survey(activations, "calibration", on_calibration).effects
+    test = survey(activations, "test", on_test, all_open, [(cell, "soft") for cell, _, _ in fitted])
+
+    outcomes = []
+    for cell, decoder, mask in fitted:
+        effects = {name: test.effects[cell, name] for name in ("soft", "hard", "centred", *SHUFFLES)}
+        effects |= {name: test.effects[cell.layer, name] for name in ("mean", "zero")}
+        effects["full"] = test.effects[decoder]
+        per_example = kls(effects)
+        measures = summary(
+            effects, test.untouched, test.entropy, activations.examples["test"].document, mask.gates, seed
+        )
+        quadratic = test.quadratics.get((cell, "soft"))
+        measures["kl_quadratic"] = None if quadratic is None else float(quadratic.mean())
+        measures["nmse"] = nmse(
+            activations.activation("test", cell.layer), on_test[cell, "soft"].activations(slice(None))
+        )
+        measures["calibration_kl_recovered"] = recovered(
+            calibration[cell, "soft"], calibration[cell.layer, "mean"]
+        )
+        artifacts = {
+            "gates": mask.gates,
+            "loss_curve": mask.loss_curve,
+            "occupancy_curve": mask.occupancy_curve,
+            "train_mean": activations.activation("train", cell.layer).mean(0),
+        }
+        scores = {"gate": mask.gates, **concept_scores(decoder, test.gradients[decoder])}
+        outcomes.append(Outcome(cell, measures, scores, artifacts | per_example | decoder.artifacts))
+    return outcomes
+
+
+def gated(decoder: Decoder, split: str, gates: Tensor, keep_means: bool = False) -> Replacement:
+    kept = (1 - gates) * decoder.codes["train"].mean(0) if keep_means else 0
+    return Replacement(decoder.layer, lambda rows: decoder.decode(gates * decoder.codes[split][rows] + kept))
+
+
+def masked(decoder: Decoder, split: str, gates: Tensor, seed: int) -> dict[str, Replacement]:
+    """The replacements that depend on the mask."""
+    generator = torch.Generator().manual_seed(seed)
+    shuffled = {
+        name: gates[torch.randperm(len(gates), generator=generator).to(gates.device)] for name in SHUFFLES
+    }
+    return {
+        "soft": gated(decoder, split, gates),
+        "hard": gated(decoder, split, (gates > 0.5).to(gates)),
+        **{
+            name: gated(decoder, split, z, keep_means=True)
+            for name, z in {"centred": gates, **shuffled}.items()
+        },
+    }
+
+
+def kls(effects: Mapping[str, Effect]) -> dict[str, Tensor]:
+    """Each example's KL, under the name of the measure that is their mean."""
+    return {
+        "kl": effects["soft"].kl,
+        **{f"kl_{name}": effects[name].kl for name in ("hard", "full", "centred", "mean", "zero")},
+        "kl_shuffled": torch.stack([effects[name].kl for name in SHUFFLES]).mean(0),
+    }
+
+
+def summary(
+    effects: Mapping[str, Effect],
+    untouched: Effect,
+    entropy: Tensor,
+    documents: Tensor,
+    gates: Tensor,
+    seed: int,
+) -> dict[str, float | None]:
+    soft, mean_entropy = effects["soft"], float(entropy.mean())
+    return {
+        **{name: float(values.mean()) for name, values in kls(effects).items()},
+        "soft_occupancy": float(gates.double().mean()),
+        "hard_occupancy": float((gates > 0.5).double().mean()),
+        "kl_se": clustered_error(soft.kl, documents),
+        **intervals(kls(effects), documents, seed),
+        "relative_kl": float(soft.kl.mean()) / mean_entropy if mean_entropy > SMALLEST_KL else None,
+        "kl_recovered": recovered(soft, effects["mean"]),
+        "delta_ce": float((soft.cross_entropy - untouched.cross_entropy).mean()),
+        "accuracy_damage": 100 * float((untouched.correct - soft.correct).mean()),
+        "entropy": mean_entropy,
+        "cross_entropy": float(untouched.cross_entropy.mean()),
+        "accuracy": 100 * float(untouched.correct.mean()),
+    }
+
+
+def recovered(soft: Effect, mean: Effect) -> float | None:
+    whole = float(mean.kl.mean())
+    return 1 - float(soft.kl.mean()) / whole if whole >= SMALLEST_KL else None
+
+
+def gate_gradients(decoder: Decoder, by_activation: Tensor) -> Tensor:
+    """g (n, K) on the test split: â is linear in the gates, so ∂â/∂z_i is concept i's own term."""
+    return decoder.codes["test"].double() * (by_activation.double() @ decoder.matrix.double().T)
+
+
+def concept_scores(decoder: Decoder, by_activation: Tensor) -> dict[str, Tensor]:
+    g = gate_gradients(decoder, by_activation)
+    energy = decoder.codes["test"].double().square().mean(0)
+    return {"energy": energy, "tau": g.square().mean(0), "omega": g.mean(0).square()}
+
+
+def _constant(layer: int, activation: Tensor) -> Replacement:
+    return Replacement(layer, lambda rows: activation.expand(rows.stop - rows.start, -1))

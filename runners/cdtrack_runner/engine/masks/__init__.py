@@ -1,0 +1,1 @@
+"""Choosing the concepts that preserve a target."""

@@ -1,0 +1,83 @@
+"""Fitting masks: Adam on `loss(z) + λ Σ z`, with z = sigmoid(α / t) and a falling temperature t."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine.cells import Decoder, MaskSettings
+from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.intervention.activations import Activations, Chunk
+from cdtrack_runner.engine.masks.batches import batch
+
+FINAL_TEMPERATURE = 0.1
+
+# From a chunk of the calibration split and variants of its activations (n, m, d) to their losses (n, m).
+Loss = Callable[[Chunk, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Problem:
+    decoder: Decoder
+    loss: Loss  # neighbours with equal losses go through it together
+    penalty: float
+
+
+@dataclass(frozen=True)
+class Mask:
+    gates: Tensor  # (K,)
+    loss_curve: Tensor  # (steps,): each batch's loss before its step, without the penalty
+    occupancy_curve: Tensor  # (steps,)
+
+
+def fit(activations: Activations, problems: Sequence[Problem], settings: MaskSettings) -> list[Mask]:
+    """Batches are the outer loop, so that one recording serves every layer and mask.
+
+    The losses are summed and Adam acts on each number alone, so no mask affects another.
+    """
+    like = problems[0].decoder.matrix
+    logits = like.new_zeros(len(problems), len(like), requires_grad=True)
+    optimizer = torch.optim.Adam([logits], lr=settings.learning_rate)
+    penalties = like.new_tensor([problem.penalty for problem in problems])[:, None]
+    losses, occupancies = like.new_zeros(2, len(problems), settings.steps)
+    chunks = activations.chunks("calibration", settings.batch_size)
+    together = [
+        (loss, list(rows)) for loss, rows in groupby(range(len(problems)), lambda i: problems[i].loss)
+    ]
+
+    for step in range(settings.steps):
+        activations.progress("fitting masks", step, settings.steps)
+        gates = torch.sigmoid(logits / FINAL_TEMPERATURE ** (step / max(1, settings.steps - 1)))
+        gradient = penalties.expand_as(gates).clone()
+        for chunk, weights in batch(activations, chunks, settings.batch_size, step):
+            for loss, members in together:
+                for portion in activations.portions(members, chunk):
+                    rows = slice(portion[0], portion[-1] + 1)
+                    tried = gates[rows].detach().requires_grad_()
+                    values = weights.to(like) @ loss(chunk, _variants(problems[rows], chunk, tried))
+                    gradient[rows] += torch.autograd.grad(values.sum(), tried)[0]
+                    losses[rows, step] += values.detach()
+        occupancies[:, step] = gates.detach().mean(1)
+        optimizer.zero_grad()
+        gates.backward(gradient)
+        optimizer.step()
+
+    gates = torch.sigmoid(require_finite(logits.detach(), "a mask's gradient") / FINAL_TEMPERATURE)
+    return [
+        Mask(*parts)
+        for parts in zip(gates, require_finite(losses, "a mask's loss"), occupancies, strict=True)
+    ]
+
+
+def _variants(problems: Sequence[Problem], chunk: Chunk, gates: Tensor) -> Tensor:
+    """(n, m, d). Neighbours with the same decoder, such as a cell's penalties, share one product."""
+    runs = [(decoder, len(list(same))) for decoder, same in groupby(problem.decoder for problem in problems)]
+    return torch.cat(
+        [
+            decoder.decode(z * decoder.codes[chunk.split][chunk.rows, None])
+            for (decoder, _), z in zip(runs, gates.split([count for _, count in runs]), strict=True)
+        ],
+        1,
+    )

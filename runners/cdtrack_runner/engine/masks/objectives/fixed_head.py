@@ -1,0 +1,81 @@
+"""Keep what the frozen head reads from the activation through an affine translator."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine import kernels
+from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.intervention.activations import BATCH_SIZE, Activations, Chunk
+from cdtrack_runner.engine.masks.fitting import Loss
+from cdtrack_runner.engine.model.head import Anchor, Head
+
+_RIDGE = 0.1
+_STEPS = 128
+_RATE = 0.001
+_LARGE_HEAD = 2**20
+
+
+@dataclass(frozen=True)
+class Translator:
+    weight: Tensor  # (d, d)
+    bias: Tensor  # (d,)
+
+    def __call__(self, activations: Tensor) -> Tensor:
+        return activations @ self.weight + self.bias
+
+
+def loss(activations: Activations, decoder: Decoder) -> Loss:
+    layer, anchor = decoder.layer, activations.anchor("calibration")
+    translator = activations.once(("translator", layer), lambda: fit_translator(activations, layer))
+
+    def through(head: Head, anchor: Anchor) -> Loss:
+        # Rounded, the narrowed head and the whole one would differ, and a mask would depend on the worker's memory.
+        @kernels.precision("float32")
+        def kl(chunk: Chunk, variants: Tensor) -> Tensor:
+            return head.kl(anchor[chunk.rows], translator(variants))
+
+        return kl
+
+    # Each decoder gets a table of its own, which pays only for a large head, and if memory is not short.
+    if activations.keeps_recordings and activations.head.size >= _LARGE_HEAD:
+        spanning = torch.cat([decoder.matrix @ translator.weight, translator(decoder.offset[None])])
+        sample = translator(decoder.decode(decoder.codes["calibration"]))
+        if narrowed := activations.head.narrowed(spanning, sample, anchor):
+            return through(*narrowed)
+    return activations.once(("fixed_head", layer), lambda: through(activations.head, anchor))
+
+
+def fit_translator(activations: Activations, layer: int) -> Translator:
+    x, x_mean, x_scale = _standardised(activations.activation("train", layer))
+    y, y_mean, y_scale = _standardised(activations.final("train"))
+    count, width = x.shape
+    gram = x.double().T @ x.double()
+    ridge = (_RIDGE * gram.trace() / width).clamp_min(1e-12)
+    start = torch.linalg.solve(gram + ridge * torch.eye(width).to(gram), x.double().T @ y.double()).to(x)
+
+    update = torch.zeros_like(start, requires_grad=True)
+    bias = torch.zeros_like(y_mean, requires_grad=True)
+    optimizer = torch.optim.Adam([update, bias], lr=_RATE)
+    anchor, size = activations.anchor("train"), min(BATCH_SIZE, count)
+    for step in range(_STEPS):
+        activations.progress(f"fitting layer {layer}'s translator", step, _STEPS)
+        rows = torch.arange(step * size, (step + 1) * size, device=x.device) % count
+        final = (x[rows] @ (start + update / width**0.5) + bias) * y_scale + y_mean
+        optimizer.zero_grad()
+        activations.head.kl(anchor[rows], final[:, None]).mean().backward()
+        optimizer.step()
+
+    weight = require_finite((start + update.detach() / width**0.5) * (y_scale / x_scale), "the translator")
+    return Translator(weight, bias.detach() * y_scale + y_mean - x_mean @ weight)
+
+
+def _standardised(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Centred, with an overall standard deviation of 1; then the mean and the scale."""
+    mean = values.mean(0)
+    scale = (values - mean).square().mean().sqrt()
+    # A constant activation is left with its rounding errors, which must not be blown up.
+    scale = torch.where(scale > 1e-6 * mean.square().mean().sqrt(), scale, 1)
+    return (values - mean) / scale, mean, scale

@@ -1,0 +1,18 @@
+"""Keep the activation itself."""
+
+from torch import Tensor
+
+from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.dictionaries.dictionary import SMALLEST_VARIANCE
+from cdtrack_runner.engine.intervention.activations import Activations, Chunk
+from cdtrack_runner.engine.masks.fitting import Loss
+
+
+def loss(activations: Activations, decoder: Decoder) -> Loss:
+    values = activations.activation("calibration", decoder.layer)
+    variance = values.var(0, correction=0).sum().clamp_min(SMALLEST_VARIANCE)
+
+    def error(chunk: Chunk, variants: Tensor) -> Tensor:
+        return (variants - values[chunk.rows, None]).square().sum(-1) / variance
+
+    return activations.once(("reconstruction", decoder.layer), lambda: error)

@@ -1,0 +1,92 @@
+"""Keep the last checkpoint's prediction, from an earlier checkpoint's concepts aligned to the last one's."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine import kernels
+from cdtrack_runner.engine.cells import CellRequest, Decoder
+from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.intervention.activations import BATCH_SIZE, Activations, Chunk
+from cdtrack_runner.engine.masks.batches import batch
+from cdtrack_runner.engine.masks.objectives.downstream import loss
+
+__all__ = ["decoders", "loss"]
+
+ALIGNMENT_EXAMPLES = 512
+_RIDGE = 0.001
+_STEPS = 128
+_RATE = 0.001
+
+
+class Alignment:
+    """An affine map from the source's codes to the target's, learned between standardised codes."""
+
+    def __init__(self, source: Tensor, target: Tensor, ridge: float = _RIDGE) -> None:
+        """The first stage: ridge regression on train codes (n, K)."""
+        self._source, self._source_mean, self._source_scale = _standardised(source)
+        wanted, self._target_mean, self._target_scale = _standardised(target)
+        x = self._source.double()
+        gram = x.T @ x + ridge * len(x) * torch.eye(x.shape[1]).to(x)
+        self.weight = torch.linalg.solve(gram, x.T @ wanted.double()).to(source).contiguous().requires_grad_()
+        self.bias = torch.zeros_like(self._target_mean, requires_grad=True)
+
+    def on_train(self, rows: slice) -> Tensor:
+        return (self._source[rows] @ self.weight + self.bias) * self._target_scale + self._target_mean
+
+    @torch.no_grad()
+    def in_raw_units(self) -> tuple[Tensor, Tensor]:
+        weight = self.weight * self._target_scale / self._source_scale[:, None]
+        return weight, self.bias * self._target_scale + self._target_mean - self._source_mean @ weight
+
+
+def decoders(activations: Activations, cells: Sequence[CellRequest], precision: str) -> list[Decoder]:
+    """Penalties share an alignment."""
+    pairs = list({(cell.layer, id(cell.source), id(cell.target)): cell for cell in cells}.items())
+    pairs.sort(key=lambda pair: pair[1].layer)
+    aligned = [(cell, Alignment(cell.source.codes["train"], cell.target.codes["train"])) for _, cell in pairs]
+    with kernels.precision(precision):
+        _refine(activations, aligned)
+    made = {key: _decoder(*pair) for (key, _), pair in zip(pairs, aligned, strict=True)}
+    return [made[cell.layer, id(cell.source), id(cell.target)] for cell in cells]
+
+
+def _refine(activations: Activations, aligned: list[tuple[CellRequest, Alignment]]) -> None:
+    """The second stage: Adam on KL(q ‖ p), the reverse of the mask's direction."""
+    optimizer = torch.optim.Adam([part for _, a in aligned for part in (a.weight, a.bias)], lr=_RATE)
+    chunks = activations.chunks("train", among=min(ALIGNMENT_EXAMPLES, activations.size("train")))
+    by_layer = [(layer, list(group)) for layer, group in groupby(aligned, lambda pair: pair[0].layer)]
+    for step in range(_STEPS):
+        activations.progress("fitting alignments", step, _STEPS)
+        optimizer.zero_grad()
+        for chunk, weights in batch(activations, chunks, BATCH_SIZE, step):
+            log_p = activations.head.log_probabilities(activations.final("train")[chunk.rows])
+            for layer, group in by_layer:
+                for portion in activations.portions(group, chunk):
+                    losses = activations.head.reverse_kl(log_p, _final(activations, chunk, layer, portion))
+                    (weights.to(losses) @ losses).sum().backward()
+        optimizer.step()
+
+
+def _final(
+    activations: Activations, chunk: Chunk, layer: int, aligned: Sequence[tuple[CellRequest, Alignment]]
+) -> Tensor:
+    variants = [a.on_train(chunk.rows) @ cell.target.atoms + cell.target.offset for cell, a in aligned]
+    return activations.resume(chunk, layer, torch.stack(variants, 1))
+
+
+def _decoder(cell: CellRequest, alignment: Alignment) -> Decoder:
+    weight, bias = alignment.in_raw_units()
+    require_finite(weight, "the alignment")
+    atoms, offset = cell.target.atoms, cell.target.offset
+    artifacts = {"alignment": weight, "alignment_bias": bias}
+    return Decoder(cell.layer, dict(cell.source.codes), weight @ atoms, bias @ atoms + offset, artifacts)
+
+
+def _standardised(codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    mean, scale = codes.mean(0), codes.std(0, correction=0)
+    # Constant to within rounding.
+    scale = torch.where(scale > 1e-6 * mean.abs(), scale, 1)
+    return (codes - mean) / scale, mean, scale

@@ -1,0 +1,1 @@
+"""Loading a model, and finding its blocks, sites and head."""

@@ -1,0 +1,160 @@
+"""From the last block's output to the distribution over the vocabulary, and divergences between two of those."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cdtrack_runner.engine.kernels import Linear, linear
+from cdtrack_runner.engine.model.families import Anatomy
+from cdtrack_runner.engine.model.hooks import bypassed, edited
+
+# Logits are made this many at a time on a CPU, so that they stay in its cache.
+_CPU_TILE = 2**19
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """All that KL(p ‖ q) needs of p. It has d numbers for each example, where p itself has V."""
+
+    slope: Tensor  # (n, 1, features): p's mean row of the unembedding
+    level: Tensor  # (n, 1)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Anchor":
+        return Anchor(self.slope[rows], self.level[rows])
+
+
+@dataclass(frozen=True)
+class Head:
+    features: Callable[[Tensor], Tensor]
+    output: Linear | None = None  # to (V,); None if the features are the logits
+
+    @property
+    def size(self) -> int:
+        return 0 if self.output is None else self.output.weight.numel()
+
+    def logits(self, final: Tensor) -> Tensor:
+        features = self.features(final)
+        return features if self.output is None else self.output(features)
+
+    def log_probabilities(self, final: Tensor) -> Tensor:
+        return self.logits(final).log_softmax(-1)
+
+    def logit_slopes(self, feature_slopes: Tensor) -> Tensor:
+        return feature_slopes if self.output is None else linear(feature_slopes, self.output.weight)
+
+    @torch.no_grad()
+    def anchor(self, final: Tensor) -> Anchor:
+        features = self.features(final[:, None])
+        total, slope = self._log_partition(features)
+        return Anchor(slope, total - (features * slope).sum(-1))
+
+    def kl(self, anchor: Anchor, final: Tensor) -> Tensor:
+        """KL(p ‖ q), (n, m), for fitting: the gap between the log-partition function and its tangent at p."""
+        features = self.features(final)
+        return (
+            _WithSlope.apply(features, self._log_partition) - (features * anchor.slope).sum(-1) - anchor.level
+        )
+
+    def reverse_kl(self, log_p: Tensor, final: Tensor) -> Tensor:
+        """KL(q ‖ p), (n, m), for fitting."""
+
+        def with_slope(features: Tensor) -> tuple[Tensor, Tensor]:
+            slope = features.clone() if self.output is None else self.output(features)
+            kl = torch.cat([_reverse_kl_in_place(*block) for block in in_cache(slope, log_p)])
+            return kl, slope if self.output is None else linear(slope, self.output.weight.T)
+
+        return _WithSlope.apply(self.features(final), with_slope)
+
+    def narrowed(self, spanning: Tensor, sample: Tensor, anchor: Anchor) -> tuple["Head", Anchor] | None:
+        """An equal head for outputs in the span of `spanning` (r, d), at about r / d of the cost.
+
+        After a mere norm, their features span one dimension more. None if those of `sample` do not.
+        """
+        if self.output is None or 2 * len(spanning) > spanning.shape[1]:
+            return None
+        corners = nn.functional.normalize(torch.cat([spanning, spanning[:1] * 0]), dim=1)
+        basis = torch.linalg.qr(self.features(corners).double().T).Q.to(sample)
+        features = self.features(sample)
+        if ((features @ basis @ basis.T - features).norm(dim=-1) > 1e-5 * features.norm(dim=-1)).any():
+            return None
+        output = Linear(linear(self.output.weight, basis.T), self.output.bias)
+        return Head(lambda final: self.features(final) @ basis, output), Anchor(
+            anchor.slope @ basis, anchor.level
+        )
+
+    def _log_partition(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The logsumexp of the logits, and its gradient."""
+        if self.output is None or self.output.bias is None:
+            return features.logsumexp(-1), features.softmax(-1)
+        rows = features.flatten(0, -2)
+        tile = max(2048, _CPU_TILE // len(rows)) if rows.is_cpu else len(self.output.bias)
+        peak = torch.full_like(rows[:, :1], -torch.inf)
+        mass, slope = torch.zeros_like(peak), torch.zeros_like(rows)
+        for weight, bias in zip(self.output.weight.split(tile), self.output.bias.split(tile), strict=True):
+            logits = linear(rows, weight, bias)
+            before, peak = peak, torch.maximum(peak, logits.amax(-1, keepdim=True))
+            shrink = (before - peak).exp_()
+            mass = logits.sub_(peak).exp_().sum(-1, keepdim=True).addcmul_(mass, shrink)
+            slope = linear(logits, weight.T).addcmul_(slope, shrink)
+        return (peak + mass.log()).view(features.shape[:-1]), (slope / mass).view(features.shape)
+
+
+def in_cache(table: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The table (n, m, V) and what goes with it; on a CPU, a few examples at a time."""
+    size = max(1, _CPU_TILE // table[0].numel()) if table.is_cpu else len(table)
+    return zip(*(part.split(size) for part in (table, *others)), strict=True)
+
+
+def _reverse_kl_in_place(logits: Tensor, log_p: Tensor) -> Tensor:
+    """Leaves the gradient in `logits`."""
+    log_q = logits.log_softmax(-1)
+    q = log_q.exp()
+    terms = log_q.sub_(log_p[:, None]).mul_(q)
+    kl = terms.sum(-1)
+    torch.addcmul(terms, q, kl[..., None], value=-1, out=logits)
+    return kl
+
+
+class _WithSlope(torch.autograd.Function):
+    """Takes the gradient while the logits are at hand, so that none are kept for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+        value, slope = function(features)
+        ctx.save_for_backward(slope)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient[..., None] * ctx.saved_tensors[0], None
+
+
+def linear_head(anatomy: Anatomy) -> Head:
+    """For models whose logits are a linear layer's output."""
+    output = anatomy.model.get_output_embeddings()
+    modules = nn.Sequential(*map(anatomy.model.get_submodule, anatomy.family.head))
+
+    def features(final: Tensor) -> Tensor:
+        with bypassed(output, lambda entering: entering):
+            return modules(final)
+
+    # Softmax ignores what all logits share, but rounding does not: Pythia's sit near 1,000.
+    weight = output.weight - output.weight.mean(0)
+    bias = weight.new_zeros(len(weight)) if output.bias is None else output.bias - output.bias.mean()
+    return Head(features, Linear(weight, bias))
+
+
+def whole_model_head(anatomy: Anatomy) -> Head:
+    """For any other head: run the model on one token each, and replace the last block's output."""
+
+    def logits(final: Tensor) -> Tensor:
+        rows = final.reshape(-1, 1, final.shape[-1])
+        ids = torch.zeros(len(rows), 1, dtype=torch.long, device=final.device)
+        with edited(anatomy.blocks[-1], lambda _: rows):
+            output = anatomy.model(input_ids=ids, attention_mask=torch.ones_like(ids))
+        return output.logits.view(*final.shape[:-1], -1)
+
+    return Head(logits)

@@ -1,0 +1,109 @@
+"""The one checkpoint that a worker has in memory."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+import torch
+
+from cdtrack.db import queue, shared, status, tables
+from cdtrack_runner.engine.examples import Examples
+from cdtrack_runner.engine.intervention.activations import Activations, Progress
+from cdtrack_runner.engine.intervention.memory import is_out_of_memory
+from cdtrack_runner.engine.model import loading
+from cdtrack_runner.worker import retry, weights
+from cdtrack_runner.worker.timings import spent_on
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Input:
+    id: str
+    kind: str
+    seed: int
+    examples: Examples
+
+
+class ModelCache:
+    def __init__(
+        self,
+        database: sa.Engine,
+        device: torch.device,
+        allowance: weights.Allowance,
+        progress: Progress,
+        on_load: Callable[[str], None],
+    ) -> None:
+        self._database, self._device, self._allowance = database, device, allowance
+        self._progress, self._on_load = progress, on_load
+        self._model: Any = None
+        self._kind = self._input_id = ""
+        self._subject: Activations | None = None
+        self.loaded: str | None = None
+
+    def run(
+        self, checkpoint_id: str, given: Input, layers: Iterable[int], work: Callable[[Activations], T]
+    ) -> T:
+        """Out of memory, `work` is called again with smaller chunks."""
+        layers = set(layers)
+        while True:
+            try:
+                return work(self._place(checkpoint_id, given, layers))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Outside the handler, whose traceback holds on to the tensors.
+            if self._subject is None or not self._subject.shrink():
+                self.clear()
+                raise weights.CannotRunHere(
+                    checkpoint_id, f"The model does not fit in the memory of {self._device}."
+                )
+            log.warning("Out of memory. Trying again with smaller chunks.")
+            self._free()
+
+    def clear(self) -> None:
+        self._model = self._subject = self.loaded = None
+        self._free()
+
+    def _free(self) -> None:
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _place(self, checkpoint_id: str, given: Input, layers: set[int]) -> Activations:
+        if (
+            self._subject
+            and (self.loaded, self._input_id) == (checkpoint_id, given.id)
+            and layers <= self._subject.layers
+        ):
+            return self._subject
+        self._subject = None
+        if (self.loaded, self._kind) != (checkpoint_id, given.kind):
+            self._progress("loading the checkpoint", 0, 1)
+            with spent_on("loading"):
+                if self.loaded:
+                    self.clear()
+                self._load(checkpoint_id, given.kind)
+        layers = layers | retry.database(queue.waiting_layers, self._database, given.id, checkpoint_id)
+        self._progress("checking replay", 0, 1)
+        self._subject = Activations(
+            self._model, given.kind, given.examples, sorted(layers), self._allowance.memory, self._progress
+        )
+        self._input_id = given.id
+        return self._subject
+
+    def _load(self, checkpoint_id: str, kind: str) -> None:
+        model = weights.load(self._database, checkpoint_id, kind, self._device, self._allowance)
+        self._on_load(checkpoint_id)
+        if retry.database(shared.row, self._database, tables.checkpoints, checkpoint_id).fingerprint is None:
+            retry.database(shared.note_fingerprint, self._database, checkpoint_id, loading.fingerprint(model))
+            for warning in retry.database(
+                status.repeated_weights, self._database, checkpoint_id=checkpoint_id
+            ):
+                log.warning("%s", warning)
+        self._model, self._kind, self.loaded = model, kind, checkpoint_id

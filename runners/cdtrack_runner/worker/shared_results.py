@@ -1,0 +1,144 @@
+"""Token ids, budgets and dictionaries: read if stored, else computed here. No cell waits for another."""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import safetensors.torch
+import sqlalchemy as sa
+import torch
+from torch import Tensor
+
+from cdtrack.db import shared, tables
+from cdtrack.db.shared import DictionaryKey
+from cdtrack.domain.catalogue import SPLITS
+from cdtrack.domain.store import Artifact
+from cdtrack.tracking import artifacts
+from cdtrack_runner.engine import examples
+from cdtrack_runner.engine.dictionaries import budget, dictionary
+from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
+from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.evaluation import concepts
+from cdtrack_runner.engine.intervention.activations import Activations, Progress
+from cdtrack_runner.engine.model import loading
+from cdtrack_runner.worker import retry
+from cdtrack_runner.worker.model_cache import Input, ModelCache
+
+
+@dataclass(frozen=True)
+class StoredDictionary:
+    id: int
+    dictionary: Dictionary
+
+
+def serialised(tensors: Mapping[str, Tensor]) -> bytes:
+    # Copied, since safetensors refuses views and shared memory.
+    return safetensors.torch.save(
+        {
+            name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for name, tensor in tensors.items()
+        }
+    )
+
+
+class SharedResults:
+    def __init__(
+        self,
+        database: sa.Engine,
+        store: artifacts.Store,
+        archive: artifacts.Archive,
+        model_cache: ModelCache,
+        progress: Progress,
+    ) -> None:
+        self._database, self._store, self._archive, self._progress = database, store, archive, progress
+        self.model_cache = model_cache
+        self.input = lru_cache(4)(self._input)
+
+    def stored_k(self, budget_id: str) -> int | None:
+        return retry.database(shared.row, self._database, tables.budgets, budget_id).k
+
+    def k(self, budget_id: str, layers: Collection[int]) -> int:
+        """`layers` are read in the same pass, in case the pinned checkpoint is the next to be run."""
+        pinned = retry.database(shared.row, self._database, tables.budgets, budget_id)
+
+        def measure(activations: Activations) -> budget.Budget:
+            found = [
+                self._site(activations, pinned.input_id, pinned.checkpoint_id, layer).twonn
+                for layer in pinned.layers
+            ]
+            train_size, width = activations.activation("train", pinned.layers[0]).shape
+            return budget.choose(found, width, train_size)
+
+        if pinned.k is not None:
+            return pinned.k
+        given = self.input(pinned.input_id)
+        try:
+            chosen = self.model_cache.run(pinned.checkpoint_id, given, {*pinned.layers, *layers}, measure)
+        except EngineError as error:
+            raise EngineError(
+                f"The model's last checkpoint, which gives K, cannot be used. {error}"
+            ) from error
+        return retry.database(shared.settle_budget, self._database, budget_id, **asdict(chosen))
+
+    def dictionary(self, key: DictionaryKey, layers: Collection[int]) -> StoredDictionary:
+        """Always the stored one, so that all objectives of a site use the very same, whoever runs them."""
+
+        def fit(activations: Activations) -> None:
+            self._site(activations, key.input_id, key.checkpoint_id, key.layer)
+            by_split = {split: activations.activation(split, key.layer) for split in SPLITS}
+            activations.progress(f"fitting {key.method} at layer {key.layer}", 0, 1)
+            fitted, quality = dictionary.fit(key.method, by_split, key.k, self.input(key.input_id).seed)
+            file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack())
+            strongest = [row._asdict() for row in concepts.strongest(fitted, activations.examples["train"])]
+            retry.database(shared.add_dictionary, self._database, key, asdict(quality), file, strongest)
+
+        while (found := retry.database(shared.dictionary, self._database, key)) is None:
+            self.model_cache.run(key.checkpoint_id, self.input(key.input_id), layers, fit)
+        return StoredDictionary(found[0], Dictionary.unpack(self._download(found[1])))
+
+    def dictionary_by_id(self, dictionary_id: int) -> Dictionary:
+        artifact_id = retry.database(
+            shared.row, self._database, tables.dictionaries, dictionary_id
+        ).artifact_id
+        return Dictionary.unpack(self._download(retry.database(shared.artifact, self._database, artifact_id)))
+
+    def _site(self, activations: Activations, input_id: str, checkpoint_id: str, layer: int) -> sa.Row:
+        while (site := retry.database(shared.site, self._database, input_id, checkpoint_id, layer)) is None:
+            train = activations.activation("train", layer)
+            self._progress("estimating the dimension", 0, 1)
+            dimension = budget.twonn(train)
+            module = activations.network.anatomy.site_path(layer)
+            retry.database(shared.add_site, self._database, input_id, checkpoint_id, layer, module, dimension)
+        return site
+
+    def _input(self, input_id: str) -> Input:
+        given = retry.database(shared.row, self._database, tables.inputs, input_id)
+        while (file := retry.database(shared.token_ids, self._database, input_id)) is None:
+            made = examples.pack(self._tokenize(given))
+            retry.database(shared.add_token_ids, self._database, input_id, self._upload("token-ids", made))
+        return Input(input_id, given.kind, given.seed, examples.unpack(self._download(file)))
+
+    def _tokenize(self, given: sa.Row) -> examples.Examples:
+        self._progress("tokenizing", 0, 1)
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, content in retry.database(
+                shared.tokenizer_files, self._database, given.tokenizer_id
+            ).items():
+                Path(scratch, Path(name).name).write_bytes(content)
+            tokenizer = loading.load_tokenizer(Path(scratch))
+            made = {}
+            for split in SPLITS:
+                rows = retry.database(shared.passages, self._database, given.dataset_id, split)
+                texts, documents = [row.text for row in rows], [row.document for row in rows]
+                made[split] = examples.tokenize(
+                    tokenizer, texts, documents, given.kind, given.tokens, given.seed
+                )
+        return made
+
+    def _upload(self, name: str, tensors: Mapping[str, Tensor]) -> Artifact:
+        return retry.mlflow(self._store.put_shared, name, serialised(tensors))
+
+    def _download(self, file: Artifact) -> dict[str, Tensor]:
+        return safetensors.torch.load(retry.mlflow(self._archive.get, file))
