@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
-from cdtrack.db import connection, query, views
+from cdtrack.db import connection, query, views, warnings
 from cdtrack.domain.errors import CdtrackError
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """A finished cell's dictionary and mask: `â = (gates * codes) @ atoms + offset`."""
+    """A finished cell's dictionary and mask."""
 
     metadata: dict[str, str]
     # Everything that `cdtrack export cell` writes.
@@ -50,6 +50,19 @@ class Cell:
     def encoder(self) -> np.ndarray | None:
         """(width, concepts), with `codes = (a - offset) @ encoder`. None if the method is not linear."""
         return self.tensors.get("encoder")
+
+    def reconstruct(self, codes: np.ndarray | None = None, gates: np.ndarray | None = None) -> np.ndarray:
+        """The masked activations (n, width), by default of the test split and with the cell's own gates.
+
+        For transfer they are the last checkpoint's, from the source's codes (n, concepts) through the alignment.
+        """
+        held = self.tensors
+        gated = (self.gates if gates is None else gates) * (held["codes"] if codes is None else codes)
+        if "alignment" not in held:
+            return gated @ self.atoms + self.offset
+        return (gated @ held["alignment"] + held["alignment_bias"]) @ held["target_atoms"] + held[
+            "target_offset"
+        ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,11 +98,15 @@ class Database:
             for each in filters["study"]:
                 views.require_study(self.engine, each)
         rows = query.run(self.engine, views.select(known[name], filters)).rows
+        if "study" in known[name].schema.names and name != "study_warnings":
+            warnings.log_serious(self.engine, filters.get("study"))
         return views.to_arrow(known[name].schema, rows).to_pandas()
 
     def query(self, sql: str, parameters: Mapping[str, Any] | Sequence[Any] | None = None) -> pd.DataFrame:
         """One read-only statement. Parameters are written `%s` or `%(name)s`."""
         table = query.run(self.engine, sql, parameters)
+        given = parameters.values() if isinstance(parameters, Mapping) else parameters or ()
+        warnings.log_for_query(self.engine, sql, given)
         return pd.DataFrame.from_records(table.rows, columns=table.columns, coerce_float=True)
 
     def cell(self, cell_id: int) -> Cell:

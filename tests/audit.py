@@ -54,6 +54,7 @@ def local_file(engine, artifact_id):
 def check(engine):
     """Each finished cell has exactly one whole result and one finished run, and nothing is left open."""
     done = dict(rows(engine, "SELECT id, attempt FROM cells WHERE state = 'done'"))
+    assert done
     assert "running" not in states(engine)
     assert None not in outcomes(engine)
     for table in ("results", "attempts WHERE outcome = 'done'"):
@@ -86,7 +87,7 @@ def wanted_matchings(engine):
     lines = defaultdict(dict)
     for *line, rank, dictionary in rows(
         engine,
-        """SELECT study_id, model, seed, layer, method, checkpoint_rank, dictionary_id
+        """SELECT series_id, seed, layer, method, checkpoint_rank, dictionary_id
            FROM study_cells JOIN results USING (cell_id)""",
     ):
         lines[tuple(line)][rank] = dictionary

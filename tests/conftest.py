@@ -95,6 +95,8 @@ def demo(server, shared_home, cdtrack, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_DATABASE_URL", url)
         patch.chdir(folder)
+        for objective in ("transfer", "fixed_head"):
+            patch.setattr(f"cdtrack_runner.engine.masks.objectives.{objective}._STEPS", 4)
         printed = cdtrack("demo", "--quick").stdout
     return SimpleNamespace(
         engine=connection.connect(url), url=url, study="demo-quick", printed=printed, folder=folder

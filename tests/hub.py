@@ -83,7 +83,7 @@ class Hub:
         files, name = self._commits[commit], "/".join(rest)
         if action == "revision":
             siblings = [
-                {"rfilename": name, "size": len(data) if self.lists_sizes else None}
+                {"rfilename": name} | (_metadata(name, data) if self.lists_sizes else {})
                 for name, data in files.items()
             ]
             return 200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
@@ -98,6 +98,14 @@ class Hub:
 
 def _sha1(data):
     return hashlib.sha1(data).hexdigest()
+
+
+def _metadata(name, data):
+    """Weights are in large-file storage, which has a hash of its own."""
+    large = {"lfs": {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}}
+    return {"size": len(data), "blobId": _sha1(data)} | (
+        large if name.endswith((".safetensors", ".bin")) else {}
+    )
 
 
 def _tree(files, folder, recursive):

@@ -13,7 +13,7 @@ GROUP, WAVE = 72, 12
 _FILL = f"""
     INSERT INTO cdtrack.datasets (id) VALUES ('text');
     INSERT INTO cdtrack.tokenizers VALUES ('words');
-    INSERT INTO cdtrack.inputs VALUES ('input', 'text', 'words', 'causal', 8, 0, 0, {METHOD_VERSION});
+    INSERT INTO cdtrack.inputs VALUES ('input', 'text', 'words', 'causal', 8, 0, 0, {METHOD_VERSION}, 0);
     INSERT INTO cdtrack.budgets (id, k) VALUES ('budget', 1);
     INSERT INTO cdtrack.checkpoints (id, files) SELECT 'c' || n, '[]' FROM generate_series(0, (:cells - 1) / :group) n;
     INSERT INTO cdtrack.sites VALUES ('input', 'c0', 0, 'mlp', NULL);

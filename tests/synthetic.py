@@ -11,11 +11,12 @@ import hashlib
 import itertools
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
-from cdtrack.domain.catalogue import DEFAULT_METHODS, METHOD_VERSION, OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_METHODS, DEFAULT_OBJECTIVES, METHOD_VERSION
+from cdtrack.domain.plan import Condition
 from tests import synthetic_concepts
 
 
@@ -30,6 +31,7 @@ class Model:
     layers: tuple[int, ...] = (0, 2, 5)
     replicate_of: str | None = None
     chosen_k: bool = False  # as with `concepts` in a study file
+    condition: Condition = Condition()  # noqa: RUF009 - frozen
     twin: bool = False  # the second checkpoint has the first one's files
 
 
@@ -42,7 +44,7 @@ class Study:
         Model("encoder", kind="masked"),
     )
     methods: tuple[str, ...] = DEFAULT_METHODS
-    objectives: tuple[str, ...] = OBJECTIVES
+    objectives: tuple[str, ...] = DEFAULT_OBJECTIVES
     penalties: tuple[float, ...] = (0.001,)
     seeds: tuple[int, ...] = (0,)
     generation: int = 0
@@ -83,7 +85,7 @@ TEN_STUDIES = tuple(replace(PAPER, name=f"study-{i}", generation=i + 1) for i in
 
 # In the order that their foreign keys need.
 _SHARED = ("datasets", "tokenizers", "checkpoints", "inputs", "budgets", "sites")
-_NUMBERED = ("workers", "artifacts", "studies", "dictionaries", "cells")
+_NUMBERED = ("workers", "artifacts", "studies", "series", "dictionaries", "cells")
 _REST = ("attempts", "results", "study_models", "study_checkpoints", "study_cells")
 
 
@@ -149,6 +151,13 @@ class _Rows:
             "SELECT id, input_id, checkpoint_id, layer, method, k FROM cdtrack.dictionaries"
         )
         self.dictionaries = {row[1:]: row[0] for row in found}
+        self.conditions = {}
+        for condition in dict.fromkeys(model.condition for model in study.models):
+            self.conditions[condition] = cursor.execute(
+                """INSERT INTO cdtrack.conditions (task, site, positions, k) VALUES (%s, %s, %s, %s)
+                   ON CONFLICT (task, site, positions, k) DO UPDATE SET k = excluded.k RETURNING id""",
+                astuple(condition),
+            ).fetchone()[0]
         self.worker = self.add(
             "workers", host="synthetic", pid=1, device="cpu", versions="{}", lease_seconds=60
         )
@@ -164,16 +173,19 @@ class _Rows:
         if table in _NUMBERED:
             row["id"] = next(self.numbers[table])
         rows = self.tables[table]
-        rows[repr(row) if table in _SHARED else len(rows)] = row
+        # A model's series have its row and its checkpoints in common.
+        named = table in ("study_models", "study_checkpoints") and (row["model"], row.get("checkpoint"))
+        rows[named or (repr(row) if table in _SHARED else len(rows))] = row
         return row.get("id")
 
     def add_model(self, model):
         study, owner = self.study, {"study_id": self.study_id, "model": model.name}
         steps = [model.steps[0] if model.twin and i == 1 else step for i, step in enumerate(model.steps)]
         weights = [self.add("checkpoints", id=_digest(model.name, step), files="{}") for step in steps]
+        other = [model.condition] * (model.condition != Condition())
         inputs = {
             seed: self.add(
-                "inputs", id=_digest(model.kind, seed, study.generation), dataset_id=self.add("datasets", id=_digest(seed)),
+                "inputs", id=_digest(model.kind, seed, study.generation, *other), dataset_id=self.add("datasets", id=_digest(seed)),
                 tokenizer_id="synthetic", kind=model.kind, tokens=256, seed=seed, generation=study.generation,
                 method_version=METHOD_VERSION,
             )
@@ -186,6 +198,13 @@ class _Rows:
             "study_models", **owner, kind=model.kind, family=model.family, replicate_of=model.replicate_of,
             blocks=max(model.layers) + 1, width=model.k * 8, tokenizer_id="synthetic", budget_id=budget,
         )  # fmt: skip
+        series = self.add(
+            "series",
+            **owner,
+            condition_id=self.conditions[model.condition],
+            dtype="float32",
+            budget_id=budget,
+        )
         for rank, step in enumerate(model.steps):
             point = {**owner, "checkpoint": f"step{step}", "checkpoint_rank": rank, "step": step}
             self.add("study_checkpoints", **point, checkpoint_id=weights[rank], location="synthetic")
@@ -198,7 +217,7 @@ class _Rows:
                 }  # fmt: skip
                 self.add(
                     "study_cells", **point, layer=layer, layer_rank=layer_rank, method=method, objective=objective,
-                    penalty=penalty, seed=seed, cell_id=self.cell(model, cell, rank / len(steps)),
+                    penalty=penalty, seed=seed, series_id=series, cell_id=self.cell(model, cell, rank / len(steps)),
                 )  # fmt: skip
 
     def cell(self, model, cell, progress):

@@ -6,7 +6,7 @@ _TEXT = "the a of model value returns when λ café list each token is not and f
 _WORDS = _TEXT.split()
 
 _USED = """
-    SELECT DISTINCT g.model, g.seed, g.layer, g.method, g.checkpoint_rank, d.id, d.k, i.dataset_id
+    SELECT DISTINCT g.series_id, g.seed, g.layer, g.method, g.checkpoint_rank, d.id, d.k, i.dataset_id
     FROM cdtrack.study_cells g
     JOIN cdtrack.results r USING (cell_id)
     JOIN cdtrack.dictionaries d ON d.id = r.dictionary_id
@@ -35,7 +35,7 @@ _STRONGEST = f"""
 _MATCHINGS = f"""
     WITH used AS MATERIALIZED ({_USED}), wanted AS (
         SELECT a.id AS earlier_id, b.id AS later_id, b.k, min(a.checkpoint_rank) AS rank
-        FROM used a JOIN used b USING (model, seed, layer, method)
+        FROM used a JOIN used b USING (series_id, seed, layer, method)
         WHERE b.checkpoint_rank > 0 AND a.checkpoint_rank IN (0, b.checkpoint_rank - 1)
           AND {_uniform("a.id", "b.id")} >= %(unmatched)s
         GROUP BY 1, 2, 3

@@ -26,6 +26,9 @@ TRUST_PICKLES = click.option(
 )
 
 _DEMO_REPORT = Path("demo-report.html")
+_MOST_DEMO_WORKERS = 4
+# One layer of a checkpoint, so that the workers end together.
+_DEMO_GROUP = 36
 _DEMO_QUERY = """
     SELECT objective, count(*) AS cells,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY soft_occupancy) AS soft_occupancy,
@@ -60,6 +63,13 @@ def require_worker() -> None:
 )
 @click.option("--max-cells", type=click.IntRange(1), help="Exit after taking this many cells.")
 @click.option(
+    "--group-size",
+    type=click.IntRange(1, 192),
+    default=192,
+    show_default=True,
+    help="The most cells to claim at once.",
+)
+@click.option(
     "--lease",
     type=_Number(1, 86400),
     default=60,
@@ -88,6 +98,7 @@ def work(
     study: str | None,
     drain: bool,
     max_cells: int | None,
+    group_size: int,
     lease: float,
     memory: float | None,
     disk: float,
@@ -102,7 +113,10 @@ def work(
     from cdtrack_runner.worker.loop import Options
 
     room = math.ceil(memory * 1e9) if memory else None, int(disk * 1e9)
-    _work(database, Options(device, study, drain, max_cells, lease, *room, trust_remote_code, trust_pickles))
+    _work(
+        database,
+        Options(device, study, drain, max_cells, lease, *room, trust_remote_code, trust_pickles, group_size),
+    )
 
 
 def _work(database: "sa.Engine", options: "Options") -> None:
@@ -125,6 +139,8 @@ def _work(database: "sa.Engine", options: "Options") -> None:
         if left.failures or left.waiting:
             output.show(*problems(left), err=True)
             sys.exit(1)
+        for warning in left.warnings:
+            click.echo(f"Warning: {output.written(warning)}", err=True)
 
 
 @main.command()
@@ -167,18 +183,25 @@ def demo(device: str | None, quick: bool) -> None:
     from cdtrack.cli.enqueue import sentence
     from cdtrack.db import query
     from cdtrack.db.connection import connect
+    from cdtrack.launch.supervisor import Supervisor
     from cdtrack.report import page
     from cdtrack.study.enqueue import enqueue
 
     database = connect()
     from cdtrack_runner import demo
-    from cdtrack_runner.worker.device import choose
+    from cdtrack_runner.worker.device import choose, side_by_side
     from cdtrack_runner.worker.loop import Options
 
-    choose(device)
+    # A model this small keeps several workers busier than one worker's threads.
+    workers = min(side_by_side(choose(device)), 1 if quick else _MOST_DEMO_WORKERS)
     summary = enqueue(database, demo.prepare(demo.QUICK if quick else demo.FULL))
     click.echo(sentence(summary), err=True)
-    _work(database, Options(device, summary.study, drain=True))
+    arguments = ["--device", "cpu", "--study", summary.study, "--drain", "--group-size", str(_DEMO_GROUP)]
+    others = {
+        f"worker {number}": arguments for number in range(2, workers + 1) if summary.done < summary.cells
+    }
+    with Supervisor(others).in_background():
+        _work(database, Options(device, summary.study, drain=True, group_size=_DEMO_GROUP))
     medians = query.run(database, _DEMO_QUERY, [summary.study])
     output.show(
         output.heading("Medians by objective, from cell_results"), output.table(medians.columns, medians.rows)

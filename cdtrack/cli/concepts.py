@@ -46,12 +46,13 @@ def concepts(
     Name the cell by its ID, or by its study and as many coordinates as you care about.
     """
     from cdtrack.cli import output
-    from cdtrack.db import concepts
+    from cdtrack.db import concepts, warnings
     from cdtrack.db.connection import connect
     from cdtrack.export import spreadsheet
 
     database = connect()
     cell = concepts.find_cell(database, subject, {name: v for name, v in place.items() if v is not None})
+    warnings.log_for_cell(database, cell.place["cell_id"])
     found = concepts.read(database, cell, numbers=numbers, selected=selected, search=search, sort=sort)
     shown = found[: top or None]
     rows = [cell.place | row for concept in shown for row in concept]

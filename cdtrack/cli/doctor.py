@@ -14,7 +14,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def doctor(as_json: bool) -> None:
-    """Check the database, schema, rights, MLflow and devices. Exit with 1 if a check fails."""
+    """Check the database, schema, rights, MLflow, results and devices. Exit with 1 if a check fails."""
     from cdtrack.doctor import checkup
 
     found = []
@@ -22,7 +22,8 @@ def doctor(as_json: bool) -> None:
         found.append(one)
         if not as_json:
             state = click.style(f"{one.state:<8}", fg=_COLOURS.get(one.state))
-            click.echo(f"{one.check:<9} {state} {output.written(one.detail)}")
+            detail = f"\n{'':19}".join(map(output.written, one.detail.splitlines()))
+            click.echo(f"{one.check:<9} {state} {detail}")
     if as_json:
         output.echo_json([asdict(one) for one in found])
     if any(one.state == checkup.FAILED for one in found):

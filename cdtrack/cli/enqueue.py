@@ -44,17 +44,21 @@ def enqueue(study_file: Path, dry_run: bool, replace: bool, follow: bool, interv
     # `datasets` would import torch, which takes seconds; and only small files are downloaded here.
     os.environ.setdefault("USE_TORCH", "0")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    from cdtrack.db import warnings
     from cdtrack.db.connection import connect
     from cdtrack.study import enqueue, spec
 
     # A mistake in the file should not have to wait for a database.
     study = spec.load(study_file)
+    database = connect()
     if follow:
-        summary = _follow(connect(), study_file, replace, interval)
+        summary = _follow(database, study_file, replace, interval)
     else:
-        summary = enqueue.enqueue(connect(), study_file, dry_run=dry_run, replace=replace)
+        summary = enqueue.enqueue(database, study_file, dry_run=dry_run, replace=replace)
     _show_grid(study, summary)
     click.echo(sentence(summary, dry_run))
+    if not dry_run:
+        warnings.log_serious(database, [summary.study])
 
 
 def _follow(database: "sa.Engine", path: Path, replace: bool, interval: float) -> "Summary":

@@ -44,6 +44,8 @@ def _explained(error: Exception) -> str | None:
     if isinstance(cause, UnicodeDecodeError | UnicodeEncodeError):
         return f"Some text is not valid {cause.encoding}, at position {cause.start}. Use UTF-8."
     if isinstance(cause, psycopg.errors.InsufficientPrivilege):
+        if cause.diag.constraint_name == "worker_is_current":
+            return f"The database refused: {first_line(cause)}."
         return (
             f"The database refused: {first_line(cause)}. Ask its owner for the rights (`cdtrack db grant`)."
         )

@@ -89,7 +89,7 @@ def launch(
             steering.study_id(open_, asked["study"])
     if slurm:
         _warn_of_one_host(database)
-        _submit(passed, workers or 1, **job)
+        _submit(passed, workers or 1, given, **job)
     else:
         database.dispose()
         sys.exit(_run_here(passed, workers, asked["device"]))
@@ -99,25 +99,37 @@ def _run_here(arguments: list[str], workers: int | None, device: str | None) -> 
     from cdtrack.launch import devices
     from cdtrack.launch.supervisor import Supervisor
 
-    places = [device] if device else [gpu.device for gpu in devices.gpus()] or ["cpu"]
+    found = [device] if device else [gpu.device for gpu in devices.gpus()]
+    places = found or ["cpu"]
     chosen = [places[number % len(places)] for number in range(workers or len(places))]
     click.echo(f"Starting a worker on each of: {', '.join(chosen)}. Ctrl-C stops them.", err=True)
-    supervisor = {
-        f"{number} {place}": ["--device", place, *arguments] for number, place in enumerate(chosen, 1)
+    # Without a GPU none is named, so that a worker which should have had one says why.
+    workers_by_label = {
+        f"{number} {place}": [*["--device", place] * bool(found), *arguments]
+        for number, place in enumerate(chosen, 1)
     }
-    return Supervisor(supervisor).run()
+    return Supervisor(workers_by_label).run()
 
 
 def _submit(
-    arguments: list[str], workers: int, time: int, logs: Path, sbatch: tuple[str, ...], **job: Any
+    arguments: list[str],
+    workers: int,
+    given: list[str],
+    time: int,
+    logs: Path,
+    sbatch: tuple[str, ...],
+    **job: Any,
 ) -> None:
     from cdtrack.launch import slurm
 
     options = {name: job[name] for name in ("partition", "account", "mem")}
     options |= {"cpus-per-task": job["cpus"], "gres": job["gpus"] and f"gpu:{job['gpus']}"}
+    chosen = [{"cpus": "cpus-per-task", "gpus": "gres"}.get(name, name) for name in given]
     for option in sbatch:
         key, _, value = option.lstrip("-").partition("=")
         options[key] = value or True
+        chosen.append(key)
+    slurm.overrule_environment(chosen)
     array = slurm.submit(
         arguments, workers, time, logs, {key: value for key, value in options.items() if value}
     )

@@ -24,12 +24,15 @@ def sql(query: str, form: str) -> None:
     The cdtrack schema is on the search path. With - as QUERY, it is read from standard input.
     """
     from cdtrack.cli import output
+    from cdtrack.db import warnings
     from cdtrack.db.connection import connect
     from cdtrack.db.query import run
     from cdtrack.domain.errors import CdtrackError
     from cdtrack.export import spreadsheet
 
-    found = run(connect(), sys.stdin.buffer.read().decode("utf-8-sig") if query == "-" else query)
+    database, text = connect(), sys.stdin.buffer.read().decode("utf-8-sig") if query == "-" else query
+    found = run(database, text)
+    warnings.log_for_query(database, text)
     if form == "csv":
         spreadsheet.write_csv(sys.stdout, found.columns, found.rows)
     elif form == "table":
@@ -48,7 +51,7 @@ def sql(query: str, form: str) -> None:
 def show(cell_id: int, as_json: bool) -> None:
     """One cell's results, attempts and provenance."""
     from cdtrack.cli import output
-    from cdtrack.db import cells
+    from cdtrack.db import cells, warnings
     from cdtrack.db.connection import connect
     from cdtrack.db.results import MEASURES
 
@@ -58,6 +61,7 @@ def show(cell_id: int, as_json: bool) -> None:
         "provenance": cells.provenance(database, cell_id),
     }
     sections["cell"] |= {name: sections["provenance"].pop(name) for name in ("state", "error")}
+    warnings.log_for_cell(database, cell_id)
     if result := cells.result(database, cell_id):
         picked = {
             "measures": MEASURES,
@@ -74,6 +78,7 @@ def show(cell_id: int, as_json: bool) -> None:
         shown = [
             (name, value)
             for name, value in values.items()
-            if name != "attempt" and (value is not None or name not in ("error", "study", "studies"))
+            if name != "attempt"
+            and (value is not None or name not in ("error", "study", "studies", "retracted"))
         ]
         output.show(output.heading(title.capitalize()), output.table(("", ""), shown, header=False))

@@ -43,9 +43,12 @@ def provenance(database: sa.Engine, cell_id: int) -> dict[str, Any]:
                    JOIN cdtrack.studies s ON s.id = g.study_id WHERE g.cell_id = c.id) AS studies,
                   c.checkpoint_id, here.location AS checkpoint_location,
                   c.target_id AS target_checkpoint_id, there.location AS target_checkpoint_location,
-                  i.kind, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version
+                  i.kind, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version,
+                  checked.leaked_test AS leaked_examples, retraction.reason AS retracted
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
+           LEFT JOIN cdtrack.input_checks checked ON checked.input_id = c.input_id
+           LEFT JOIN cdtrack.retractions retraction ON retraction.cell_id = c.id
            LEFT JOIN cdtrack.checkpoint_locations here ON here.checkpoint_id = c.checkpoint_id
            LEFT JOIN cdtrack.checkpoint_locations there ON there.checkpoint_id = c.target_id
            WHERE c.id = :id ORDER BY here.created_at DESC, there.created_at DESC LIMIT 1""",

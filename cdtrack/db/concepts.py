@@ -17,15 +17,16 @@ _PASSAGE = ("place", "code", "position", "token", "marked")
 COLUMNS = (*_SCORES, *_PASSAGE)
 
 _CELLS = f"""
-    SELECT {", ".join(_PLACE)}, k
+    SELECT {", ".join(_PLACE)}, k, series_id
     FROM planned_results
     WHERE study = %(study)s AND cell_id IS NOT NULL OR cell_id = %(id)s
-    ORDER BY model, checkpoint_rank DESC, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
+    ORDER BY model, series_id, checkpoint_rank DESC, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
              layer DESC, abs(ln(greatest(penalty, 1e-12) / 0.001)), seed, study
 """
 
 _DICTIONARY = " AND ".join(
-    f"{name} = %({name})s" for name in ("study", "model", "checkpoint", "layer", "method", "seed")
+    f"{name} = %({name})s"
+    for name in ("study", "model", "series_id", "checkpoint", "layer", "method", "seed")
 )
 _CONCEPTS = f"""
     SELECT {", ".join(COLUMNS)}
@@ -39,6 +40,7 @@ _CONCEPTS = f"""
 class FoundCell:
     place: dict[str, Any]
     k: int
+    series_id: int
 
 
 def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> FoundCell:
@@ -59,7 +61,8 @@ def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> F
         cells = [cell for cell in cells if cell[name] == value]
     for cell in cells:
         if k := cell.pop("k"):
-            return FoundCell(cell, k)
+            series_id = cell.pop("series_id")
+            return FoundCell(cell, k, series_id)
     raise CdtrackError("No such cell is done yet. `cdtrack status` shows the progress.")
 
 
@@ -75,7 +78,7 @@ def read(
     """For each concept, a row of COLUMNS per passage; one with NULLs if it has none."""
     if max(numbers, default=0) >= cell.k:
         raise CdtrackError(f"There is no concept {max(numbers)}: this cell has 0 to {cell.k - 1}.")
-    rows = _records(database, _CONCEPTS, cell.place)
+    rows = _records(database, _CONCEPTS, cell.place | {"series_id": cell.series_id})
     concepts = [list(group) for _, group in itertools.groupby(rows, lambda row: row["concept"])]
     kept = [
         concept

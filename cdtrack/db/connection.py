@@ -1,6 +1,7 @@
 """Reaching the team's database, or the local one."""
 
 import os
+from typing import Any
 from urllib.parse import quote, urlencode
 
 import sqlalchemy as sa
@@ -51,7 +52,7 @@ def shown(url: sa.URL) -> str:
 
 
 def _engine(url: sa.URL) -> sa.Engine:
-    return sa.create_engine(
+    database = sa.create_engine(
         url.set(drivername="postgresql+psycopg", query={**_TIMEOUTS, **url.query}),
         # Older PgBouncers in transaction mode have no prepared statements.
         connect_args={
@@ -62,6 +63,22 @@ def _engine(url: sa.URL) -> sa.Engine:
         pool_pre_ping=True,
         hide_parameters=True,
     )
+    sa.event.listen(database, "begin", _send_floats_in_full)
+    sa.event.listen(database, "do_execute", _receive_binary)
+    return database
+
+
+# A server may be set to round floats to 15 digits when it writes them as text. Behind PgBouncer a setting lasts for
+# one transaction, so each sets its own; a lone statement has none, and asks for binary results instead.
+def _send_floats_in_full(connection: sa.Connection) -> None:
+    if connection.get_execution_options().get("isolation_level") != "AUTOCOMMIT":
+        connection.exec_driver_sql("SET LOCAL extra_float_digits = 3")
+
+
+def _receive_binary(cursor: Any, statement: str, parameters: Any, context: Any) -> bool:
+    if binary := context is not None and context.execution_options.get("binary", False):
+        cursor.execute(statement, parameters, binary=True)
+    return binary
 
 
 def open_engine(url: sa.URL) -> sa.Engine:

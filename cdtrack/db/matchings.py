@@ -55,8 +55,8 @@ def missing(database: sa.Engine, due: Due) -> Sequence[sa.Row]:
         f"""
         -- Every lookup is a subquery of its own, which keeps the planner from scanning a table to join it.
         WITH changed AS MATERIALIZED (
-            SELECT DISTINCT ON (g.study_id, g.model, g.seed, g.layer, g.method, g.checkpoint_rank)
-                   g.study_id, g.model, g.seed, g.layer, g.method, g.checkpoint_rank, r.dictionary_id AS id
+            SELECT DISTINCT ON (g.series_id, g.seed, g.layer, g.method, g.checkpoint_rank)
+                   g.study_id, g.model, g.series_id, g.seed, g.layer, g.method, g.checkpoint_rank, r.dictionary_id AS id
             FROM cdtrack.study_cells g,
                  LATERAL (SELECT dictionary_id FROM cdtrack.results WHERE cell_id = g.cell_id LIMIT 1) AS r
             WHERE g.cell_id = ANY(CAST(:cell_ids AS bigint[])) OR g.study_id = ANY(CAST(:study_ids AS bigint[]))
@@ -76,8 +76,8 @@ def missing(database: sa.Engine, due: Due) -> Sequence[sa.Row]:
             CROSS JOIN LATERAL (
                 SELECT r.dictionary_id AS id FROM cdtrack.study_cells g,
                      LATERAL (SELECT dictionary_id FROM cdtrack.results WHERE cell_id = g.cell_id LIMIT 1) AS r
-                WHERE (g.study_id, g.model, g.checkpoint, g.layer, g.method, g.seed)
-                    = (one.study_id, one.model, held.checkpoint, one.layer, one.method, one.seed)
+                WHERE (g.study_id, g.model, g.checkpoint, g.layer, g.method, g.seed, g.series_id)
+                    = (one.study_id, one.model, held.checkpoint, one.layer, one.method, one.seed, one.series_id)
                 LIMIT 1
             ) AS other
         )

@@ -1,5 +1,8 @@
 """Which schema revision a database has, and bringing it up to date."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -92,7 +95,44 @@ def _check_server(connection: sa.Connection) -> None:
 
 
 def run_sql(connection: sa.Connection, revision: str, *names: str) -> None:
-    """For revisions: execute `sql/NAME.REVISION.sql` for each name, in order."""
+    """For revisions: execute each name's file in `sql/` as it stood at that revision, in order."""
+    import tomllib
+
+    import jinja2
+
+    def text(pattern: str) -> str:
+        held = [path for path in (FOLDER / "sql").glob(pattern) if path.suffixes[0] <= f".{revision}"]
+        return max(held).read_text(encoding="utf-8") if held else ""
+
+    fragments = tomllib.loads(text("fragments.*.toml"))
     for name in names:
-        text = (FOLDER / "sql" / f"{name}.{revision}.sql").read_text(encoding="utf-8")
-        connection.exec_driver_sql(text, execution_options={"no_parameters": True})
+        if not (template := text(f"{name}.*.sql")):
+            raise FileNotFoundError(f"There is no sql/{name}.{revision}.sql.")
+        statements = jinja2.Template(template, undefined=jinja2.StrictUndefined).render(fragments)
+        connection.exec_driver_sql(statements, execution_options={"no_parameters": True})
+
+
+@contextmanager
+def widening(connection: sa.Connection, old_revision: str, *functions: str) -> Iterator[None]:
+    """For revisions: within this block, create these functions anew with more columns.
+
+    PostgreSQL cannot change a function's columns, nor drop one that a user's view reads. Such a function stays, as
+    NAME_REVISION, and gives its old columns from the new one.
+    """
+    execute = partial(connection.exec_driver_sql, execution_options={"no_parameters": True})
+    for name in functions:
+        execute(f"ALTER FUNCTION cdtrack.{name} RENAME TO {name}_{old_revision}")
+    yield
+    for name in functions:
+        old = f"cdtrack.{name}_{old_revision}"
+        arguments, result, names, inputs, is_used = execute(
+            f"""SELECT pg_get_function_arguments(oid), pg_get_function_result(oid), proargnames, pronargs,
+                       EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND refobjid = p.oid)
+                FROM pg_proc p WHERE oid = '{old}'::regproc"""
+        ).one()
+        body = f"SELECT {', '.join(names[inputs:])} FROM cdtrack.{name}({', '.join(names[:inputs])})"
+        execute(
+            f"CREATE OR REPLACE FUNCTION {old}({arguments}) RETURNS {result} LANGUAGE sql STABLE AS $${body}$$"
+            if is_used
+            else f"DROP FUNCTION {old}"
+        )

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from cdtrack.db.statement import execute
 from cdtrack.db.workers import ALIVE
+from cdtrack.domain.capabilities import OWN, Capabilities
 from cdtrack.domain.catalogue import METHOD_VERSION
 from cdtrack.domain.errors import scrub
 
@@ -49,6 +50,7 @@ class Scope:
     study_id: int | None = None
     refused: Sequence[str] = ()  # checkpoints that it cannot run
     passed_over: str | None = None  # a checkpoint
+    capabilities: Capabilities = field(default_factory=lambda: OWN)
 
     def claimable(self) -> str:
         return f"c.state = 'pending' AND coalesce(c.not_before <= now(), true) AND {self.condition()}"
@@ -56,7 +58,7 @@ class Scope:
     def condition(self) -> str:
         """On `cells c`. Only the filters in use, so that the planner sees a plain scan of the queue's index."""
         # Of a plain equality, a planner with no statistics yet would expect next to no rows, and sort them all.
-        parts = ["c.priority IS NOT NULL", f"coalesce(c.method_version = {METHOD_VERSION}, false)"]
+        parts = ["c.priority IS NOT NULL", f"coalesce({self._is_within_capabilities()}, false)"]
         if self.study_id is not None:
             parts.append("""(SELECT true FROM cdtrack.study_cells g
                 WHERE g.cell_id = c.id AND g.study_id = :study_id AND g.steering = 'wanted' LIMIT 1)""")
@@ -68,7 +70,27 @@ class Scope:
         return " AND ".join(parts)
 
     def parameters(self) -> dict[str, Any]:
-        return {"study_id": self.study_id, "refused": list(self.refused), "passed_over": self.passed_over}
+        known = {
+            f"known_{name}": list(values) for name, values in self.capabilities.items() if values is not None
+        }
+        return {
+            "study_id": self.study_id,
+            "refused": list(self.refused),
+            "passed_over": self.passed_over,
+            "known_settings": list(self.capabilities),
+            **known,
+        }
+
+    def _is_within_capabilities(self) -> str:
+        parts = [
+            f"c.method_version = {METHOD_VERSION}",
+            "c.settings - CAST(:known_settings AS text[]) = '{}'",
+        ]
+        for name, values in self.capabilities.items():
+            if values is not None:
+                needed = f"c.{name}" if name in ("method", "objective") else f"c.settings ->> '{name}'"
+                parts.append(f"({needed} = ANY(CAST(:known_{name} AS text[]))) IS NOT false")
+        return " AND ".join(parts)
 
 
 def claim(

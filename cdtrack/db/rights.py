@@ -14,6 +14,7 @@ READER, SUBMITTER, WORKER = KINDS = ("reader", "submitter", "worker")
 
 _SUBMITTED = {SUBMITTER: "INSERT"}
 _COMPUTED = {WORKER: "INSERT"}
+_CHECKED = _SUBMITTED | _COMPUTED
 
 # Every kind reads everything. This is what each may write; nobody may change or delete a result.
 WRITES: dict[str, dict[str, str]] = {
@@ -27,6 +28,8 @@ WRITES: dict[str, dict[str, str]] = {
     "stores": _SUBMITTED,
     "study_checkpoints": _SUBMITTED,
     "missed_checkpoints": _SUBMITTED,
+    "conditions": _SUBMITTED,
+    "series": {SUBMITTER: "INSERT, UPDATE (dtype, budget_id), DELETE"},
     "studies": {SUBMITTER: "INSERT, UPDATE"},
     "study_models": {SUBMITTER: "INSERT, DELETE"},
     "study_cells": {SUBMITTER: "INSERT, UPDATE (steering)"},
@@ -52,6 +55,10 @@ WRITES: dict[str, dict[str, str]] = {
     "matched_studies": {WORKER: "INSERT, UPDATE"},
     "results": _COMPUTED,
     "concept_scores": _COMPUTED,
+    "input_checks": _CHECKED,
+    "checkpoint_checks": _CHECKED,
+    "retractions": _CHECKED,
+    "withdrawn_measures": {},
 }
 
 # A role is of a kind if it holds this right on this table, which no other kind gives.

@@ -62,8 +62,12 @@ def token_ids(database: sa.Engine, input_id: str) -> Artifact | None:
     return artifact(database, found[0].artifact_id) if found else None
 
 
+def token_ids_are_as_saved(database: sa.Engine, input_id: str) -> bool:
+    return execute(database, sa.select(t.token_ids).filter_by(input_id=input_id))[0].as_saved
+
+
 def add_token_ids(database: sa.Engine, input_id: str, file: Artifact) -> None:
-    _add(database, t.token_ids, input_id=input_id, artifact_id=_add_artifact(database, file))
+    _add(database, t.token_ids, input_id=input_id, as_saved=True, artifact_id=_add_artifact(database, file))
 
 
 def site(database: sa.Engine, input_id: str, checkpoint_id: str, layer: int) -> sa.Row | None:

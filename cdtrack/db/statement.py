@@ -7,7 +7,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, insert
 
 def execute(database: sa.Engine, statement: str | sa.Executable, /, **parameters: Any) -> Sequence[sa.Row]:
     """One statement that commits by itself, so that no transaction is ever left open."""
-    with database.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+    with database.connect().execution_options(isolation_level="AUTOCOMMIT", binary=True) as connection:
         result = connection.execute(
             sa.text(statement) if isinstance(statement, str) else statement, parameters
         )

@@ -1,13 +1,16 @@
 """Where the studies and the workers stand."""
 
+import json
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.db import steering
+from cdtrack.db import steering, warnings
 from cdtrack.db.statement import execute
 from cdtrack.db.workers import ALIVE
+from cdtrack.domain import capabilities
 from cdtrack.domain.catalogue import METHOD_VERSION
 
 STATES = ("pending", "running", "done", "failed", "paused", "cancelled")
@@ -24,8 +27,8 @@ class Status:
     warnings: list[str]
 
 
-def status(database: sa.Engine, study: str | None = None) -> Status:
-    """From one snapshot, so that its parts agree."""
+def status(database: sa.Engine, study: str | None = None, of_results: bool = True) -> Status:
+    """From one snapshot, so that its parts agree. Without `of_results`, it warns only of the grid."""
     with database.connect() as connection:
         connection.execute(sa.text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
         # On a large queue, compiling these plans takes longer than running them.
@@ -34,8 +37,10 @@ def status(database: sa.Engine, study: str | None = None) -> Status:
             steering.study_id(connection, study)
         studies, workers = _progress(connection, study), _workers(connection)
         failures, waiting = _failures(connection, study), _waiting(connection, study)
-        missed = _missed(connection, study)
-    return Status(studies, workers, failures, waiting, repeated_weights(database, study) + missed)
+        doubts = _missed(connection, study)
+        if of_results:
+            doubts += warnings.of_studies(connection, None if study is None else [study])
+    return Status(studies, workers, failures, waiting, repeated_weights(database, study) + doubts)
 
 
 def _rows(connection: sa.Connection, sql: str, **parameters: Any) -> Rows:
@@ -117,7 +122,7 @@ def _failures(connection: sa.Connection, study: str | None) -> Rows:
 
 def _waiting(connection: sa.Connection, study: str | None) -> Rows:
     """Pending cells that there is more to say about than that no worker has come to them."""
-    return _rows(
+    groups = _rows(
         connection,
         f"""
         WITH refused AS (
@@ -132,8 +137,8 @@ def _waiting(connection: sa.Connection, study: str | None) -> Rows:
             )
             ORDER BY r.checkpoint_id, r.created_at DESC
         )
-        SELECT study, reason, count(*) AS cells FROM (
-            SELECT study, CASE
+        SELECT study, reason, method, objective, settings, release, count(*) AS cells FROM (
+            SELECT study, c.method, c.objective, c.settings, c.release, CASE
                 WHEN c.method_version <> {METHOD_VERSION}
                     THEN 'Needs workers of method version ' || c.method_version || '; or enqueue the study again.'
                 WHEN c.not_before > now() THEN 'Will be tried again, after: ' || split_part(c.error, E'\\n', 1)
@@ -146,9 +151,28 @@ def _waiting(connection: sa.Connection, study: str | None) -> Rows:
             LEFT JOIN refused pinned ON pinned.checkpoint_id = b.checkpoint_id AND b.k IS NULL
             WHERE s.state = 'pending' AND {_IN_STUDY}
         ) AS explained
-        WHERE reason IS NOT NULL GROUP BY 1, 2 ORDER BY 1, 3 DESC, 2""",
+        GROUP BY 1, 2, 3, 4, 5, 6""",
         study=study,
     )
+    living = f"SELECT DISTINCT capabilities FROM cdtrack.workers w WHERE {ALIVE} AND capabilities IS NOT NULL"
+    fleet = [row["capabilities"] for row in _rows(connection, living)] or [capabilities.OWN]
+    cells: Counter[tuple[str, str]] = Counter()
+    for group in groups:
+        if reason := _needed_release(group, fleet) or group["reason"]:
+            cells[group["study"], reason] += group["cells"]
+    rows: Rows = [
+        {"study": name, "reason": reason, "cells": count} for (name, reason), count in cells.items()
+    ]
+    return sorted(rows, key=lambda row: (row["study"], -row["cells"], row["reason"]))
+
+
+def _needed_release(cells: dict[str, Any], fleet: list[capabilities.Capabilities]) -> str | None:
+    """None if one of these workers can compute the cells."""
+    needs = {"method": cells["method"], "objective": cells["objective"], **cells["settings"]}
+    if not (least := min((capabilities.lacking(own, needs) for own in fleet), key=len)):
+        return None
+    listed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in least.items())
+    return f"Needs a worker of cdtrack {cells['release']} or later, for {listed}."
 
 
 def _missed(connection: sa.Connection, study: str | None) -> list[str]:

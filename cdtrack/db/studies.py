@@ -1,8 +1,9 @@
 """Writing a study, and reading how it stood before."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
+from importlib.metadata import version
 from typing import Any, cast
 
 import psycopg
@@ -13,12 +14,13 @@ from cdtrack.db import steering
 from cdtrack.db import tables as t
 from cdtrack.domain.catalogue import METHOD_VERSION
 from cdtrack.domain.plan import (
+    Axes,
     Budget,
     Checkpoint,
     EarlierModel,
     Input,
     PlannedCell,
-    PlannedModel,
+    PlannedSeries,
     PlannedStudy,
     Remains,
 )
@@ -122,11 +124,11 @@ def survey(
 
 
 def save(connection: sa.Connection, study: PlannedStudy) -> None:
-    sample, models = study.sample, study.models
+    sample, series = study.sample, study.series
     for dataset in sample.datasets.values():
         if _add(connection, t.datasets, [{"id": dataset.id}]):
             _add(connection, t.passages, [{"dataset_id": dataset.id, **asdict(p)} for p in dataset.passages])
-    for planned in models:
+    for planned in series:
         _define_model(connection, planned)
 
     row = {"owner": study.owner, "owner_role": sa.func.current_user(), "priority": study.priority}
@@ -148,10 +150,10 @@ def save(connection: sa.Connection, study: PlannedStudy) -> None:
     )
     before = dict(connection.execute(grid_before).all())
     connection.execute(sa.delete(t.study_models).where(t.study_models.c.study_id == study_id))
-    for planned in models:
+    for planned in series:
         _name_model(connection, study_id, planned)
-    now = _place_cells(connection, study_id, study, before)
-    if not all(one.files for planned in models for one in planned.model.checkpoints):
+    now = _place_cells(connection, study_id, study, _name_series(connection, study_id, series), before)
+    if not all(one.files for planned in series for one in planned.model.checkpoints):
         _mark_holes(connection, study_id)
     steering.refresh_priorities(connection, list({*before, *now}))
 
@@ -165,7 +167,7 @@ def _add(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]])
     )
 
 
-def _define_model(connection: sa.Connection, planned: PlannedModel) -> None:
+def _define_model(connection: sa.Connection, planned: PlannedSeries) -> None:
     tokenizer = planned.tokenizer
     if _add(connection, t.tokenizers, [{"id": tokenizer.id}]):
         files = [
@@ -181,10 +183,13 @@ def _define_model(connection: sa.Connection, planned: PlannedModel) -> None:
     _add(connection, t.budgets, [{"id": planned.budget.id, **asdict(planned.budget)}])
 
 
-def _name_model(connection: sa.Connection, study_id: int, planned: PlannedModel) -> None:
+def _name_model(connection: sa.Connection, study_id: int, planned: PlannedSeries) -> None:
     model, key = planned.model, {"study_id": study_id, "model": planned.model.name}
+    # A model's row has the tokenizer and budget of its first series.
     connection.execute(
-        insert(t.study_models).values(
+        insert(t.study_models)
+        .on_conflict_do_nothing()
+        .values(
             **key,
             kind=model.shape.kind,
             family=model.family,
@@ -205,41 +210,78 @@ def _name_model(connection: sa.Connection, study_id: int, planned: PlannedModel)
             "location": one.location,
         }
 
-    ranked = [row(one) | {"checkpoint_rank": rank} for rank, one in enumerate(model.checkpoints)]
+    ranked = [
+        row(one) | {"checkpoint_rank": rank, "tokens_seen": one.tokens_seen}
+        for rank, one in enumerate(model.checkpoints)
+    ]
     _add(connection, t.study_checkpoints, ranked)
     _add(connection, t.missed_checkpoints, [row(one) for one in planned.missed])
 
 
+def _name_series(
+    connection: sa.Connection, study_id: int, series: Sequence[PlannedSeries]
+) -> dict[tuple[str, Axes], int]:
+    """Their ids. One that the study had before keeps its id."""
+    ids = {}
+    for planned in series:
+        condition = asdict(planned.axes.condition)
+        _add(connection, t.conditions, [condition])
+        condition_id = connection.scalar(sa.select(t.conditions.c.id).filter_by(**condition))
+        key = {"study_id": study_id, "model": planned.model.name, "condition_id": condition_id}
+        rest = {"dtype": planned.axes.dtype, "budget_id": planned.budget.id}
+        upsert = (
+            insert(t.series).values(**key, **rest).on_conflict_do_update(index_elements=list(key), set_=rest)
+        )
+        ids[planned.model.name, planned.axes] = connection.execute(
+            upsert.returning(t.series.c.id)
+        ).scalar_one()
+    connection.execute(
+        sa.delete(t.series).where(t.series.c.study_id == study_id, t.series.c.id.not_in(ids.values()))
+    )
+    return ids
+
+
 def _place_cells(
-    connection: sa.Connection, study_id: int, study: PlannedStudy, before: dict[int, str]
+    connection: sa.Connection,
+    study_id: int,
+    study: PlannedStudy,
+    series_ids: Mapping[tuple[str, Axes], int],
+    before: dict[int, str],
 ) -> Sequence[int]:
     connection.exec_driver_sql("""
         CREATE TEMPORARY TABLE planned (
             place serial, identity text, group_key text, input_id text, budget_id text, checkpoint_id text,
             target_id text, layer integer, method text, objective text, penalty double precision, model text,
-            checkpoint text, seed integer, checkpoint_rank integer, layer_rank integer, step bigint
+            checkpoint text, seed integer, checkpoint_rank integer, layer_rank integer, step bigint, series_id bigint
         ) ON COMMIT DROP""")
     driver = cast(psycopg.Connection, connection.connection.driver_connection)
-    with driver.cursor().copy(f"COPY planned ({', '.join(PlannedCell._fields)}) FROM STDIN".encode()) as copy:
+    columns = ", ".join(PlannedCell._fields[:-1])
+    with driver.cursor().copy(f"COPY planned ({columns}, series_id) FROM STDIN".encode()) as copy:
         for cell in study.cells:
-            copy.write_row(cell)
+            copy.write_row((*cell[:-1], series_ids[cell.model, cell.axes]))
     connection.exec_driver_sql("ANALYZE planned")
+    settings = {series_ids[one.model.name, one.axes]: one.settings for one in study.series}
     connection.execute(
         sa.text("""
             INSERT INTO cdtrack.cells (identity, group_key, input_id, budget_id, checkpoint_id, target_id, layer,
-                                       method, objective, penalty, settings, method_version, priority)
+                                       method, objective, penalty, settings, method_version, priority, release)
             SELECT identity, group_key, input_id, budget_id, checkpoint_id, target_id, layer,
-                   method, objective, penalty, :settings, :version, :priority
+                   method, objective, penalty, :settings -> series_id::text, :version, :priority, :release
             FROM planned p WHERE NOT EXISTS (SELECT FROM cdtrack.cells c WHERE c.identity = p.identity)
             ORDER BY place
             ON CONFLICT (identity) DO NOTHING""").bindparams(sa.bindparam("settings", type_=JSONB)),
-        {"settings": study.settings, "version": METHOD_VERSION, "priority": study.priority},
+        {
+            "settings": settings,
+            "release": version("cdtrack"),
+            "version": METHOD_VERSION,
+            "priority": study.priority,
+        },
     )
     placed = sa.text("""
         INSERT INTO cdtrack.study_cells (study_id, model, checkpoint, layer, method, objective, penalty, seed,
-                                         checkpoint_rank, layer_rank, step, cell_id, steering)
+                                         checkpoint_rank, layer_rank, step, series_id, cell_id, steering)
         SELECT :study_id, model, checkpoint, p.layer, p.method, p.objective, p.penalty, seed,
-               checkpoint_rank, layer_rank, step, c.id, coalesce(steering, 'wanted')
+               checkpoint_rank, layer_rank, step, series_id, c.id, coalesce(steering, 'wanted')
         FROM planned p
         JOIN cdtrack.cells c USING (identity)
         LEFT JOIN unnest(CAST(:ids AS bigint[]), CAST(:steerings AS text[])) AS before (id, steering) USING (id)
@@ -254,11 +296,11 @@ def _mark_holes(connection: sa.Connection, study_id: int) -> None:
     holes = sa.text("""
         WITH grid AS (SELECT * FROM cdtrack.study_cells WHERE study_id = :study_id)
         INSERT INTO cdtrack.study_cells (study_id, model, checkpoint, checkpoint_rank, step, layer, layer_rank,
-                                         method, objective, penalty, seed)
-        SELECT study_id, model, checkpoint, checkpoint_rank, step, layer, layer_rank, method, objective, penalty, seed
+                                         method, objective, penalty, seed, series_id)
+        SELECT study_id, model, checkpoint, checkpoint_rank, step, layer, layer_rank, method, objective, penalty, seed, series_id
         FROM cdtrack.study_checkpoints
-        JOIN (SELECT DISTINCT model, layer, layer_rank FROM grid) AS layers USING (model)
-        JOIN (SELECT DISTINCT model, method, objective, penalty, seed FROM grid) AS others USING (model)
+        JOIN (SELECT DISTINCT model, series_id, layer, layer_rank FROM grid) AS layers USING (model)
+        JOIN (SELECT DISTINCT series_id, method, objective, penalty, seed FROM grid) AS others USING (series_id)
         WHERE study_id = :study_id
         ON CONFLICT DO NOTHING""")
     connection.execute(holes, {"study_id": study_id})

@@ -3,20 +3,35 @@
 import os
 import socket
 from collections.abc import Mapping
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
+from cdtrack.db import migrate
 from cdtrack.db import tables as t
 from cdtrack.db.statement import execute
+from cdtrack.domain.capabilities import OWN, Capabilities
 from cdtrack.domain.errors import scrub
 
 # On `workers w`.
 ALIVE = "w.stopped_at IS NULL AND w.seen_at + w.lease_seconds * interval '1 second' > clock_timestamp()"
 
 
-def register(database: sa.Engine, device: str, versions: Mapping[str, str], lease: float) -> int:
-    row = {"host": socket.gethostname(), "pid": os.getpid(), "device": device, "versions": versions}
+def register(
+    database: sa.Engine,
+    device: str,
+    versions: Mapping[str, str],
+    lease: float,
+    capabilities: Capabilities = OWN,
+) -> int:
+    row: dict[str, Any] = {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "device": device,
+        "versions": versions,
+    }
+    row |= {"capabilities": capabilities, "schema_revision": migrate.revisions()[-1]}
     return execute(database, insert(t.workers).values(**row, lease_seconds=lease).returning(t.workers.c.id))[
         0
     ].id

@@ -12,6 +12,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from cdtrack.db import connection, local, migrate, rights, status, stores
 from cdtrack.db.statement import execute
+from cdtrack.doctor import earlier_results
 from cdtrack.domain.errors import CdtrackError, first_line, scrub
 from cdtrack.domain.home import home
 from cdtrack.domain.store import Artifact, address
@@ -39,7 +40,7 @@ def checks() -> Iterator[Check]:
         yield last
     else:
         yield Check("schema", SKIPPED, "Needs the database.")
-    for name, check in (("rights", _rights), ("queue", _queue), ("mlflow", _mlflow)):
+    for name, check in (("rights", _rights), ("queue", _queue), ("mlflow", _mlflow), ("results", _results)):
         if last.state == FAILED:
             yield Check(name, SKIPPED, f"Needs the {last.check}.")
         else:
@@ -86,7 +87,7 @@ def _rights(database: sa.Engine) -> Finding:
 
 
 def _queue(database: sa.Engine) -> Finding:
-    now = status.status(database)
+    now = status.status(database, of_results=False)
     counts = {state: sum(row[state] for row in now.studies) for state in ("pending", "running", "failed")}
     alive = sum(row["alive"] for row in now.workers)
     found = f"{', '.join(f'{count:,} {state}' for state, count in counts.items())}; workers alive: {alive}."
@@ -109,6 +110,12 @@ def _mlflow(database: sa.Engine) -> Finding:
     return OK, f"{shown} answers, and the newest artifact has its recorded hash."
 
 
+def _results(database: sa.Engine) -> Finding:
+    if found := earlier_results.findings(database):
+        return WARNING, "\n".join(found)
+    return OK, "None is known to be wrong, and no test example has leaked."
+
+
 def _devices() -> Finding:
     if not all(importlib.util.find_spec(name) for name in ("torch", "transformers")):
         return WARNING, "Without the [worker] extra, this machine can enqueue and query, but not work."
@@ -117,11 +124,8 @@ def _devices() -> Finding:
         return OK, "".join(
             f"{gpu.device}: {gpu.name}, {gpu.memory / 1e9:.0f} GB. " for gpu in gpus
         ) + software
-    if shutil.which("nvidia-smi"):
-        return (
-            WARNING,
-            f"NVIDIA's driver is here, but torch sees no GPU: check CUDA_VISIBLE_DEVICES. {software}",
-        )
+    if cause := devices.why_no_gpu():
+        return WARNING, f"Workers would use the CPU: {cause}. {software}"
     return OK, f"No GPU, so workers use the CPU. {software}"
 
 

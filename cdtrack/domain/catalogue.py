@@ -3,13 +3,21 @@
 The engine holds one module for each method and each objective, under the same name.
 """
 
-# Part of every cell's identity. A release that changes any number raises it.
+# Part of every cell's identity. A release that changes any number raises it, unless that number was wrong.
 METHOD_VERSION = 1
 
 DEFAULT_METHODS = ("svd", "ica", "nmf", "seminmf")
 METHODS = (*DEFAULT_METHODS, "pca", "nmf_signed")
+# These take away the train mean, which costs a dimension.
+CENTRED_METHODS = ("ica", "pca")
 
 TRANSFER = "transfer"
-OBJECTIVES = ("reconstruction", "fixed_head", "downstream", TRANSFER)
+DEFAULT_OBJECTIVES = ("reconstruction", "fixed_head", "downstream", TRANSFER)
+OBJECTIVES = (*DEFAULT_OBJECTIVES,)
+
+PRECISIONS = ("float32", "tf32", "bfloat16")
+
+# What an interval needs on test, as equally large documents. The engine has the same number.
+FEWEST_DOCUMENTS = 10
 
 SPLITS = ("train", "calibration", "test")

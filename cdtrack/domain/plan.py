@@ -1,10 +1,10 @@
 """What a study file comes to: the values that `study` works out and `db` stores."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cdtrack.domain.catalogue import METHOD_VERSION
-from cdtrack.domain.identity import digest
+from cdtrack.domain.identity import digest, hashed_fields
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,17 @@ class Tokenizer:
 class Checkpoint:
     label: str
     step: int | None
-    id: str  # the hub commit, or a digest of the files
+    id: str  # the hub commit, with ":bin" where the study chose that format over another; or a digest of the files
     location: str
     host: str = ""  # empty for the hub
     files: dict[str, str | None] | None = (
         None  # name: SHA-256, in a folder. None if only the database knows it
     )
     download: int | None = 0  # bytes; None if the hub does not say
+    weights: str | None = (
+        None  # a digest of the weight files alone; None if the hub does not give their hashes
+    )
+    tokens_seen: int | None = None
 
 
 @dataclass(frozen=True)
@@ -86,10 +90,11 @@ class Input:
     seed: int
     generation: int
     method_version: int = METHOD_VERSION
+    correction: int = 0  # raised where the database holds wrong token ids under the id that this would have
 
     @property
     def id(self) -> str:
-        return digest(**asdict(self))
+        return digest(**hashed_fields("input", self))
 
 
 @dataclass(frozen=True)
@@ -103,7 +108,7 @@ class Budget:
 
     @property
     def id(self) -> str:
-        return digest(**asdict(self))
+        return digest(**hashed_fields("budget", self))
 
 
 @dataclass(frozen=True)
@@ -120,11 +125,37 @@ class EarlierModel:
 
 
 @dataclass(frozen=True)
-class PlannedModel:
+class Condition:
+    """What models have in common when a statistic pools them."""
+
+    task: str | None = None
+    site: str = "mlp"
+    positions: str = "target"
+    k: int | None = None  # where K is an axis of the grid, rather than each model's own
+
+
+@dataclass(frozen=True)
+class Axes:
+    """What tells the series of one model apart."""
+
+    condition: Condition = Condition()
+    dtype: str = "float32"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """For its cells. A task is only a name here, and K is the budget's."""
+        held = hashed_fields("axes", self.condition) | hashed_fields("axes", self)
+        return {key: value for key, value in held.items() if key not in ("condition", "task", "k")}
+
+
+@dataclass(frozen=True)
+class PlannedSeries:
     model: Model
     tokenizer: Tokenizer
     inputs: dict[int, Input]  # by seed
     budget: Budget
+    settings: dict[str, Any]  # of each of its cells
+    axes: Axes = Axes()
     missed: tuple[Checkpoint, ...] = ()
     in_use: frozenset[str] = frozenset()  # deleted checkpoints whose cells a worker is running
 
@@ -146,6 +177,7 @@ class PlannedCell(NamedTuple):
     checkpoint_rank: int
     layer_rank: int
     step: int | None
+    axes: Axes
 
 
 @dataclass(frozen=True)
@@ -161,7 +193,6 @@ class PlannedStudy:
     owner: str
     priority: int
     definition: dict[str, Any]  # the study file, with its defaults
-    settings: dict[str, Any]  # of every cell's mask
     sample: Sample
-    models: list[PlannedModel]
+    series: list[PlannedSeries]
     cells: list[PlannedCell]

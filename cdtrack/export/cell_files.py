@@ -6,7 +6,7 @@ import numpy as np
 import safetensors.numpy
 import sqlalchemy as sa
 
-from cdtrack.db import cells, shared, stores
+from cdtrack.db import cells, shared, stores, warnings
 from cdtrack.db.results import SCORES
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.tracking.artifacts import Archive
@@ -31,6 +31,7 @@ def load(database: sa.Engine, cell_id: int) -> Stored:
     if (row := cells.result(database, cell_id)) is None:
         state = cells.provenance(database, cell_id)["state"]
         raise CdtrackError(f"Cell {cell_id} has no result: it is {state}. See `cdtrack show {cell_id}`.")
+    warnings.log_for_cell(database, cell_id)
     with database.connect() as connection:
         archive = Archive(stores.history(connection))
     ids = {

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import sqlalchemy as sa
 
-from cdtrack.db import query, views
+from cdtrack.db import query, views, warnings
 from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 from cdtrack.export.spreadsheet import write_csv
 
@@ -29,6 +29,7 @@ def write_study(
 ) -> list[Path]:
     """Write the study's rows of every view and function, one file each."""
     views.require_study(database, study)
+    warnings.log_serious(database, [study])
     objectives = query.run(database, "SELECT DISTINCT objective FROM cell_status WHERE study = %s", [study])
     arguments = asdict(thresholds) | {
         "occupancy": thresholds.max_occupancy,

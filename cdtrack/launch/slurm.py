@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,21 @@ _WARNING_SECONDS = 90
 _HANDBACK_SECONDS = 30
 # Workers hold no state, so reaching the time limit is no reason to give up.
 _MOST_REQUEUES = 10_000
+# sbatch's variables are SBATCH_ and the option's name, but for these. Some stand for a rival option.
+_VARIABLES = {
+    "time": ("TIMELIMIT",),
+    "mem": ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"),
+    "mem-per-cpu": ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"),
+    "mem-per-gpu": ("MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"),
+    "gres": ("GRES", "GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK"),
+    "cpus-per-task": ("CPUS_PER_TASK", "CPUS_PER_GPU"),
+    "array": ("ARRAY_INX",),
+    "requeue": ("REQUEUE", "NO_REQUEUE"),
+    "switches": ("REQ_SWITCH", "WAIT4SWITCH"),
+    "verbose": ("DEBUG",),
+}
+# A job does not work without its own values of these.
+_OURS = ("array", "signal", "requeue", "export", "output", "error", "open-mode")
 
 
 class Job:
@@ -32,7 +47,7 @@ class Job:
 
     def __call__(self) -> None:
         if not os.environ.get(VARIABLE):
-            sys.exit(f"{VARIABLE} did not reach this job. Unset SBATCH_EXPORT, or set it to ALL.")
+            sys.exit(f"{VARIABLE} did not reach this job. Jobs need sbatch's --export=ALL.")
         job = submitit.JobEnvironment()
         # Slurm's warning goes to every process of the job. The worker must live to hand back its cells.
         self._supervisor = Supervisor(
@@ -56,6 +71,13 @@ class Job:
 def _was_preempted(job_id: str) -> bool:
     shown = subprocess.run(["scontrol", "show", "job", job_id], capture_output=True, text=True).stdout
     return bool(re.search(r"\bPreemptTime=\d", shown))
+
+
+def overrule_environment(options: Iterable[str]) -> None:
+    """sbatch prefers its environment to a script's options. This takes the variables for these options out of it."""
+    for option in (*_OURS, *options):
+        for name in _VARIABLES.get(option, [option.upper().replace("-", "_")]):
+            os.environ.pop(f"SBATCH_{name}", None)
 
 
 def submit(

@@ -5,9 +5,9 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 # -P: a folder called cdtrack in the working directory must not stand in for the package.
 _WORK = (sys.executable, "-P", "-m", "cdtrack", "work")
@@ -35,6 +35,18 @@ class Supervisor:
             for number, handler in before.items():
                 signal.signal(number, handler)
         return 128 + self.signal if self.signal else max(statuses)
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """They run for the length of the block, and signals are left to the caller."""
+        with ThreadPoolExecutor(max(1, len(self._workers))) as pool:
+            for label in self._workers:
+                pool.submit(self._keep, label)
+            try:
+                yield
+            except BaseException:
+                self.stop()
+                raise
 
     def stop(self) -> None:
         """Each worker keeps what it has finished, and hands back the rest."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from cdtrack.domain.errors import CdtrackError
 from cdtrack.report.snapshot import Result, Scope
 
 STATES = ("done", "running", "pending", "paused", "cancelled", "failed")
@@ -33,12 +34,30 @@ CHECKPOINTS = """
 """
 
 
+WARNINGS = """
+    SELECT model, kind, message
+    FROM cdtrack.study_warnings
+    WHERE {scope}
+    ORDER BY kind IN ('retracted', 'leak') DESC, kind, model
+"""
+
+EFFECTS = """
+    SELECT count(kl_recovered) AS with_effect
+    FROM cdtrack.cell_results
+    WHERE {scope}
+"""
+
+CONDITIONS = "SELECT DISTINCT condition_id FROM cdtrack.cell_status WHERE {scope}"
+
+
 @dataclass(frozen=True)
 class Grid:
     penalty: float | None
     cells: dict[str, int]
     axes: list[str]
     queries: list[str]
+    warnings: list[str]
+    has_effect: bool  # whether any site has one above the noise floor
 
     @property
     def planned(self) -> int:
@@ -57,7 +76,24 @@ class Grid:
 def read(scope: Scope) -> Grid:
     states, models = scope.query(GRID), scope.query(AXES)
     cells = {state: row["cells"] for state in STATES for row in states.where(state=state).rows}
-    return Grid(scope.penalty, cells, _axes(models), [states.sql, models.sql])
+    doubts, effects = scope.whole().query(WARNINGS), scope.query(EFFECTS)
+    return Grid(
+        scope.penalty,
+        cells,
+        _axes(models),
+        [result.sql for result in (states, models, doubts, effects) if result.rows],
+        [f"{row['model']}: {row['message']}" for row in doubts.rows],
+        bool(effects.rows[0]["with_effect"]),
+    )
+
+
+def require_one_condition(scope: Scope) -> None:
+    """The sections tell rows apart by model, so they would pool a model's series."""
+    if len(scope.query(CONDITIONS).rows) > 1:
+        raise CdtrackError(
+            f"{scope.study} has several tasks, sites, positions or K for a model, which this release cannot draw. "
+            "Upgrade cdtrack, or read the views."
+        )
 
 
 def checkpoint_labels(scope: Scope) -> dict[str, list[str]]:

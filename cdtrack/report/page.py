@@ -67,6 +67,7 @@ def write(engine: sa.Engine, study: str, output: Path, thresholds: Thresholds = 
 
 def render(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> str:
     with snapshot(engine, study, thresholds) as whole:
+        overview.require_one_condition(whole)
         penalties = whole.penalties()
         grids = [overview.read(scope) for scope in penalties or [whole]]
         sections = [(section, _panels(section, whole, penalties)) for section in SECTIONS]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cdtrack.domain.catalogue import TRANSFER
-from cdtrack.domain.plan import Checkpoint, EarlierModel, Model, PlannedCell, PlannedModel, Remains
+from cdtrack.domain.plan import Checkpoint, EarlierModel, Model, PlannedCell, PlannedSeries, Remains
 from cdtrack.study import grid
 from cdtrack.study.models.checkpoints import TRAINER_FOLDER, Warn
 from cdtrack.study.spec import Study
@@ -36,8 +36,8 @@ def _step(checkpoint: Checkpoint) -> int:
 
 
 def settle(
-    study: Study, planned: PlannedModel, remains: Callable[[set[str]], Remains], warn: Warn
-) -> tuple[PlannedModel, list[PlannedCell]]:
+    study: Study, planned: PlannedSeries, remains: Callable[[set[str]], Remains], warn: Warn
+) -> tuple[PlannedSeries, list[PlannedCell]]:
     """The cells that are done or can still be computed. A checkpoint that has none is missed."""
     checkpoints = planned.model.checkpoints
     gone = {one.id for one in checkpoints} - {one.id for one in checkpoints if one.files}

@@ -10,14 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pydantic
 import sqlalchemy as sa
 
+from cdtrack.audit import token_ids
 from cdtrack.db import steering, stores, studies
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.errors import CdtrackError
-from cdtrack.domain.plan import EarlierModel, Model, PlannedModel, PlannedStudy, Sample
+from cdtrack.domain.plan import Axes, EarlierModel, Model, PlannedSeries, PlannedStudy, Sample
 from cdtrack.study import deleted, grid, spec
-from cdtrack.study.models import pinning
+from cdtrack.study.models import order, pinning
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.models.snapshots import Incomplete
 from cdtrack.study.text import passages
@@ -75,6 +77,8 @@ def write(
     keep_priority: bool = False,
 ) -> Summary:
     """In one transaction. The models named in `live` are being trained, and get no transfer cells yet."""
+    tokenizers = {tokenizer.id for model in pinned for tokenizer in model.tokenizers}
+    wrong_inputs = token_ids.check_stored(database, tokenizers, warn, record=not dry_run)
     with database.begin() as connection:
         if dry_run:
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
@@ -91,7 +95,9 @@ def write(
         planned, cells = [], []
         for model in pinned:
             earlier = kept.get(model.name)
-            plan = grid.plan_model(study, deleted.restore(model, earlier, warn), sample, earlier, warn)
+            whole = deleted.restore(model, earlier, warn)
+            order.warn_of_repeats(whole, warn)
+            plan = grid.plan_series(study, whole, Axes(), sample, earlier, wrong_inputs, warn)
             plan, own = deleted.settle(study, plan, partial(studies.remains, connection, plan.budget), warn)
             planned.append(plan)
             cells += [cell for cell in own if cell.objective != TRANSFER or cell.model not in live]
@@ -99,7 +105,7 @@ def write(
         states, dropped = studies.survey(connection, study.name, cells)
         if not dry_run:
             stores.record_first(connection)
-            described = study.name, _user(), study.priority, study.model_dump(), grid.settings_of(study)
+            described = study.name, _user(), study.priority, study.model_dump()
             studies.save(connection, PlannedStudy(*described, sample, planned, cells))
 
     def count(state: str) -> int:
@@ -137,17 +143,15 @@ def _earlier_models(
     return {} if changed_data else earlier.models
 
 
-def _changes(table: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    old = before[table]
-    return [
-        f"{table}.{key} was {old.get(key)}, and is now {new}"
-        for key, new in now.items()
-        if old.get(key) != new
-    ]
+def _changes(table: str, before: dict[str, Any], given: pydantic.BaseModel) -> list[str]:
+    """A key that the study's release did not have was at its default."""
+    old = {key: field.default for key, field in type(given).model_fields.items()} | before[table]
+    now = given.model_dump(exclude={"sources"})
+    return [f"{table}.{key} was {old[key]}, and is now {new}" for key, new in now.items() if old[key] != new]
 
 
 def _data_changes(earlier: studies.Earlier, study: spec.Study, sample: Sample) -> list[str]:
-    changes = _changes("data", earlier.definition, study.data.model_dump(exclude={"sources"}))
+    changes = _changes("data", earlier.definition, study.data)
     if len(earlier.sources) != len(sample.sources):
         return [*changes, f"it had {len(earlier.sources)} sources, and now has {len(sample.sources)}"]
     return changes + [
@@ -158,7 +162,7 @@ def _data_changes(earlier: studies.Earlier, study: spec.Study, sample: Sample) -
 
 
 def _refuse_changes(earlier: studies.Earlier, study: spec.Study, changed_data: list[str]) -> None:
-    changes = changed_data + _changes("mask", earlier.definition, grid.settings_of(study))
+    changes = changed_data + _changes("mask", earlier.definition, study.mask)
     if earlier.owner != _user() or not earlier.same_role:
         changes.insert(0, f"it belongs to {earlier.owner} (database role {earlier.owner_role})")
     if changes:
@@ -169,7 +173,7 @@ def _refuse_changes(earlier: studies.Earlier, study: spec.Study, changed_data: l
         )
 
 
-def _summarised(planned: PlannedModel, states: Counter[str]) -> ModelSummary:
+def _summarised(planned: PlannedSeries, states: Counter[str]) -> ModelSummary:
     model = planned.model
     sizes = list({checkpoint.id: checkpoint.download for checkpoint in model.checkpoints}.values())
     return ModelSummary(

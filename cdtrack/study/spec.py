@@ -136,7 +136,10 @@ class Mask(_Table):
     steps: Annotated[int, Field(ge=1, le=100_000)] = 128
     batch_size: Annotated[int, Field(ge=1, le=MOST_EXAMPLES)] = 32
     learning_rate: Annotated[float, Field(gt=0, le=100)] = 0.1
-    precision: Annotated[str, _choice("float32", "tf32", "bfloat16")] = "float32"
+    precision: Annotated[str, _choice(*catalogue.PRECISIONS)] = "float32"
+
+
+_Weights = Annotated[str, _choice("safetensors", "bin")]
 
 
 class Checkpoint(_Table):
@@ -145,6 +148,7 @@ class Checkpoint(_Table):
     revision: Text | None = None
     path: Location | None = None
     step: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    weights: _Weights | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -175,6 +179,7 @@ class Model(_Table):
     tokenizer: Text | None = None
     concepts: Annotated[int, Field(ge=1, le=MOST_CONCEPTS)] | None = None
     kind: Annotated[Literal["causal", "masked"], _choice("causal", "masked")] | None = None
+    weights: _Weights | None = None
 
     @pydantic.model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -187,7 +192,7 @@ class Model(_Table):
 class Study(_Table):
     name: Name
     methods: Several[Annotated[str, _choice(*catalogue.METHODS)]] = list(catalogue.DEFAULT_METHODS)
-    objectives: Several[Annotated[str, _choice(*catalogue.OBJECTIVES)]] = list(catalogue.OBJECTIVES)
+    objectives: Several[Annotated[str, _choice(*catalogue.OBJECTIVES)]] = list(catalogue.DEFAULT_OBJECTIVES)
     penalties: Several[Annotated[float, Field(ge=0, le=1e6), AfterValidator(abs)]] = [0.001]
     seeds: Several[Count] = [0]
     priority: Annotated[int, Field(ge=-_INTEGER, le=_INTEGER)] = 0

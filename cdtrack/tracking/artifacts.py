@@ -1,4 +1,4 @@
-"""Runs and files in MLflow. No other package imports it."""
+"""Runs and files in MLflow, through its public client."""
 
 import errno
 import hashlib
@@ -6,10 +6,11 @@ import os
 import socket
 import sys
 import tempfile
-import uuid
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,8 +22,6 @@ from filelock import FileLock
 from cdtrack.domain.errors import CdtrackError, first_line, scrub
 from cdtrack.domain.home import folder
 from cdtrack.domain.store import Address, Artifact, sqlite_uri, with_credentials
-from cdtrack.tracking import sqlite_runs
-from cdtrack.tracking.sqlite_runs import Run
 
 T = TypeVar("T")
 
@@ -57,6 +56,16 @@ class _Rejected(CdtrackError):
     """The store works, and will not do what was asked."""
 
 
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    tags: Mapping[str, str]
+    parameters: Mapping[str, str]
+    metrics: Sequence[tuple[str, float, int]]  # name, finite value and step
+    file: bytes
+    started_at: int = field(default_factory=lambda: int(time.time() * 1000))
+
+
 def environment() -> dict[str, str]:
     """For MLflow, in this process or a child. What the user has set stays."""
     return {name: os.environ.get(name, value) for name, value in _ENVIRONMENT.items()}
@@ -70,10 +79,8 @@ class Store:
         self.address = address
         self._client: Any = None
         self._experiments: dict[str, Any] = {}
-        self._direct: Path | None = None
-        self._shared_run: Any = None
-        self._begun: WeakKeyDictionary[Run, Any] = WeakKeyDictionary()
-        self._files_of = lru_cache(256)(self._find_files)
+        self._shared_run: str | None = None
+        self._begun: WeakKeyDictionary[Run, str] = WeakKeyDictionary()
 
     def prepare(self) -> None:
         """Makes the experiments, and raises unless teammates can read what is written to them."""
@@ -91,17 +98,12 @@ class Store:
                     "--artifacts-destination, and rename that experiment."
                 )
             self._experiments[name] = experiment
-        if file := self.address.sqlite_file:
-            self._direct = file if self._call(lambda _: sqlite_runs.is_known(file)) else None
 
     def open_cells(self, runs: Sequence[Run]) -> list[Artifact]:
         """Writes each run with its file, and leaves it RUNNING."""
-        return self._call(lambda _: self._write_together(runs)) or [self._write(run) for run in runs]
+        return [self._write(run) for run in runs]
 
     def end_runs(self, statuses: Mapping[str, str]) -> None:
-        if direct := self._direct:
-            self._call(lambda _: sqlite_runs.end(direct, statuses))
-            return
         for run_id, status in statuses.items():
             # Someone may have deleted it.
             with suppress(_Rejected):
@@ -120,21 +122,20 @@ class Store:
         """A file that belongs to no one cell. Each worker keeps its own in one run."""
         if self._shared_run is None:
             run = self._start(SHARED, f"shared files from {socket.gethostname()}", {})
-            self.end_runs({run.run_id: "FINISHED"})
+            self.end_runs({run: "FINISHED"})
             self._shared_run = run
-        return self._call(
-            lambda _: self._put(self._shared_run.run_id, self._shared_run.artifact_uri, name, data)
-        )
+        return self._put(self._shared_run, name, data)
 
     def get(self, artifact: Artifact) -> bytes:
-        def download(_: Any) -> bytes:
-            files = self._files_of(artifact.run_id)
+        def download(client: Any) -> bytes:
             with tempfile.TemporaryDirectory() as scratch:
                 try:
-                    data = Path(files.download_artifacts(artifact.path, scratch)).read_bytes()
+                    data = Path(
+                        client.download_artifacts(artifact.run_id, artifact.path, scratch)
+                    ).read_bytes()
                 except Exception:
                     # MLflow raises alike for a file that is missing and for a server that is down.
-                    if any(file.path == artifact.path for file in files.list_artifacts()):
+                    if any(file.path == artifact.path for file in client.list_artifacts(artifact.run_id)):
                         raise
                     raise _Rejected("it is not there") from None
             if hashlib.sha256(data).hexdigest() != artifact.sha256:
@@ -149,32 +150,24 @@ class Store:
                 "Restore the store from a backup, or raise the study's `generation` to compute afresh."
             ) from error
 
-    def _write_together(self, runs: Sequence[Run]) -> list[Artifact] | None:
-        if not self._direct:
-            return None
-        experiment, ids = self._experiments[CELLS], [uuid.uuid4().hex for _ in runs]
-        rows = [
-            (run_id, f"{experiment.artifact_location}/{run_id}/artifacts", run)
-            for run_id, run in zip(ids, runs, strict=True)
-        ]
-        files = [self._put(run_id, uri, "cell", run.file) for run_id, uri, run in rows]
-        return files if sqlite_runs.add(self._direct, experiment.experiment_id, rows) else None
-
     def _write(self, run: Run) -> Artifact:
         from mlflow.entities import Metric, Param
 
         if run not in self._begun:
             self._begun[run] = self._start(CELLS, run.name, run.tags, run.started_at)
-        begun = self._begun[run]
+        # First, since the client reads the whole run to find where its files go.
+        file = self._put(self._begun[run], "cell", run.file)
         # With one timestamp, a repeated call adds no points.
         points = [Metric(name, value, run.started_at, step) for name, value, step in run.metrics]
         parameters = [Param(*parameter) for parameter in run.parameters.items()]
-        self._call(lambda client: client.log_batch(begun.run_id, points, parameters))
-        return self._call(lambda _: self._put(begun.run_id, begun.artifact_uri, "cell", run.file))
+        self._call(lambda client: client.log_batch(file.run_id, points, parameters))
+        return file
 
-    def _start(self, experiment: str, name: str, tags: Mapping[str, str], at: int | None = None) -> Any:
-        def create(client: Any) -> Any:
-            return client.create_run(self._experiments[experiment].experiment_id, at, dict(tags), name).info
+    def _start(self, experiment: str, name: str, tags: Mapping[str, str], at: int | None = None) -> str:
+        def create(client: Any) -> str:
+            return client.create_run(
+                self._experiments[experiment].experiment_id, at, dict(tags), name
+            ).info.run_id
 
         try:
             return self._call(create)
@@ -182,23 +175,18 @@ class Store:
             self.prepare()
             return self._call(create)
 
-    def _put(self, run_id: str, uri: str, name: str, data: bytes) -> Artifact:
+    def _put(self, run_id: str, name: str, data: bytes) -> Artifact:
         """The path holds the hash, so no upload can replace another's file."""
         sha256 = hashlib.sha256(data).hexdigest()
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, f"{name}-{sha256}.safetensors")
-            path.write_bytes(data)
-            self._files_at(uri).log_artifact(str(path))
-        return Artifact(run_id, path.name, sha256)
+        artifact = Artifact(run_id, f"{name}-{sha256}.safetensors", sha256)
 
-    def _find_files(self, run_id: str) -> Any:
-        return self._files_at(self._client.get_run(run_id).info.artifact_uri)
+        def upload(client: Any) -> None:
+            with tempfile.TemporaryDirectory() as scratch:
+                Path(scratch, artifact.path).write_bytes(data)
+                client.log_artifact(run_id, str(Path(scratch, artifact.path)))
 
-    def _files_at(self, uri: str) -> Any:
-        """The client's own upload and download look the whole run up again for each file."""
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        return get_artifact_repository(uri, self.address.uri)
+        self._call(upload)
+        return artifact
 
     def _call(self, call: Callable[[Any], T]) -> T:
         """Sorts failures by who can mend them. One that is not clearly the request's fault is an outage."""

@@ -1,20 +1,23 @@
 """Measuring a finished cell again, by the slow and obvious way."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import safetensors.torch
 import sqlalchemy as sa
 import torch
 from torch import Tensor
 
+from cdtrack.db import audits
 from cdtrack.db.results import SCORES
+from cdtrack.domain.errors import CdtrackError
 from cdtrack.export import cell_files
 from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.dictionaries import dictionary
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.evaluation import remeasure
-from cdtrack_runner.engine.model.loading import Trust
+from cdtrack_runner.engine.model.loading import SurplusTensors, Trust
 from cdtrack_runner.worker import device, weights
 
 _RELATIVE = 2e-3
@@ -33,7 +36,7 @@ class Check:
 
     @property
     def agrees(self) -> bool:
-        return self.stored is self.again if self.difference is None else self.difference <= self.tolerance
+        return self.difference is not None and self.difference <= self.tolerance
 
 
 def verify(
@@ -42,24 +45,31 @@ def verify(
     """From the stored dictionary, alignment, gates and train mean; nothing is fitted again."""
     stored, where = cell_files.load(database, cell_id), device.choose(device_name)
     cell, files = stored.row, {name: safetensors.torch.load(data) for name, data in stored.files.items()}
-    own = {name: tensor.to(where) for name, tensor in files["cell"].items()}
-    source, target = (
-        Dictionary.unpack(files[name]).to(where) for name in ("dictionary", "target_dictionary")
+    own, source_file, target_file = (
+        {key: tensor.to(where, torch.float64) for key, tensor in files[name].items()}
+        for name in ("cell", "dictionary", "target_dictionary")
     )
-    test = examples.unpack(files["token_ids"])["test"]
+    source, target = Dictionary.unpack(source_file), Dictionary.unpack(target_file)
+    splits = examples.unpack(files["token_ids"])
+    test = splits["test"]
 
-    model = weights.load(database, cell.target_id, cell.kind, where, weights.Allowance(trust or Trust()))
+    model = _in_float64(_load(database, cell, where, trust or Trust()))
     activations = remeasure.activations(model, test, cell.layer)
     codes = dict(source.codes)
     if cell.checkpoint_id == cell.target_id:
-        codes["test"] = dictionary.encode(cell.method, source, activations).float()
+        codes["test"] = dictionary.encode(cell.method, source, activations)
     matrix, offset = target.atoms, target.offset
     if "alignment" in own:
         matrix, offset = own["alignment"] @ matrix, own["alignment_bias"] @ matrix + offset
-    decoder = Decoder(cell.layer, codes, matrix, offset)
+    decoder, mask = Decoder(cell.layer, codes, matrix, offset), (own["gates"], own["train_mean"])
 
-    again, scores = remeasure.remeasure(model, test, decoder, own["gates"], own["train_mean"], cell.seed)
+    again, scores = remeasure.remeasure(model, test, decoder, *mask, cell.seed)
     again["nmse"] = dictionary.nmse(activations, decoder.decode(own["gates"] * codes["test"]))
+    again["calibration_kl_recovered"] = remeasure.calibration_recovered(
+        model, splits["calibration"], decoder, *mask
+    )
+    # A NULL claims nothing. The worker may have lacked a derivative, or been on the other side of a threshold.
+    again = {name: value for name, value in again.items() if getattr(cell, name) is not None}
     checks = [
         Check(name, getattr(cell, name), value, _tolerance(name, cell, len(test)))
         for name, value in again.items()
@@ -70,13 +80,40 @@ def verify(
     return checks + [_worst(name, stored.scores[name], scores[name], scales[name]) for name in SCORES]
 
 
+def _load(database: sa.Engine, cell: sa.Row, where: torch.device, trust: Trust) -> Any:
+    """Loading also tells whether 0.1.0 dropped any of the checkpoint's tensors."""
+
+    def record(fault: str | None) -> None:
+        unchecked = {row.id for row in audits.unchecked_checkpoints(database)}
+        if cell.target_id in unchecked and audits.may_record(database):
+            audits.record_checkpoint(database, cell.target_id, fault)
+
+    try:
+        model = weights.load(database, cell.target_id, cell.kind, where, weights.Allowance(trust))
+    except SurplusTensors as error:
+        record(str(error))
+        raise CdtrackError(f"{error} Do not use cell {cell.cell_id}'s numbers.") from None
+    record(None)
+    return model
+
+
+def _in_float64(model: Any) -> Any:
+    """In float32 the reference could be further from the truth than the cell: on Pythia-14M, by 9% of the largest τ."""
+    # The grouped kernels of a mixture of experts have no float64.
+    model.set_experts_implementation("eager")
+    try:
+        return model.double()
+    except torch.OutOfMemoryError:
+        raise CdtrackError("The model does not fit on this device in float64. Use --device cpu.") from None
+
+
 def _tolerance(name: str, cell: sa.Row, examples: int) -> float:
-    """Two float32 paths differ by rounding, which a KL feels in proportion to its square root."""
+    """The cell has float32's rounding, which a KL feels in proportion to its square root."""
     value = abs(getattr(cell, name) or 0)
     if name.startswith("accuracy"):
         # A near tie may fall the other way for one example.
         return 100 / examples + 1e-9
-    if name.startswith("kl_recovered"):
+    if "kl_recovered" in name:
         return 2 * _tolerance("kl", cell, examples) / max(cell.kl_mean, 1e-9)
     if name.startswith("shuffle_gap"):
         return _tolerance("kl_shuffled", cell, examples) + _tolerance("kl_centred", cell, examples)

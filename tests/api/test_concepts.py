@@ -29,6 +29,9 @@ def loaded(database):
             "UPDATE cdtrack.concept_passages SET position = 99, start = 0, stop = 0 WHERE concept = 2 AND place = 0"
         )
         open_.exec_driver_sql("DELETE FROM cdtrack.concept_passages WHERE concept = 3")
+        open_.exec_driver_sql(
+            "UPDATE cdtrack.concept_scores SET gate = CASE WHEN concept IN (0, 2) THEN 0.9 ELSE 0.1 END"
+        )
     return database
 
 
@@ -61,7 +64,7 @@ def test_concepts_can_be_narrowed(loaded, cdtrack):
     assert numbers("--search", "'s_") == {2}
     assert numbers("--concept", 0, "--concept", 3) == {0, 3}
     everything = listed(cdtrack, "s")
-    assert numbers("--selected") == {row["concept"] for row in everything if row["gate"] > 0.5} != numbers()
+    assert numbers("--selected") == {0, 2}
     assert numbers("--sort", "energy", "--top", 1) == {
         max(everything, key=lambda row: row["energy"])["concept"]
     }

@@ -31,6 +31,7 @@ def test_a_view_is_filtered_by_values_lists_and_null(db):
 
 def test_a_column_keeps_its_type_when_empty_or_all_null(db):
     gates = db.view("cell_gate_signal", ODD)
+    assert (len(gates), len(db.view("cell_gate_signal", "other"))) == (192, 0)
     assert gates.tau_retention.isna().all()
     assert gates.tau_retention.dtype == np.float64
     assert db.view("cell_gate_signal", "other").dtypes.equals(gates.dtypes)
@@ -38,8 +39,9 @@ def test_a_column_keeps_its_type_when_empty_or_all_null(db):
 
 def test_every_listed_view_can_be_read(db):
     listed = db.views()
-    assert {"cell_results", "paper_figures"} <= set(listed.view)
-    for name in listed.view[listed.arguments.str.len() == 0]:
+    plain = listed.view[listed.arguments.str.len() == 0]
+    assert {"cell_results", "paper_figures"} <= set(plain)
+    for name in plain:
         assert list(db.view(name).columns) == list(db.query(f"SELECT * FROM {name} LIMIT 0").columns)
 
 

@@ -61,7 +61,8 @@ def test_each_gpu_gets_a_worker_with_the_further_arguments(
     lines = cdtrack("launch", "--max-cells", 5, *more, "--drain").stderr.splitlines()[1:]
     expected = [f"cuda:{number}" for number in places] if places else ["cpu"]
     assert sorted(lines) == [
-        f"[{n} {one}] --device {one} --max-cells 5 --drain" for n, one in enumerate(expected, 1)
+        f"[{n} {one}] {f'--device {one} ' * bool(gpus)}--max-cells 5 --drain"
+        for n, one in enumerate(expected, 1)
     ]
 
 
@@ -80,6 +81,19 @@ def test_a_worker_that_always_dies_is_given_up_on(instead_of_work, monkeypatch, 
     assert "Giving up after 2" in capsys.readouterr().err
 
 
+def test_workers_in_the_background_are_waited_for_or_stopped_with_an_error(instead_of_work, tmp_path):
+    instead_of_work(f"sleep 0.2; touch {tmp_path}/ended")
+    with supervisor.Supervisor({"a": []}).in_background():
+        pass
+    assert (tmp_path / "ended").exists()
+    instead_of_work(
+        f"trap 'touch {tmp_path}/stopped; exit' TERM; touch {tmp_path}/up; while :; do sleep 0.1; done"
+    )
+    with pytest.raises(ZeroDivisionError), supervisor.Supervisor({"a": []}).in_background():
+        wait_until((tmp_path / "up").exists) / 0
+    assert (tmp_path / "stopped").exists()
+
+
 def test_mistakes_are_found_before_anything_starts(database, cdtrack, monkeypatch, sbatch):
     sbatch("echo 'sbatch: error: invalid partition specified: nope' >&2; exit 1")
     assert "--lease" in cdtrack("launch", "--slurm", "--leese", 5, status=2).stderr
@@ -89,6 +103,22 @@ def test_mistakes_are_found_before_anything_starts(database, cdtrack, monkeypatc
     assert "invalid partition" in cdtrack("launch", "--slurm", "--partition", "nope", status=1).stderr
     monkeypatch.delenv("CDTRACK_DATABASE_URL")
     assert "Slurm needs a team's database" in cdtrack("launch", "--slurm", status=1).stderr
+
+
+def test_flags_win_over_sbatchs_variables_and_defaults_do_not(
+    database, cdtrack, monkeypatch, sbatch, tmp_path
+):
+    for name in ("PARTITION", "ACCOUNT", "TIMELIMIT", "MEM_PER_CPU", "GRES", "QOS", "EXPORT", "RESERVATION"):
+        monkeypatch.setenv(f"SBATCH_{name}", "of the site")
+    sbatch("env | grep -o '^SBATCH_[A-Z_]*' | sort > seen; echo Submitted batch job 41")
+    cdtrack("launch", "--slurm", "--partition", "gpu", "--mem", "8G", "--gpus", 0, "--sbatch", "qos=low")
+    assert (tmp_path / "seen").read_text().split() == [
+        "SBATCH_ACCOUNT",
+        "SBATCH_RESERVATION",
+        "SBATCH_TIMELIMIT",
+    ]
+    cdtrack("launch", "--slurm", "--account", "lab", "--time", 240)
+    assert (tmp_path / "seen").read_text().split() == ["SBATCH_RESERVATION"]
 
 
 def test_the_array_is_requeueable_and_its_files_hold_no_password(

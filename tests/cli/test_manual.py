@@ -19,6 +19,7 @@ def commands(group=main, path=()):
 def test_the_list_of_commands_names_each():
     page = (ROOT / "docs" / "commands.md").read_text()
     missing = [name for name, _ in commands() if not re.search(rf"`{name}[ `]", page)]
+    assert {"work", "db grant"} <= dict(commands()).keys()
     assert missing == [], "Add these commands to docs/commands.md."
 
 

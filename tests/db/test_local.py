@@ -58,6 +58,7 @@ def home(started_twice_at_once, monkeypatch):
 
 def test_two_first_commands_share_one_migrated_server(started_twice_at_once):
     home, (first, second) = started_twice_at_once
+    assert first[0].split()[-1:] == [b"0"]
     assert first == second
     assert first[1] == 0
     assert home.parents[1].stat().st_mode & 0o077 == 0

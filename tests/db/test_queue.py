@@ -145,7 +145,7 @@ def test_a_worker_that_lost_its_lease_can_change_nothing(database, taken_again):
     expire(database)
     assert queue.reap(database, 0) == 2
     if taken_again:
-        claim(database, register(database))
+        assert ids(claim(database, register(database))) == [1, 2]
     before = [audit.rows(database, f"SELECT * FROM {table} ORDER BY 1, 2") for table in ("cells", "attempts")]
 
     assert results.commit(database, [finished(cell) for cell in stale]) == set()
@@ -196,7 +196,7 @@ def test_a_group_stays_whole_after_one_loss_and_only_a_loss_alone_counts(databas
 
 def test_no_lease_is_reaped_until_the_server_has_been_up_for_as_long(database):
     queues.fill(database, 1)
-    claim(database, register(database, lease=86400))
+    assert ids(claim(database, register(database, lease=86400))) == [1]
     expire(database)
     assert queue.reap(database, 10**9) == 0
 
@@ -228,7 +228,7 @@ def test_any_order_of_calls_by_forgetful_workers_gives_each_cell_one_result_at_m
         queues.fill(database, 900, group=3)
     earlier = {cell for (cell,) in audit.rows(database, "SELECT cell_id FROM results")}
     fleet, held, kept = [register(database, lease=0) for _ in range(3)], [[], [], []], set()
-    for action, who in steps:
+    for action, who in [*steps, ("claim", 0), ("commit", 0)]:
         if action == "claim":
             held[who] += claim(database, fleet[who], limit=2)
         elif action == "commit":
@@ -248,6 +248,7 @@ def test_any_order_of_calls_by_forgetful_workers_gives_each_cell_one_result_at_m
     stored = [
         row for row in audit.rows(database, "SELECT cell_id, attempt FROM results") if row[0] not in earlier
     ]
+    assert kept
     assert sorted(stored) == sorted(kept)
     assert Counter(cell for (cell,) in audit.rows(database, "SELECT cell_id FROM concept_scores")) == {
         cell: 2 for cell, _ in kept

@@ -62,6 +62,7 @@ def test_every_table_has_decided_rights(database):
     held = {
         row[0] for row in execute(database, "SELECT tablename FROM pg_tables WHERE schemaname = 'cdtrack'")
     }
+    assert {"cells", "results"} <= held
     assert held - set(rights.WRITES) == set(), (
         "Say in WRITES of cdtrack/db/rights.py who may write each table."
     )
@@ -118,7 +119,7 @@ def test_a_study_is_enqueued_steered_and_run_by_roles_that_can_each_do_only_thei
     assert query.run(engine, "SELECT count(*) > 0 FROM matched_concepts").rows == [(True,)]
 
     for table in tables.metadata.sorted_tables:
-        assert logins.PASSWORD not in str(execute(engine, sa.select(table)))
+        assert "tr0ub" not in str([tuple(row) for row in execute(engine, sa.select(table))])
     for url in (submitter, worker):
         for table in (tables.results, tables.concept_scores, tables.dictionaries, tables.passages):
             assert all(refused(connection.open_engine(url), one) for one in writes(table)[1])

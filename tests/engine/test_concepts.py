@@ -44,6 +44,7 @@ def test_independent_codes_give_no_link_and_their_test_correlations_are_unbiased
 
 def test_where_the_sign_is_not_free_an_opposite_code_is_no_match():
     pairs = concepts.match(with_codes(noise(0), False), with_codes(-noise(0), False))
+    assert len(pairs) == K
     assert not any(pair.flipped or pair.earlier_concept == pair.later_concept for pair in pairs)
 
 

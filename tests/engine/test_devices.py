@@ -25,7 +25,9 @@ def few_steps(monkeypatch):
 
 def on(device, family="gpt_neox", progress=lambda *_: None):
     kind = tiny.kind(family)
-    return Activations(tiny.model(family).to(device), kind, tiny.splits(kind), [1], 4 * 2**30, progress)
+    return Activations(
+        tiny.model(family).to(device), kind, tiny.splits(kind, test=20), [1], 4 * 2**30, progress
+    )
 
 
 def within(device):

@@ -57,6 +57,7 @@ def test_beyond_the_rank_atoms_are_zero(method):
     random = np.random.default_rng(0)
     made, quality = fit(method, random.exponential(size=(200, 3)) @ random.exponential(size=(3, 24)), 8)
     assert quality.rank == 3
+    assert (made.atoms.shape, made.codes["test"].shape) == ((8, 24), (3, 8))
     assert not made.atoms[3:].any()
     assert not made.codes["test"][:, 3:].any()
     assert quality.train_nmse < 0.01

@@ -80,7 +80,7 @@ def test_a_downstream_mask_equals_a_plain_loop_over_the_hook(family, penalty):
 @pytest.mark.parametrize("family", ["gpt_neox", "modernbert"])
 def test_a_cell_depends_neither_on_its_neighbours_nor_on_chunks_or_kept_recordings(family, monkeypatch):
     monkeypatch.setattr("cdtrack_runner.engine.masks.objectives.transfer._STEPS", 6)
-    roomy, tight = subject(family, train=40), subject(family, train=40)
+    roomy, tight = subject(family, train=40, test=20), subject(family, train=40, test=20)
     tight.limits = replace(tight.limits, examples=4, rows=4, kept=0)
     concepts = {layer: fitted(roomy, layer) for layer in (0, 1)}
     wanted = [cell(concepts[1], objective) for objective in OBJECTIVES]
@@ -108,4 +108,5 @@ def test_changing_the_test_split_changes_no_dictionary_translator_alignment_or_g
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     for (kl, on_calibration), (other_kl, on_calibration_again) in zip(measured, measured_again, strict=True):
         assert kl != other_kl
+        assert on_calibration is not None
         assert on_calibration == on_calibration_again

@@ -14,7 +14,7 @@ from tests.engine.common import cell, fitted, outcomes, subject
 
 @pytest.fixture(scope="module", params=["gpt_neox", "roberta"])
 def case(request):
-    one = subject(request.param)
+    one = subject(request.param, test=20)
     concepts = fitted(one, method="seminmf")
     (outcome,) = outcomes(one, [cell(concepts, "downstream", penalty=0.01)])
 
@@ -57,7 +57,7 @@ def test_every_measure_and_control_equals_its_definition_through_the_hook(case):
         "nmse": ((a - soft) ** 2).sum() / ((a - a.mean(0)) ** 2).sum(),
         "kl": case.kl(soft).mean(),
         # Documents of equal size: the standard error of their means.
-        "kl_se": case.kl(soft).view(6, 2).mean(1).std() / 6**0.5,
+        "kl_se": case.kl(soft).view(10, 2).mean(1).std() / 10**0.5,
         "relative_kl": case.kl(soft).mean() / entropy,
         "delta_ce": (case.cross_entropy(soft) - case.cross_entropy()).mean(),
         "accuracy_damage": accuracy() - accuracy(soft),

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.intervention import hook, network
+from cdtrack_runner.engine.intervention import hook, network, replay
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -107,6 +107,42 @@ def test_the_check_notices_a_replay_that_runs_but_is_wrong():
         lambda _, __, output: output + 0.1 * output.cumsum(1)
     )
     assert network.prepare(model, "causal", tiny.batch("causal", 6)).intervention == "hook"
+
+
+def test_the_check_notices_a_replay_that_gives_nan(monkeypatch):
+    resume = replay.CausalRecording.resume
+    monkeypatch.setattr(replay.CausalRecording, "resume", lambda *given: resume(*given) * torch.nan)
+    assert network.prepare(tiny.model("llama"), "causal", tiny.batch("causal", 6)).intervention == "hook"
+
+
+GEMMA_4 = {
+    "head_dim": 8,
+    "global_head_dim": 8,
+    "num_key_value_heads": 2,
+    "vocab_size_per_layer_input": tiny.VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
+
+
+def test_experts_beside_the_mlp_are_refused_and_those_within_it_or_a_later_stage_are_not():
+    examples, experts = tiny.batch("causal", 6), {"num_experts": 4, "moe_intermediate_size": 8}
+    with pytest.raises(EngineError, match=r"layers.0.mlp is only part of .* beside router.proj, experts"):
+        network.prepare(
+            tiny.model("gemma4_text", **GEMMA_4, **experts, enable_moe_block=True, top_k_experts=2),
+            "causal",
+            examples,
+        )
+    for model in (
+        tiny.model("gemma4_text", **GEMMA_4),
+        tiny.model(
+            "qwen2_moe",
+            **experts,
+            num_experts_per_tok=2,
+            num_key_value_heads=2,
+            shared_expert_intermediate_size=8,
+        ),
+    ):
+        assert network.prepare(model, "causal", examples).anatomy.site_path(1) == "model.layers.1.mlp"
 
 
 def test_an_mlp_that_adds_the_residual_itself_is_refused():

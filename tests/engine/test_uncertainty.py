@@ -3,13 +3,14 @@ import pytest
 import scipy.stats
 import torch
 
+from cdtrack.domain.catalogue import FEWEST_DOCUMENTS
 from cdtrack_runner.engine.evaluation import intervals
 
 
-def sample(seed, documents=60):
+def sample(seed, documents=60, largest=7):
     """Documents of unequal size, whose examples are alike. The true means are 1 for kl and 4 for kl_mean."""
     random = np.random.default_rng(seed)
-    document = np.repeat(np.arange(documents), random.integers(1, 8, documents))
+    document = np.repeat(np.arange(documents), random.integers(1, largest + 1, documents))
     level = random.gamma(8, 1 / 8, documents)[document]
     kl, kl_mean, gap = (level * random.gamma(8, mean / 8, len(document)) for mean in (1, 4, 0.01))
     kls = {"kl": kl, "kl_mean": kl_mean, "kl_centred": kl, "kl_shuffled": kl + gap}
@@ -41,6 +42,20 @@ def test_the_interval_covers_the_truth_about_19_times_in_20():
     found = [intervals.intervals(*sample(seed), seed) for seed in range(200)]
     for name, truth in {"kl": 1, "kl_recovered": 0.75, "shuffle_gap": 0.01}.items():
         assert 0.88 <= np.mean([one[f"{name}_low"] < truth < one[f"{name}_high"] for one in found]) <= 0.99
+
+
+def test_the_fewest_documents_that_get_an_interval_cover_the_truth_17_times_in_20():
+    found = [intervals.intervals(*sample(seed, FEWEST_DOCUMENTS, 1), seed) for seed in range(300)]
+    for name, truth in {"kl": 1, "kl_recovered": 0.75}.items():
+        assert np.mean([one[f"{name}_low"] < truth < one[f"{name}_high"] for one in found]) >= 0.85
+
+
+def test_too_few_documents_or_one_that_outweighs_the_rest_give_no_interval():
+    kls, documents = sample(0, FEWEST_DOCUMENTS - 1, 1)
+    many, _ = sample(0, 100, 1)
+    for values, cluster in ((kls, documents), (many, torch.arange(100).clamp_max(30))):
+        assert list(intervals.intervals(values, cluster, 0).values()) == [None] * 8
+        assert intervals.clustered_error(values["kl"], cluster) is None
 
 
 def test_one_document_gives_no_interval_and_a_site_without_effect_no_share():

@@ -44,15 +44,33 @@ def test_every_view_and_function_gives_the_rows_that_it_gave(stored, upgraded):
     assert empty == []
 
 
+def test_a_users_own_views_of_a_view_and_of_a_function_survive(stored, cdtrack):
+    stored.execute(
+        """CREATE VIEW public.mine AS SELECT * FROM cdtrack.operating_points WHERE study = 'causal';
+           CREATE VIEW public.my_onsets AS SELECT * FROM cdtrack.onset('causal', 'transfer', 0.1, 0.9)"""
+    )
+
+    def read():
+        return [stored.execute(f"SELECT * FROM public.{name} t ORDER BY t") for name in ("mine", "my_onsets")]
+
+    before = read()
+    cdtrack("db", "upgrade")
+    assert read() == before
+    assert list(map(len, before)) == [8, 8]
+    with package.connect() as db:
+        assert [name for name in db.views().view if name.startswith("onset")] == ["onset"]
+
+
 def test_the_queries_of_its_manual_still_answer(stored, upgraded):
     statements = re.findall(r"```sql\n(.*?)```", stored.text("cookbook.md"), re.S)
     answered = [len(upgraded.query(one.replace("'demo'", "'causal'"))) > 0 for one in statements]
-    assert sum(answered) >= 10
+    assert answered == [True] * 12
 
 
 def test_its_artifacts_open_and_its_cells_verify_and_report(stored, upgraded, cdtrack):
     audit.check(upgraded.engine)
     cells = upgraded.view("cell_results", ["causal", "masked"])
+    assert len(cells) == 148
     for cell_id in cells.groupby(["study", "objective"]).cell_id.max():
         assert (
             upgraded.cell(cell_id).gates.tolist()
@@ -125,10 +143,17 @@ def test_in_a_new_database_its_files_give_its_hashes_and_its_numbers(stored, upg
     assert len(golden) == 148
     assert {tuple(row) for row in fresh.query(HASHES).to_numpy()} == golden
 
+    # The rest would add time, and no other code.
+    cdtrack("pause", "causal", "--penalty", 0.05)
+    cdtrack("pause", "causal", "--model", "larger")
     cdtrack("work", "--drain")
+    done = fresh.view("cell_results")[COORDINATES]
+    assert len(done) == 68
     for name, keys in (("cell_results", COORDINATES), ("concept_results", [*COORDINATES, "concept"])):
-        expected = recorded(views[name], studies).drop(
-            columns=["cell_id", "dictionary_id", "mlflow_run_id"], errors="ignore"
+        expected = (
+            recorded(views[name], studies)
+            .merge(done)
+            .drop(columns=["cell_id", "dictionary_id", "mlflow_run_id"], errors="ignore")
         )
         pd.testing.assert_frame_equal(
             comparable(fresh.view(name)[list(expected)], keys),

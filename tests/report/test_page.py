@@ -52,17 +52,19 @@ def test_findings_match_an_independent_computation_at_each_penalty(database, onl
     synthetic.load(database, Study("mine", models, penalties=(1e-5, 0.001), pending=0.05, zero_kl=0.05))
     synthetic.load(database, Study("other", models, methods=("svd",), generation=1))
     everything = pd.read_sql("SELECT * FROM cdtrack.cell_results WHERE study = 'mine'", database)
+    assert set(everything.penalty) == {1e-5, 0.001}
     for penalty, cells in everything.groupby("penalty"):
         found = findings(database, "mine", penalty)
+        downstream = cells[cells.objective == "downstream"]
+        weak = (downstream.kl_mean < downstream.entropy / 100).mean()
+        clear = downstream.shuffle_gap_low > downstream.kl_mean / 1000
+        assert (cells.kl_mean == 0).any()
+        cells = cells[cells.kl_mean > 0]
         downstream = cells[cells.objective == "downstream"]
         assert found["occupancy"].figure == f"{downstream.soft_occupancy.median():.1%}"
         assert f"{len(downstream)} cells" in found["occupancy"].basis
         assert found["controls"].figure == f"{downstream.kl_recovered.median():.1%}"
-        assert (
-            f"in {(downstream.kl_mean < downstream.entropy / 100).mean():.1%} of" in found["controls"].claim
-        )
-
-        clear = downstream.shuffle_gap_low > downstream.kl_mean / 1000
+        assert f"in {weak:.1%} of" in found["controls"].claim
         assert found["uncertainty"].figure == words.percent(clear.mean())
 
         lines = downstream.pivot(index=["model", "layer", "method"], columns="checkpoint_rank", values="kl")
@@ -90,11 +92,16 @@ def test_findings_match_an_independent_computation_at_each_penalty(database, onl
 
 
 def test_no_finding_is_claimed_without_the_cells_for_it(database):
-    one = Study("one", (Model("lm", steps=(7,), layers=(0,)),), methods=("svd",), objectives=("transfer",))
-    synthetic.load(database, one)
-    assert not {"trajectories", "methods", "transfer", "onset", "lineage"} & set(
-        findings(database, "one", 0.001)
+    one = Study(
+        "one",
+        (Model("lm", steps=(7,), layers=(0,)),),
+        methods=("svd",),
+        objectives=("downstream", "transfer"),
     )
+    synthetic.load(database, one)
+    found = set(findings(database, "one", 0.001))
+    assert "occupancy" in found
+    assert not {"trajectories", "methods", "transfer", "onset", "lineage"} & found
 
 
 def test_a_section_says_what_the_study_lacks(database, only):

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 import torch
 import transformers
 
+import cdtrack as package
 from cdtrack.db import connection, query
 from cdtrack.domain.catalogue import METHODS, OBJECTIVES
 from tests import tiny
@@ -18,6 +19,7 @@ def finished(server, cdtrack, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_DATABASE_URL", url)
         patch.setattr("cdtrack_runner.engine.masks.objectives.transfer._STEPS", 8)
+        patch.setattr("cdtrack_runner.engine.masks.objectives.fixed_head._STEPS", 8)
         for family, methods in {"gpt_neox": METHODS, "bert": ["ica"]}.items():
             tiny.save_run(folder / family, family=family)
             models = [{"name": family, "path": family, "layers": [1]}]
@@ -58,11 +60,20 @@ def result(finished, monkeypatch):
 def test_verify_agrees_with_a_finished_cell(result, cdtrack, place):
     printed = cdtrack("verify", result(*place)["cell_id"], "--device", "cpu").stdout
     assert "agrees with the plain hook" in printed
-    assert all(name in printed for name in ("kl_shuffled", "kl_quadratic", "kl_low", "nmse", "tau["))
+    assert all(
+        name in printed
+        for name in ("kl_shuffled", "kl_quadratic", "kl_low", "calibration_kl_recovered", "nmse", "tau[")
+    )
 
 
 @pytest.mark.parametrize(
-    ("table", "column"), [("results", "kl"), ("results", "kl_mean"), ("concept_scores", "tau")]
+    ("table", "column"),
+    [
+        ("results", "kl"),
+        ("results", "calibration_kl_recovered"),
+        ("results", "kl_mean"),
+        ("concept_scores", "tau"),
+    ],
 )
 def test_verify_notices_a_number_that_is_five_percent_off(result, cdtrack, table, column):
     cell_id, engine = result("gpt_neox", "svd", "reconstruction")["cell_id"], connection.connect()
@@ -109,6 +120,10 @@ def test_an_exported_cell_gives_its_kl_with_transformers_alone(result, cdtrack, 
         masked = (codes @ t["alignment"] + t["alignment_bias"]) @ t["target_atoms"] + t["target_offset"]
     else:
         masked = codes @ t["atoms"] + t["offset"]
+    with package.connect() as db:
+        torch.testing.assert_close(
+            torch.tensor(db.cell(row["cell_id"]).reconstruct()), masked, atol=1e-4, rtol=1e-4
+        )
     log_p, log_q = (run("target_checkpoint_location", activation)[0] for activation in (None, masked))
     assert row["kl"] > 1e-4
     assert float((log_p.exp() * (log_p - log_q)).sum(-1).mean()) == pytest.approx(row["kl"], rel=1e-3)

@@ -1,7 +1,7 @@
 """Each statistic again, in pandas and SciPy, from the base views alone. Slow and obvious on purpose."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ SIGNALS = [
 ]
 # Below this, the views take a denominator for zero.
 NOTHING = 1e-100
+NOISE_FLOOR = 1e-7
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,18 @@ class Data:
         if view not in self.cache:
             self.cache[view] = globals()[view](self)
         return self.cache[view]
+
+
+def resolved(data):
+    """As comparisons and trends read the cells: no KL at a site without effect, and none under the noise floor."""
+    cells = data.cells
+    has_effect, is_noise = cells.kl_mean >= NOISE_FLOOR, cells.kl < NOISE_FLOOR
+    read = {name: cells[name].mask(is_noise, 0).where(has_effect) for name in ("kl", "delta_ce")}
+    return replace(data, cells=cells.assign(**read))
+
+
+def with_effect(data):
+    return replace(data, cells=resolved(data).cells.dropna(subset="kl"))
 
 
 def without(*names):
@@ -85,7 +98,7 @@ def grid_coverage(data):
 
 
 def operating_points(data, *more):
-    by = data.cells.groupby([*SCOPE, "objective", *more])
+    by = data.cells[data.cells.kl_mean >= NOISE_FLOOR].groupby([*SCOPE, "objective", *more])
     return by[POINTS].median().assign(n=by.size())
 
 
@@ -118,7 +131,8 @@ def trajectories(data):
 
 def matched(data, compared):
     """Pairs of cells, with the signs of a's occupancy and KL minus b's."""
-    pairs = data.cells.merge(data.cells, on=without(compared), suffixes=("_a", "_b"))
+    cells = with_effect(data).cells
+    pairs = cells.merge(cells, on=without(compared), suffixes=("_a", "_b"))
     pairs["sparse"] = np.sign(pairs.soft_occupancy_a - pairs.soft_occupancy_b)
     pairs["close"] = np.sign(pairs.kl_a - pairs.kl_b)
     return pairs[pairs[f"{compared}_a"] != pairs[f"{compared}_b"]]
@@ -156,9 +170,11 @@ def size_comparisons(data):
 
 def correlations(data, rank, x, y):
     def spearman(a, b):
+        if np.isnan(a).any():
+            return np.nan
         return stats.spearmanr(a, b).statistic if len(set(a)) > 1 and len(set(b)) > 1 else np.nan
 
-    rows = [{**key, "spearman": spearman(cells[x], cells[y])} for key, cells in each(data, rank)]
+    rows = [{**key, "spearman": spearman(cells[x], cells[y])} for key, cells in each(resolved(data), rank)]
     return median_of(rows, ["model", "objective"], "spearman")
 
 
@@ -176,8 +192,8 @@ def metric_correlations(data):
 
 def depth_centre_shifts(data):
     centres = pd.DataFrame(
-        {**key, "centre": divide(cells["kl"] @ cells["layer_rank"], cells["kl"].sum())}
-        for key, cells in each(data, "layer_rank")
+        {**key, "centre": divide(np.nansum(cells["kl"] * cells["layer_rank"]), np.nansum(cells["kl"]))}
+        for key, cells in each(resolved(data), "layer_rank")
     )
     checkpoints, layers, rows = extent(data, "checkpoint_rank"), extent(data, "layer_rank"), []
     for key, profiles in groups(centres, without("checkpoint_rank", "layer_rank")):
@@ -193,8 +209,8 @@ def depth_centre_shifts(data):
 
 
 def path_efficiency(data):
-    cells = finished(data, "checkpoint_rank")
-    cells = cells.assign(log_kl=np.log(cells.kl.clip(1e-12)), log_nmse=np.log(cells.nmse.clip(1e-12)))
+    cells = finished(with_effect(data), "checkpoint_rank")
+    cells = cells.assign(log_kl=np.log(cells.kl.clip(NOISE_FLOOR)), log_nmse=np.log(cells.nmse.clip(1e-12)))
     keys, rows = [*SCOPE, "model", "objective"], []
     for (key, group), measure in itertools.product(
         groups(cells, keys), ["log_kl", "soft_occupancy", "log_nmse"]
@@ -209,7 +225,7 @@ def path_efficiency(data):
 def kl_growth(data):
     rows = [
         {**key, "model_kind": cells["model_kind"][0], "growth": divide(cells["kl"][-1], cells["kl"][0])}
-        for key, cells in each(data, "checkpoint_rank")
+        for key, cells in each(resolved(data), "checkpoint_rank")
     ]
     return median_of(rows, ["model_kind", "objective", "layer_rank"], "growth")
 
@@ -217,7 +233,7 @@ def kl_growth(data):
 def transfer_endpoints(data):
     ends = pd.DataFrame(
         {**key, "first_kl": cells["kl"][0], "last_kl": cells["kl"][-1]}
-        for key, cells in each(data, "checkpoint_rank")
+        for key, cells in each(with_effect(data), "checkpoint_rank")
         if key["objective"] == "transfer"
     )
     by = ends.groupby([*SCOPE, "model", "method"])
@@ -283,12 +299,14 @@ def macro(data, hit):
 
 
 def sign_agreement(data):
+    data = with_effect(data)
     return macro(data, np.sign(data.cells.delta_ce) == np.sign(data.cells.accuracy_damage)).drop(
         columns="hits"
     )
 
 
 def empty_masks(data):
+    data = with_effect(data)
     used = data.concepts.cell_id[data.concepts.gate > 0.5]
     return macro(data, ~data.cells.cell_id.isin(used)).rename(columns={"hits": "empty"})
 

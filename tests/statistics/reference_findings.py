@@ -7,6 +7,7 @@ from statistics import fmean, median, stdev
 import numpy as np
 
 from cdtrack.db import query
+from tests.statistics.reference import NOISE_FLOOR
 
 CHAIN = ("model", "layer", "method", "seed")
 CURVE = (*CHAIN, "checkpoint", "objective")
@@ -29,7 +30,7 @@ def pick(row, *names):
 
 
 def share(kl, kl_mean):
-    return 1 - kl / kl_mean if kl is not None and kl_mean is not None and kl_mean >= 1e-9 else None
+    return 1 - kl / kl_mean if kl is not None and kl_mean is not None and kl_mean >= NOISE_FLOOR else None
 
 
 def weak(cell):
@@ -73,7 +74,7 @@ class Study:
 
     def cell_uncertainty(self):
         for cell in self.done:
-            margin = max(cell["kl_mean"] / 1000, 1e-9)
+            margin = max(cell["kl_mean"] / 1000, NOISE_FLOOR)
             side = "better" if cell["shuffle_gap_low"] > margin else "unclear"
             yield pick(cell, *CURVE, "penalty", "kl_low", "kl_recovered_high") | {
                 "shuffle_gap": cell["kl_shuffled"] - cell["kl_centred"],
@@ -98,7 +99,7 @@ class Study:
     def quadratic_agreement(self):
         keys = ("model", "layer", "objective", "penalty")
         for cells in grouped(self.done, *keys).values():
-            defined = [cell for cell in cells if cell["kl"] >= 1e-9]
+            defined = [cell for cell in cells if min(cell["kl"], cell["kl_mean"]) >= NOISE_FLOOR]
             ratios = [cell["kl_quadratic"] / cell["kl"] for cell in defined]
             yield pick(cells[0], *keys) | {
                 "ratio": median(ratios) if ratios else None,
@@ -151,7 +152,11 @@ class Study:
                 ):
                     pairs["objective", a["method"], a["objective"], b["objective"]].append((a, b))
         for key, planned in pairs.items():
-            both = [(a, b) for a, b in planned if None not in (a["kl"], b["kl"])]
+            both = [
+                [one | {"kl": one["kl"] * (one["kl"] >= NOISE_FLOOR)} for one in pair]
+                for pair in planned
+                if None not in [one["kl_recovered"] for one in pair]
+            ]
             shares = [(a["kl_recovered"], b["kl_recovered"]) for a, b in both]
             gains = [a - b for a, b in shares if None not in (a, b)]
             yield dict(zip(("compared", "held", "this", "other"), key, strict=True)) | {
@@ -198,11 +203,9 @@ class Study:
                 "kl_mean": site["kl_mean"],
             }
             if start is None:
-                yield row | {
-                    "verdict": "never"
-                    if ceiling is None or ceiling >= min_recovered
-                    else "dictionary_limited"
-                }
+                limited = ceiling is not None and ceiling < min_recovered
+                verdict = "no_effect" if ceiling is None else "dictionary_limited" if limited else "never"
+                yield row | {"verdict": verdict}
             else:
                 before = sites[start - 1][0] if start else {}
                 row |= {"previous_checkpoint": before.get("checkpoint"), "previous_step": before.get("step")}

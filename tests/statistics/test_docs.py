@@ -59,6 +59,7 @@ def test_the_manual_names_every_view_with_its_columns(awkward):
     page = (DOCS / "sql.md").read_text()
     shared = page.split("## Columns that recur")[1].split("\n## ")[0]
     sections = re.findall(r"^### ([^\n]*)\n(.*?)(?=^##)", page, re.S | re.M)
+    assert {"cell_results", "onset"} <= views.catalogue(awkward).keys()
     for view in views.catalogue(awkward).values():
         (section,) = (text for heading, text in sections if f"`{view.name}`" in heading)
         columns = view.schema.names[len(view.arguments) :]

@@ -80,6 +80,7 @@ def figures(data, study, penalty):
 )  # fmt: skip
 def test_the_studys_figures_equal_pandas(read, data, study, penalty):
     wanted = set(read("SELECT statistic FROM paper_figures").statistic)
+    assert len(wanted) == 47
     expected = {
         name: pytest.approx([values.median(), values.min(), values.max()], abs=1e-12)
         for name, values in figures(data, study, penalty).items()
@@ -92,6 +93,7 @@ def test_the_studys_figures_equal_pandas(read, data, study, penalty):
 
 def test_a_study_like_the_papers_has_every_statistic(read):
     ours = read("SELECT statistic FROM paper_comparison WHERE study = 'whole' ORDER BY position")
+    assert len(ours) == 47
     assert ours.equals(read("SELECT statistic FROM paper_figures ORDER BY position"))
 
 

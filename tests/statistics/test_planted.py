@@ -204,4 +204,5 @@ def test_a_missing_matching_never_reads_as_a_birth(database, linked, lacking):
     assert births(database, 0.8) == [unknown, unknown, late, late]
     spans = "SELECT streak, checkpoints FROM selection_spans('s', 0.8) WHERE concept < 2 ORDER BY concept"
     assert rows(database, spans) == [(None, None), (1, None)]
-    assert ("step20",) not in rows(database, "SELECT checkpoint FROM checkpoint_overlaps('s', 0.8)")
+    left = rows(database, "SELECT checkpoint FROM checkpoint_overlaps('s', 0.8) ORDER BY checkpoint_rank")
+    assert left == ([("step10",), ("step30",)] if lacking == "matching" else [("step30",)])

@@ -6,6 +6,7 @@ import pytest
 from cdtrack.db import query
 from tests import synthetic
 from tests.statistics import reference
+from tests.statistics.conftest import STUDIES
 from tests.statistics.test_findings import VIEWS as FINDINGS
 
 NEED_TWO_CHECKPOINTS = (
@@ -34,9 +35,10 @@ def studies_in(read, view):
 def test_a_view_equals_pandas_and_scipy_in_every_row_and_column(read, data, view):
     expected = data.computed(view)
     keys = list(expected.index.names)
+    axes = [name for name in read("TABLE series_axes") if name not in expected]
     assert expected.index.get_level_values("study").nunique() >= 5
     pd.testing.assert_frame_equal(
-        comparable(read(f"SELECT * FROM {view}"), keys),
+        comparable(read(f"SELECT * FROM {view}").drop(columns=axes, errors="ignore"), keys),
         comparable(expected.reset_index(), keys),
         check_like=True,
         check_dtype=False,
@@ -47,6 +49,11 @@ def test_a_view_equals_pandas_and_scipy_in_every_row_and_column(read, data, view
 
 def test_planned_results_has_the_whole_grid_and_measures_only_where_done(read, data):
     planned = read("SELECT * FROM planned_results")
+    assert len(planned) == sum(
+        len(m.steps) * len(m.layers) * len(s.methods) * len(s.objectives) * len(s.penalties) * len(s.seeds)
+        for s in STUDIES
+        for m in s.models
+    )
     known = [name for name in data.status if name in planned]
     measures = [
         "soft_occupancy",
@@ -90,7 +97,9 @@ def test_one_layer_gives_no_depth_statistic(read, view):
 @pytest.mark.parametrize("view", [*VIEWS, "paper_comparison"])
 def test_an_undefined_value_is_null_and_never_nan(awkward, view):
     rows = query.run(awkward, f"SELECT * FROM {view}").rows
-    assert all(math.isfinite(value) for row in rows for value in row if isinstance(value, float))
+    values = [value for row in rows for value in row if isinstance(value, float)]
+    assert len(values) > 5
+    assert all(map(math.isfinite, values))
 
 
 def nodes(plan):
@@ -100,7 +109,7 @@ def nodes(plan):
 
 
 @pytest.mark.parametrize(
-    "view", [*VIEWS, *FINDINGS, "planned_results", "paper_comparison", "strongest_passages"]
+    "view", [*VIEWS, *FINDINGS, "planned_results", "paper_comparison", "strongest_passages", "study_warnings"]
 )
 def test_a_filter_on_study_reaches_the_table_of_studies(awkward, view):
     plan = query.run(awkward, f"EXPLAIN (FORMAT json) SELECT * FROM {view} WHERE study = 'ties'").rows[0][0][

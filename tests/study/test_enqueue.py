@@ -105,6 +105,7 @@ def test_names_labels_paths_and_priority_are_no_part_of_a_cell(enqueue, folder, 
     enqueue(
         name="second", priority=5, objectives=OBJECTIVES[::-1], data={"sources": ["copy.jsonl"]}, models=other
     )
+    assert len(cells()) == 16
     assert cells("second") == cells()
 
 

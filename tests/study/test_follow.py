@@ -113,6 +113,7 @@ def test_a_poll_reads_only_what_is_new(start, train, database, monkeypatch):
     train(30)
     follower.poll()
     assert set(hashed) == {"checkpoint-30"}
+    assert statements
 
 
 def test_a_checkpoint_deleted_while_it_is_hashed_does_not_stop_the_others(start, delete, grid, monkeypatch):

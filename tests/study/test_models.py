@@ -261,12 +261,13 @@ def test_what_is_no_language_model_is_refused_in_a_folder_and_on_the_hub(refused
     hub.publish("lab/model", folder / "model")
     assert message in refused(models=one(path="model"))
     assert message in refused(models=one(repo="lab/model"))
+    assert "config.json" in hub.downloads() or "adapter" in form
     assert not [name for name in hub.downloads() if name.endswith(".safetensors")]
 
 
 def test_a_missing_head_is_seen_in_a_bin_file(refused, folder):
     to_bin(headless(folder / "model"))
-    assert NO_HEAD in refused(models=one(path="model"))
+    assert "lacks 1 of a causal language model's weights" in refused(models=one(path="model"))
 
 
 def test_kind_settles_only_what_the_config_leaves_open(enqueue, refused, folder):

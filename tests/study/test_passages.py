@@ -57,6 +57,8 @@ def test_cutting_equals_filling_passages_word_by_word(words, size):
 @given(st.text(" \n\tab語", max_size=300), st.integers(24, 60))
 def test_passages_are_short_parts_of_their_document_in_order(text, size):
     start = 0
+    text = "a b " + text
+    assert list(passages.cut(text, size))
     for passage in passages.cut(text, size):
         assert passage == passage.strip()
         assert len(passage) <= size
@@ -95,12 +97,14 @@ def test_neither_order_nor_duplicates_change_the_sample(generator, copies):
     documents = corpus([1, 2, 3] * 30)
     shuffled = documents + documents[:20] * copies
     generator.shuffle(shuffled)
+    assert len(draw(documents)[0].passages) == 60
     assert draw(shuffled) == draw(documents)
 
 
 def test_a_seeds_sample_is_its_own_whatever_the_other_seeds():
     documents = corpus([2] * 300)
     both = draw(documents, seeds=[0, 1])
+    assert [len(both[seed].passages) for seed in (0, 1)] == [60, 60]
     assert both[1] == draw(documents, seeds=[1])[1]
     assert len({p.text for p in both[0].passages} & {p.text for p in both[1].passages}) < 20
 
@@ -138,14 +142,14 @@ def test_a_test_split_from_a_few_books_is_warned_of(caplog):
     assert "The test split comes from only" in caplog.text
     caplog.clear()
     draw(corpus([2] * 400), test=80)
-    assert caplog.text == ""
+    assert "The test split" not in caplog.text
 
 
 def test_text_that_documents_and_sources_share_is_drawn_once():
     common = document("licence", 2)
     first = [f"{common} {one}" for one in corpus([1] * 100, "a")]
-    for dataset in draw(first, first[:50] + corpus([1] * 100, "b"), seeds=range(10)).values():
-        assert len({passage.text for passage in dataset.passages}) == 60
+    samples = draw(first, first[:50] + corpus([1] * 100, "b"), seeds=range(10)).values()
+    assert [len({passage.text for passage in dataset.passages}) for dataset in samples] == [60] * 10
 
 
 def test_single_sentences_can_all_be_used_and_one_too_few_is_refused():

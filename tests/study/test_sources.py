@@ -217,7 +217,7 @@ def test_sampling_holds_a_small_part_of_a_source(tmp_path, name, write, monkeypa
     monkeypatch.setattr(formats, "LONGEST_DOCUMENT", 200_000)
     data = spec.Data(train=8, calibration=4, test=4, sources=[{"path": str(tmp_path / name)}])
     tracemalloc.start()
-    passages.sample(data, [0])
+    assert len(passages.sample(data, [0]).datasets[0].passages) == 16
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (tmp_path / name).stat().st_size / 4

@@ -132,6 +132,7 @@ def test_the_manual_has_every_key_with_its_default():
 
 def test_the_manual_states_the_limits():
     limits = [value for name, value in vars(spec).items() if name.startswith("MOST_")]
+    assert len(limits) >= 5
     for limit in (*limits, formats.LONGEST_DOCUMENT, sources.HUB_DOCUMENTS):
         assert re.search(rf"\b{limit:,}\b(?!,\d)", MANUAL)
 

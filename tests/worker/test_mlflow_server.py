@@ -11,7 +11,8 @@ from cdtrack.db import stores
 from cdtrack.db.statement import execute
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.store import Artifact, address
-from cdtrack.tracking import artifacts, sqlite_runs
+from cdtrack.tracking import artifacts
+from cdtrack_runner.worker import retry
 from scripts import soak
 from tests import audit, services
 from tests.services import wait_until
@@ -107,7 +108,7 @@ def test_a_file_that_the_server_lost_or_changed_is_damage_and_no_outage(mlflow):
 def test_a_server_that_cannot_store_files_is_waited_for_and_gets_one_run(mlflow):
     store = artifacts.Store(address(mlflow.uri))
     store.prepare()
-    run = sqlite_runs.Run("once", {"test": "once"}, {"p": "1"}, [("m", 1.0, 0)], b"x")
+    run = artifacts.Run("once", {"test": "once"}, {"p": "1"}, [("m", 1.0, 0)], b"x")
     aside = mlflow.artifacts.rename(mlflow.folder / "aside")
     mlflow.artifacts.touch()
     try:
@@ -116,7 +117,8 @@ def test_a_server_that_cannot_store_files_is_waited_for_and_gets_one_run(mlflow)
     finally:
         mlflow.artifacts.unlink()
         aside.rename(mlflow.artifacts)
-    [file] = store.open_cells([run])
+    # The server may have closed the connection on which it failed.
+    [file] = retry.mlflow(store.open_cells, [run])
     assert list(store.open_runs(run.tags)) == [file.run_id]
 
 
@@ -158,7 +160,7 @@ def test_an_experiment_deleted_under_a_worker_stops_it_at_no_cost(database, stud
 
 def test_dictionaries_in_the_earlier_store_are_used_after_a_move(database, running_server, study, drain):
     study(objectives=["reconstruction"])
-    drain()
+    assert any("svd" in stage for stage in drain().stages)
     running_server.start()
     with database.begin() as connection:
         stores.record(connection, address(running_server.uri))

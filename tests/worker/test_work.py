@@ -2,19 +2,17 @@
 
 import re
 import shutil
-import sqlite3
 import time
 from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 import safetensors.numpy
 
-from cdtrack.db import matchings, stores
+from cdtrack.db import matchings
 from cdtrack.db.statement import execute
 from cdtrack.domain.store import address
-from cdtrack.tracking import artifacts, sqlite_runs
+from cdtrack.tracking import artifacts
 from cdtrack_runner.engine.dictionaries import dictionary
 from cdtrack_runner.worker import loop, retry, timings
 from tests import audit, tiny
@@ -31,6 +29,7 @@ def test_each_cell_has_one_run_with_its_coordinates_measures_curve_and_files(
 
     client, runs = audit.client(database), {run.info.run_id: run for run in audit.runs(database)}
     assert len(runs) == 4
+    assert audit.value(database, "SELECT count(*) FROM cell_results") == 4
     for run_id, cell_id, checkpoint, objective, kl, k in audit.rows(
         database, "SELECT mlflow_run_id, cell_id, checkpoint, objective, kl, k FROM cell_results"
     ):
@@ -48,6 +47,7 @@ def test_each_cell_has_one_run_with_its_coordinates_measures_curve_and_files(
         [file] = client.list_artifacts(run_id)
         own = safetensors.numpy.load_file(client.download_artifacts(run_id, file.path, str(tmp_path)))
         curve = client.get_metric_history(run_id, "loss_curve")
+        assert len(curve) == 4
         assert [point.value for point in sorted(curve, key=lambda p: p.step)] == own["loss_curve"].tolist()
         gates = audit.rows(
             database, "SELECT gate FROM concept_scores WHERE cell_id = %s ORDER BY concept", cell_id
@@ -65,44 +65,18 @@ def test_each_cell_has_one_run_with_its_coordinates_measures_curve_and_files(
         assert keys <= safetensors.numpy.load_file(file).keys()
 
 
+def test_a_worker_claims_no_more_than_its_group_size(database, study, cdtrack):
+    study()
+    cdtrack("work", "--drain", "--device", "cpu", "--group-size", 3)
+    assert audit.rows(database, "SELECT group_size, count(*) FROM attempts GROUP BY 1 ORDER BY 1") == [
+        (1, 2),
+        (3, 6),
+    ]
+
+
 def one_layer(folder, steps=(10, 20)):
     tiny.save_run(folder / "run", steps)
     return [{"name": "tiny", "path": "run", "layers": [1]}]
-
-
-def test_runs_written_together_are_the_rows_that_mlflows_client_writes(database, study, monkeypatch):
-    study()
-    with database.connect() as connection:
-        address = stores.for_writing(connection)
-    run = sqlite_runs.Run(
-        "it's a run", {"tag": "é"}, {"p": "1"}, [("m", 3.0, 0), ("m", 0.1, 7), ("n", -2, 0)], b"x"
-    )
-
-    def written():
-        store = artifacts.Store(address)
-        store.prepare()
-        [file] = store.open_cells([run])
-        store.end_runs({file.run_id: "KILLED"})
-        assert store.get(file) == b"x"
-        with closing(sqlite3.connect(address.sqlite_file)) as store_file:
-            store_file.row_factory = sqlite3.Row
-            tables = store_file.execute(
-                "SELECT t.name FROM sqlite_master t, pragma_table_info(t.name) c "
-                "WHERE t.type = 'table' AND c.name = 'run_uuid'"
-            ).fetchall()
-            found = [
-                (table, {**row, "end_time": bool(dict(row).get("end_time"))})
-                for (table,) in tables
-                for row in store_file.execute(f"SELECT * FROM {table} WHERE run_uuid = ?", [file.run_id])
-            ]
-        return sorted(repr(row).replace(file.run_id, "ID") for row in found)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(artifacts.Store, "_write", None)
-        together = written()
-    monkeypatch.setitem(sqlite_runs._COLUMNS, "tags", ("as", "in", "another", "release"))
-    assert together == written()
-    assert len(together) == 9
 
 
 def test_workers_that_fit_one_dictionary_at_once_both_use_the_first(
@@ -283,7 +257,7 @@ def test_a_new_local_store_survives_an_interrupted_start_and_leaves_the_working_
     store.prepare()
     for file in (
         store.put_shared("ids", b"x"),
-        *store.open_cells([sqlite_runs.Run("run", {}, {}, [], b"x")]),
+        *store.open_cells([artifacts.Run("run", {}, {}, [], b"x")]),
     ):
         assert store.get(file) == b"x"
     assert len(list((tmp_path / "a store/artifacts").rglob("*.safetensors"))) == 2

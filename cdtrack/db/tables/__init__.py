@@ -3,6 +3,7 @@
 A text `id` is the SHA-256 of everything that decides the row, so equal work gets equal rows in any study.
 """
 
+from cdtrack.db.tables.audits import checkpoint_checks, input_checks, retractions, withdrawn_measures
 from cdtrack.db.tables.columns import SCHEMA, metadata
 from cdtrack.db.tables.definitions import (
     budgets,
@@ -15,7 +16,15 @@ from cdtrack.db.tables.definitions import (
     tokenizers,
 )
 from cdtrack.db.tables.fleet import artifacts, refusals, stores, workers
-from cdtrack.db.tables.grids import missed_checkpoints, studies, study_cells, study_checkpoints, study_models
+from cdtrack.db.tables.grids import (
+    conditions,
+    missed_checkpoints,
+    series,
+    studies,
+    study_cells,
+    study_checkpoints,
+    study_models,
+)
 from cdtrack.db.tables.outcomes import MEASURES, concept_scores, results
 from cdtrack.db.tables.queue import attempts, cells
 from cdtrack.db.tables.shared import (

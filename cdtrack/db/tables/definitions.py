@@ -61,6 +61,7 @@ inputs = sa.Table(
     required("seed", sa.Integer),
     required("generation", sa.Integer),
     required("method_version", sa.Integer),
+    required("correction", sa.Integer, server_default="0"),
     one_of("kind", "causal", "masked"),
     comment="A sample of text as one model reads it.",
 )

@@ -21,6 +21,9 @@ workers = sa.Table(
     stamp("seen_at"),
     sa.Column("stopped_at", Time),
     refers("next_checkpoint_id", checkpoints, nullable=True),
+    # Both are NULL for a worker of 0.1.0.
+    sa.Column("schema_revision", sa.Text),
+    sa.Column("capabilities", JSONB),
     comment="Every worker that has ever started. Others avoid the checkpoint that it means to run next.",
 )
 

@@ -43,6 +43,32 @@ study_models = sa.Table(
     comment="A model of a study. `origin` is its repository or folder.",
 )
 
+conditions = sa.Table(
+    "conditions",
+    metadata,
+    serial(),
+    sa.Column("task", sa.Text),
+    required("site", sa.Text),
+    required("positions", sa.Text),
+    sa.Column("k", sa.Integer),
+    sa.UniqueConstraint("task", "site", "positions", "k", postgresql_nulls_not_distinct=True),
+    comment="What models have in common when a statistic pools them. `k` is set where K is an axis of the grid.",
+)
+
+# It refers to no row of study_models, which enqueue writes anew, so that its id lasts.
+series = sa.Table(
+    "series",
+    metadata,
+    serial(),
+    refers("study_id", studies),
+    required("model", sa.Text),
+    refers("condition_id", conditions),
+    required("dtype", sa.Text),
+    refers("budget_id", budgets),
+    sa.UniqueConstraint("study_id", "model", "condition_id"),
+    comment="A model of a study, with one choice of task, site, positions, K and dtype.",
+)
+
 study_checkpoints = sa.Table(
     "study_checkpoints",
     metadata,
@@ -53,6 +79,7 @@ study_checkpoints = sa.Table(
     sa.Column("step", sa.BigInteger),
     refers("checkpoint_id", checkpoints),
     required("location", sa.Text),
+    sa.Column("tokens_seen", sa.BigInteger),
     sa.ForeignKeyConstraint(["study_id", "model"], list(study_models.primary_key), ondelete="CASCADE"),
     sa.UniqueConstraint("study_id", "model", "checkpoint_rank"),
     comment="A model's checkpoints, in training order.",
@@ -87,6 +114,7 @@ study_cells = sa.Table(
     sa.Column("step", sa.BigInteger),
     refers("cell_id", cells, nullable=True),
     required("steering", sa.Text, server_default="wanted"),
+    refers("series_id", series, primary_key=True),
     sa.ForeignKeyConstraint(
         ["study_id", "model", "checkpoint"], list(study_checkpoints.primary_key), ondelete="CASCADE"
     ),

@@ -10,7 +10,7 @@ from cdtrack.db.tables.shared import dictionaries
 MEASURES = (
     number("soft_occupancy", 0, 1),
     number("hard_occupancy", 0, 1),
-    number("nmse", 0),
+    number("nmse", 0, nullable=True),
     number("kl", 0),
     number("kl_se", 0, nullable=True),
     number("relative_kl", 0, nullable=True),

@@ -39,6 +39,8 @@ cells = sa.Table(
     sa.Column("not_before", Time),
     sa.Column("lease_ends_at", Time),
     sa.Column("error", sa.Text),
+    # The one that enqueued it, and so can compute it.
+    required("release", sa.Text, server_default="0.1.0"),
     one_of("state", "pending", "running", "done", "failed"),
     sa.CheckConstraint("(state = 'running') = (lease_ends_at IS NOT NULL)", name="running_has_lease"),
     sa.CheckConstraint("state <> 'failed' OR error IS NOT NULL", name="failure_has_cause"),

@@ -16,6 +16,8 @@ token_ids = sa.Table(
     metadata,
     refers("input_id", inputs, primary_key=True),
     refers("artifact_id", artifacts),
+    # Whether they were made with the tokenizer as it was saved. Those of 0.1.0 have to be checked for that.
+    required("as_saved", sa.Boolean, server_default="false"),
     comment="The examples that all checkpoints of a model get.",
 )
 
@@ -42,7 +44,7 @@ dictionaries = sa.Table(
     required("rank", sa.Integer),
     required("iterations", sa.Integer),
     required("converged", sa.Boolean),
-    number("train_nmse", 0),
+    number("train_nmse", 0, nullable=True),
     refers("artifact_id", artifacts),
     sa.ForeignKeyConstraint(["input_id", "checkpoint_id", "layer"], list(sites.primary_key)),
     sa.UniqueConstraint("input_id", "checkpoint_id", "layer", "method", "k"),

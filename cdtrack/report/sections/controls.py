@@ -23,8 +23,8 @@ SUMMARY = """
     SELECT objective,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_recovered) AS kl_recovered,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_mean) AS kl_mean,
-           avg((kl < kl_mean)::int) AS beats_mean,
-           avg((kl_centred < kl_shuffled)::int) AS beats_shuffled,
+           avg((kl < kl_mean)::int) FILTER (WHERE kl_recovered IS NOT NULL) AS beats_mean,
+           avg((kl_centred < kl_shuffled)::int) FILTER (WHERE kl_recovered IS NOT NULL) AS beats_shuffled,
            avg((kl_mean < 0.01 * entropy)::int) AS hardly_matters,
            count(kl_recovered) AS defined, count(*) AS n
     FROM cdtrack.cell_results

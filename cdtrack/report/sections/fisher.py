@@ -13,7 +13,7 @@ from cdtrack.report.words import number, percent, whole
 CELLS = """
     SELECT model, checkpoint, layer, method, objective, kl, kl_quadratic, cdtrack.ratio(kl_quadratic, kl) AS ratio
     FROM cdtrack.cell_results
-    WHERE {scope} AND kl >= 1e-9 AND kl_quadratic IS NOT NULL
+    WHERE {scope} AND cdtrack.resolved(kl, kl_recovered) > 0 AND kl_quadratic IS NOT NULL
     ORDER BY model, cell_id
 """
 

@@ -24,6 +24,7 @@ VERDICTS = {
     "onset": ("Suffices", charts.BLUE),
     "never": ("Never", charts.ORANGE),
     "dictionary_limited": ("Dictionary-limited", charts.PINK),
+    "no_effect": ("Site has no effect", charts.INK),
     "incomplete": ("Incomplete", charts.GREY),
 }
 
@@ -89,7 +90,7 @@ def _finding(onsets: Result, labels: dict[str, list[str]]) -> list[Finding]:
     first = onsets.rows[0]
     rows = onsets.where(objective=first["objective"]).rows
     verdicts = Counter(row["verdict"] for row in rows)
-    if verdicts["incomplete"] == len(rows):
+    if verdicts["incomplete"] + verdicts["no_effect"] == len(rows):
         return []
     found = [row for row in rows if row["verdict"] == "onset"]
     early = sum(row["checkpoint_rank"] < len(labels[row["model"]]) - 1 for row in found)

@@ -78,7 +78,7 @@ def build(scope: Scope) -> list[Part]:
             summary,
             SUMMARY_COLUMNS,
             "Median half-widths, then shares of cells. Each interval stands alone: among many cells, a few will "
-            "miss zero by chance. A site is weak if the interval of its KL of the mean reaches below 0.001 nats.",
+            "miss zero by chance, and with under 100 test documents they are somewhat too narrow. A site is weak if the interval of its KL of the mean reaches below 0.001 nats.",
         ),
         Table(
             "Standard deviation over seeds",
@@ -88,6 +88,9 @@ def build(scope: Scope) -> list[Part]:
             "but not the model.",
         ),
     ]
+    if cells.rows and not cells.values("kl_low"):
+        few = "There are no intervals, since the test split has fewer than 10 documents of like size. The marks are the measured values."
+        parts.insert(0, Note(few, cells))
     if cells.rows and not seeds.rows:
         lack = "The spread over seeds needs two finished seeds. Without it, nothing here shows how much another sample of text would change the dictionaries and masks."
         parts.append(Note(lack, seeds))
@@ -130,14 +133,15 @@ def _bars(cells: Result, measure: Measure) -> View:
     tooltip = charts.tips(
         "checkpoint", "layer", "seed", measure, *charts.interval(measure), KL_MEAN, "against_shuffled"
     )
+    has_bars = bool(cells.values(ends["low"]))
     layers = [
-        site.mark_rule(strokeWidth=2).encode(y=low, y2="high:Q", color=styles["color"]),
+        *[site.mark_rule(strokeWidth=2).encode(y=low, y2="high:Q", color=styles["color"])] * has_bars,
         site.mark_point(filled=True, size=26, opacity=1).encode(y=y, tooltip=tooltip, **styles),
     ]
     chart = charts.by_layer(alt.layer(*[charts.rule(0, "y")] * (measure == GAP), *layers), cells, height=180)
     return View(
         chart.resolve_scale(y="independent" if measure == GAP else "shared"),
-        f"A point is one cell, and its bar the 95% bootstrap interval over test documents.{note}",
+        f"A point is one cell{', and its bar the 95% bootstrap interval over test documents' * has_bars}.{note}",
         {"measure": "Against shuffled gates" if measure == GAP else measure.title},
     )
 

@@ -50,9 +50,31 @@ _DEEP_HEADS = ("bert", "distilbert", "modernbert", *_ROBERTAS)
 _HEAD = re.compile(r"head|lm_|embed_out|predictions|vocab_|ff_out|^(model\.)?(output|decoder)[._]")
 
 
-def weight_files(snapshot: Snapshot) -> list[str]:
+class Unmeasurable(CdtrackError):
+    """A checkpoint that would load and run, and give the numbers of something else."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause  # without the checkpoint's name
+
+
+def weight_formats(snapshot: Snapshot) -> dict[str, str]:
+    """Each format that it holds, the preferred one first, with the file that holds or lists its tensors."""
+    formats: dict[str, str] = {}
+    for name in _WEIGHTS:
+        if name in snapshot.sizes:
+            formats.setdefault(name.split(".")[1], name)
+    return formats
+
+
+def weight_files(snapshot: Snapshot, chosen: str | None = None) -> list[str]:
     """All that the worker will load: the config, then the weights or their index and its shards."""
-    first = next((name for name in _WEIGHTS if name in snapshot.sizes), None)
+    formats = weight_formats(snapshot)
+    if chosen and formats and chosen not in formats:
+        raise Incomplete(
+            f"{snapshot.label} has no {chosen} weights, only {min(formats)}. Change or remove `weights`."
+        )
+    first = formats.get(chosen or "") or next(iter(formats.values()), None)
     if first is None and "adapter_config.json" in snapshot.sizes:
         raise CdtrackError(
             f"{snapshot.label} is only an adapter. Merge it into its base model, and save that."
@@ -90,6 +112,11 @@ def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
         )
     if config.get("quantization_config"):
         raise CdtrackError(f"{snapshot.label} is quantized. Use the checkpoint that it was made from.")
+    if config.get("enable_moe_block"):
+        cause = "its blocks have experts beside their `mlp`, which is therefore only part of the feed-forward output."
+        raise Unmeasurable(
+            f"{snapshot.label} cannot be studied: {cause} Use a model without them.", cause.capitalize()
+        )
     if found and kind and found != kind:
         raise CdtrackError(
             f"{snapshot.label} is a {found} model ({classes[0]}), not a {kind} one. Remove `kind`."
@@ -113,8 +140,10 @@ def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
 
 
 def _require_head(snapshot: Snapshot, weights: str) -> None:
+    if weights.endswith(".bin"):
+        return  # Only torch can read it.
     is_index = weights.endswith(".json")
-    names = _json(snapshot, weights).get("weight_map") if is_index else snapshot.tensor_names(weights)
+    names = _json(snapshot, weights).get("weight_map") if is_index else snapshot.tensor_shapes(weights)
     if names and not any(map(_HEAD.search, names)):
         raise CdtrackError(
             f"{snapshot.label}: {weights} has no weights of a language-model head. "

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.identity import digest, file_digest
 from cdtrack.domain.plan import Checkpoint
 from cdtrack.study import spec
-from cdtrack.study.models import architecture, snapshots
+from cdtrack.study.models import architecture, snapshots, tensors
 from cdtrack.study.models.snapshots import Incomplete, Snapshot
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 TRAINER_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
 WRITTEN_LAST = "trainer_state.json"
 _STEP = re.compile(r"(?:step|checkpoint)[-_]?(\d{1,18})(?![\dkKmM]|\.\d)")
+_ITERATION = re.compile(r"(?<![a-z])iter_(\d{1,18})(?![\dkKmM]|\.\d)")
+_TOKENS = re.compile(r"tokens[-_]?(\d{1,6}(?:\.\d+)?)([KMBT])(?![a-z])", re.IGNORECASE)
 _SLOW_TO_HASH = 10**9
 
 Warn = Callable[[str], None]
@@ -30,35 +33,66 @@ Stamps = frozenset[tuple[str, int, int]]  # each file's name, size and time of c
 class Candidate:
     """A checkpoint whose small files have been read. Its weights are hashed only when all else is in order."""
 
-    def __init__(self, label: str, step: int | None, snapshot: Snapshot, model: spec.Model) -> None:
-        self.label, self.step, self.snapshot = label, step, snapshot
-        self._files = architecture.weight_files(snapshot)
-        self.shape = architecture.shape(snapshot, self._files[1], model.kind)
+    def __init__(
+        self,
+        label: str,
+        step: int | None,
+        snapshot: Snapshot,
+        model: spec.Model,
+        weights: str | None = None,
+        tokens_seen: int | None = None,
+    ) -> None:
+        self.label, self.step, self.snapshot, self.tokens_seen = label, step, snapshot, tokens_seen
+        self.files = architecture.weight_files(snapshot, weights or model.weights)
+        self.shape = architecture.shape(snapshot, self.files[1], model.kind)
         self.tokenizer = None if model.tokenizer else architecture.tokenizer(snapshot)
         self._download = self._download_size() if snapshot.commit else 0
+        self._is_checked = False
 
     def _download_size(self) -> int | None:
-        sizes = [self.snapshot.size(name) for name in self._files]
+        sizes = [self.snapshot.size(name) for name in self.files]
         return None if None in sizes else sum(filter(None, sizes))
+
+    def check_tensors(self) -> None:
+        """Once, however often a run is scanned."""
+        if not self._is_checked:
+            tensors.require_known(self.snapshot, self.files, self.shape.kind)
+            self._is_checked = True
 
     @cached_property
     def pinned(self) -> Checkpoint:
-        snapshot, names = self.snapshot, self._files
-        files: dict[str, str | None] = dict.fromkeys(names)
+        snapshot = self.snapshot
+        files: dict[str, str | None]
         if snapshot.commit:
-            return Checkpoint(
-                self.label, self.step, snapshot.commit, snapshot.location, "", files, self._download
-            )
-        folder = Path(snapshot.location)
+            is_preferred = self.files[1] == next(iter(architecture.weight_formats(snapshot).values()))
+            identity, host = snapshot.commit + ("" if is_preferred else ":bin"), ""
+            files, hashes = dict.fromkeys(self.files), snapshot.hashes
+        else:
+            files = hashes = self._hashed()
+            identity, host = digest(files=files), socket.gethostname()
+        of_weights = [hashes.get(name) for name in self.files if name.endswith((".safetensors", ".bin"))]
+        weights = digest(files=of_weights) if all(of_weights) else None
+        return Checkpoint(
+            self.label,
+            self.step,
+            identity,
+            snapshot.location,
+            host,
+            files,
+            self._download,
+            weights,
+            self.tokens_seen,
+        )
+
+    def _hashed(self) -> dict[str, str | None]:
+        folder, names, sizes = Path(self.snapshot.location), self.files, self.snapshot.sizes
         before = _stamps(folder, names)
         if sum(size for _, size, _ in before) > _SLOW_TO_HASH:
             log.info("Hashing %s", folder)
-        files = {name: file_digest(folder / name) for name in names}
-        if _stamps(folder, names) != before or any(size != snapshot.sizes[name] for name, size, _ in before):
+        files: dict[str, str | None] = {name: file_digest(folder / name) for name in names}
+        if _stamps(folder, names) != before or any(size != sizes[name] for name, size, _ in before):
             raise Incomplete(f"{folder} changed while it was read. Wait until it is written.")
-        return Checkpoint(
-            self.label, self.step, digest(files=files), str(folder), socket.gethostname(), files
-        )
+        return files
 
 
 class Run:
@@ -137,9 +171,12 @@ def _listed(model: spec.Model, given: str | spec.Checkpoint) -> Candidate:
         path = Path(entry.path or Path(str(model.path), entry.revision or entry.label or ""))
         snapshot, name = snapshots.of_folder(path), entry.revision or path.name
     step = entry.step
-    if step is None and (match := _STEP.search(name)):
+    if step is None and (match := _STEP.search(name) or _ITERATION.search(name)):
         step = int(match[1])
-    return Candidate(entry.label or name, step, snapshot, model)
+    tokens_seen = None
+    if match := _TOKENS.search(name) or _TOKENS.search(entry.label or ""):
+        tokens_seen = round(Decimal(match[1]) * 1000 ** (1 + "KMBT".index(match[2].upper())))
+    return Candidate(entry.label or name, step, snapshot, model, entry.weights, tokens_seen)
 
 
 def _stamps(folder: Path, names: list[str] | None = None) -> Stamps:

@@ -1,9 +1,7 @@
 """The files of a model: a folder, or one commit of a hub repository."""
 
-import pickletools
-import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub
@@ -24,6 +22,7 @@ class Snapshot:
     location: str  # the folder or the repository
     sizes: Mapping[str, int | None]  # by file name; None if the hub's listing does not say
     commit: str | None = None
+    hashes: Mapping[str, str | None] = field(default_factory=dict)  # as far as the hub gives them
 
     def file(self, name: str) -> Path:
         """Downloads it if need be."""
@@ -39,26 +38,21 @@ class Snapshot:
             url = huggingface_hub.hf_hub_url(self.location, name, revision=self.commit)
             return huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT).size
 
-    def tensor_names(self, name: str) -> list[str] | None:
-        """Without reading the weights. None if they cannot be known that way."""
-        if self.commit and not constants.HF_HUB_OFFLINE:
-            if not name.endswith(".safetensors"):
-                return None
+    def tensor_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
+        """From a safetensors file's header alone."""
+        if self.is_remote:
             with hub_errors(self.label):
                 header = huggingface_hub.HfApi().parse_safetensors_file_metadata(
                     self.location, name, revision=self.commit, timeout=TIMEOUT
                 )
-            return list(header.tensors)
-        if name.endswith(".safetensors"):
-            with safe_open(self.file(name), "numpy") as file:
-                return list(file.keys())
-        if not zipfile.is_zipfile(self.file(name)):
-            return None
-        with zipfile.ZipFile(self.file(name)) as archive:
-            # Listing a pickle's instructions runs none of them.
-            pickles = [archive.read(inner) for inner in archive.namelist() if inner.endswith("/data.pkl")]
-        words = (word for pickle in pickles for _, word, _ in pickletools.genops(pickle))
-        return [word for word in words if isinstance(word, str) and word.endswith((".weight", ".bias"))]
+            return {key: tuple(tensor.shape) for key, tensor in header.tensors.items()}
+        with safe_open(self.file(name), "numpy") as file:
+            return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118 - no dict
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether `file` would have to download the weights."""
+        return bool(self.commit) and not constants.HF_HUB_OFFLINE
 
 
 def of_folder(folder: Path) -> Snapshot:
@@ -74,7 +68,9 @@ def of_repository(repo: str, revision: str, anchor: str = "config.json") -> Snap
         if constants.HF_HUB_OFFLINE:
             cached = download(repo, revision, anchor).parent
             label = f"the cached copy of {label} (HF_HUB_OFFLINE is set)"
-            return Snapshot(label, repo, _sizes(cached), cached.name)
+            # The cache links each name to a file that is called after its hash.
+            links = {path.name: path.resolve().name for path in cached.iterdir() if path.is_symlink()}
+            return Snapshot(label, repo, _sizes(cached), cached.name, links)
         info = huggingface_hub.HfApi().model_info(
             repo, revision=revision, files_metadata=True, timeout=TIMEOUT
         )
@@ -82,7 +78,10 @@ def of_repository(repo: str, revision: str, anchor: str = "config.json") -> Snap
         if anchor in sizes:
             # By name, so that the cache learns the revision's commit for use offline.
             download(repo, revision, anchor)
-        return Snapshot(label, repo, sizes, info.sha)
+        hashes = {
+            file.rfilename: file.lfs.sha256 if file.lfs else file.blob_id for file in info.siblings or ()
+        }
+        return Snapshot(label, repo, sizes, info.sha, hashes)
 
 
 def _sizes(folder: Path) -> dict[str, int | None]:

@@ -7,10 +7,11 @@ import hashlib
 import heapq
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
+from cdtrack.domain.catalogue import FEWEST_DOCUMENTS
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.identity import digest
 from cdtrack.domain.plan import Dataset, Passage, Sample
@@ -23,11 +24,11 @@ CHARACTERS_PER_TOKEN = 6
 BLOCK = 8
 # A source's pool has this many times the passages that it must give, so that whole documents can be dealt out.
 _POOL = 4
-_FEW_DOCUMENTS = 10
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces: each character counts as a word.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 _TWO_WORDS = re.compile(rf"\s|[{_UNSPACED}].|.[{_UNSPACED}]")
 _UP_TO_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
+_FOR_PROMPTS = " In plain text cdtrack chooses the word to predict: a word of your choice needs a task (docs/study-file.md)."
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -93,7 +94,9 @@ def sample(data: Data, seeds: Sequence[int]) -> Sample:
         count = len(data.sources)
         needs = {split: size // count + (index < size % count) for split, size in data.sizes.items()}
         pools = {seed: _Pool(seed, _POOL * sum(needs.values()) + 16 * BLOCK) for seed in seeds}
-        digests.append(_fill(pools.values(), streams[index], CHARACTERS_PER_TOKEN * data.tokens))
+        digests.append(
+            _fill(pools.values(), streams[index], CHARACTERS_PER_TOKEN * data.tokens, source.label)
+        )
         for seed, pool in pools.items():
             # What an earlier source gave, and the rest of those documents, could land in another split here.
             taken = {part for _, _, earlier in chosen[seed] for part in (earlier.text, earlier.document)}
@@ -108,27 +111,57 @@ def sample(data: Data, seeds: Sequence[int]) -> Sample:
             BLOCK,
         )
     datasets = {seed: _dataset(chosen[seed], seed) for seed in seeds}
-    tested = min(len({p.document for p in one.passages if p.split == "test"}) for one in datasets.values())
-    if tested < min(_FEW_DOCUMENTS, data.test // BLOCK):
-        log.warning(
-            "The test split comes from only %d documents, so `kl_se` and the intervals are rough or undefined. "
-            "Add documents; for plain text, set `document` to 'paragraph'.",
-            tested,
-        )
+    _warn_of_few_documents(datasets.values())
     return Sample(datasets, digests)
 
 
-def _fill(pools: Iterable[_Pool], documents: Iterable[str], size: int) -> str:
+def _warn_of_few_documents(datasets: Iterable[Dataset]) -> None:
+    def like_sized(sizes: Counter[int]) -> float:
+        """Kish's effective number: a few long documents outweigh many short ones."""
+        return sizes.total() ** 2 / sum(size**2 for size in sizes.values())
+
+    tested = [Counter(p.document for p in one.passages if p.split == "test") for one in datasets]
+    if like_sized(fewest := min(tested, key=like_sized)) < FEWEST_DOCUMENTS:
+        uneven = f", which weigh as {like_sized(fewest):.1f} of equal size" * (
+            len(fewest) >= FEWEST_DOCUMENTS
+        )
+        log.warning(
+            "The test split comes from only %d documents%s. Intervals and `kl_se` need %d, and will be NULL. "
+            "Add documents or raise data.test; for plain text, set `document` to 'paragraph'.",
+            len(fewest),
+            uneven,
+            FEWEST_DOCUMENTS,
+        )
+
+
+def _fill(pools: Iterable[_Pool], documents: Iterable[str], size: int, label: str) -> str:
     """Gives a digest of the documents, whatever their order."""
-    total = 0
+    total, counts = 0, Counter[str]()
     for document in documents:
-        document_hash = _text_hash(document)
+        document_hash, place, text = _text_hash(document), -1, ""
         total += int.from_bytes(document_hash)
         for place, text in enumerate(cut(document, size)):
             text_hash, candidate = _text_hash(text), _Candidate(document_hash, place // BLOCK, text)
             for pool in pools:
                 pool.offer(text_hash, candidate)
+        counts.update(all=1, dropped=place < 0, divided=place > 0, shortened=not document.endswith(text))
+        counts.update(cut=place >= 0 and text != document)
+    _say_what_was_cut(counts, size, label)
     return digest(documents=total)
+
+
+def _say_what_was_cut(counts: Counter[str], size: int, label: str) -> None:
+    if not counts["cut"] and not counts["dropped"]:
+        return
+    # Where none is long enough for two passages, they are likely prompts whose last word matters.
+    log.log(
+        logging.WARNING if counts["shortened"] and not counts["divided"] else logging.INFO,
+        f"%s: of {counts['all']:,} documents, {counts['cut']:,} were cut into passages of at most {size:,} characters "
+        f"({CHARACTERS_PER_TOKEN} x data.tokens), {counts['shortened']:,} of them losing their end, and "
+        f"{counts['dropped']:,} were dropped as under two words.%s",
+        label,
+        _FOR_PROMPTS * bool(counts["shortened"]),
+    )
 
 
 def _divide(
@@ -178,4 +211,6 @@ def _dataset(chosen: list[tuple[str, int, _Candidate]], seed: int) -> Dataset:
         document = documents.setdefault((candidate.document, candidate.block), len(documents))
         passages.append(Passage(split, positions[split], source, document, candidate.text))
         positions[split] += 1
-    return Dataset(digest(passages=[astuple(passage) for passage in passages]), passages)
+    return Dataset(
+        digest(passages=[(p.split, p.position, p.source, p.document, p.text) for p in passages]), passages
+    )

@@ -1,7 +1,7 @@
 """Products with frozen weights, where most of the time goes: the kernel that does them, and their precision."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -18,19 +18,28 @@ _ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _MKL_IS_SLOW e
 # Below this many multiplications, calling oneDNN costs more than it saves.
 _SMALL = 2**21
 
-_in_bfloat16: ContextVar[bool] = ContextVar("in_bfloat16", default=False)
+_precision: ContextVar[str] = ContextVar("precision", default="float32")
 
 
 @contextmanager
 def precision(name: str) -> Iterator[None]:
-    """float32, tf32 or bfloat16. A CPU has no TF32, and stays in float32."""
-    before, token = torch.backends.cuda.matmul.allow_tf32, _in_bfloat16.set(name == "bfloat16")
-    torch.backends.cuda.matmul.allow_tf32 = name != "float32"
+    """float32, tf32 or bfloat16. It reaches only `linear`. A CPU has no TF32, and stays in float32."""
+    token = _precision.set(name)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
+@contextmanager
+def _tf32() -> Iterator[None]:
+    """The flag is global. Left on, it would reach attention, whose scores are too large for it in Pythia."""
+    before = torch.backends.cuda.matmul.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = True
     try:
         yield
     finally:
         torch.backends.cuda.matmul.allow_tf32 = before
-        _in_bfloat16.reset(token)
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -39,7 +48,8 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if _ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and values.numel() * len(weight) >= _SMALL:
         product = _ONEDNN(given, weight, own_bias, "none", [], "")
     else:
-        product = nn.functional.linear(given, weight, own_bias).to(values.dtype)
+        with _tf32() if _precision.get() == "tf32" else nullcontext():
+            product = nn.functional.linear(given, weight, own_bias).to(values.dtype)
     return product if own_bias is bias else product + bias
 
 
@@ -53,7 +63,7 @@ class Linear:
     @property
     def weight(self) -> Tensor:
         """(outputs, inputs), in the precision that is in force."""
-        if not _in_bfloat16.get():
+        if _precision.get() != "bfloat16":
             return self._weight
         if self._rounded is None:
             self._rounded = self._weight.bfloat16()
@@ -66,12 +76,14 @@ class Linear:
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.weight = weight
+        ctx.weight, ctx.precision = weight, _precision.get()
         return linear(values, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return linear(gradient, ctx.weight.T), None, None
+        # On a GPU this runs in a thread of autograd's, which has its own context.
+        with precision(ctx.precision):
+            return linear(gradient, ctx.weight.T), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Tensor | None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from types import ModuleType
 
@@ -20,6 +21,7 @@ def run(
     Where the recordings can all be kept, each layer is a wave, so that results arrive early. Otherwise one
     wave holds every layer, since each wave would have to record again.
     """
+    settings = replace(settings, precision=activations.usable_precision(settings.precision))
     ordered = sorted(cells, key=lambda cell: (cell.layer, cell.objective))
     decoders = _decoders(activations, ordered, settings.precision)
     for _, wave in groupby(ordered, lambda cell: cell.layer if activations.keeps_recordings else None):

@@ -1,6 +1,8 @@
 """The device that a worker computes on, and its share of that device."""
 
+import logging
 import os
+import shutil
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,24 +10,58 @@ import psutil
 import torch
 
 from cdtrack.domain.catalogue import METHOD_VERSION
-from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.errors import CdtrackError, first_line
+
+log = logging.getLogger(__name__)
 
 _THREADS = torch.get_num_threads()
+_ALLOCATIONS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
+_NO_GPUS = ("", "-1", "NoDevFiles")
+_CPU_BUILD = "this build of torch has no CUDA"
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def choose(name: str | None) -> torch.device:
+    if not name and not torch.cuda.is_available():
+        _object_to_cpu()
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = name.lower().partition(":")
     if kind == "cpu" and not index:
         return torch.device("cpu")
-    gpus = torch.cuda.device_count()
+    # Counted through NVML, a GPU may be there that this build cannot start.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if kind == "cuda" and (index or "0").isdecimal() and int(index or 0) < gpus:
         # Measures are float32 throughout, whatever the machine's default.
         torch.set_float32_matmul_precision("highest")
         return torch.device("cuda", int(index or 0))
     known = ", ".join(["cpu", *(f"cuda:{number}" for number in range(gpus))])
-    raise CdtrackError(f"There is no device {name!r} on this machine. Use one of: {known}.")
+    cause = f": {why}" if kind == "cuda" and not gpus and (why := why_no_gpu()) else ""
+    raise CdtrackError(f"There is no device {name!r} on this machine{cause}. Use one of: {known}.")
+
+
+def _object_to_cpu() -> None:
+    cause = why_no_gpu()
+    for variable in _ALLOCATIONS:
+        if os.environ.get(variable, "") not in _NO_GPUS:
+            raise CdtrackError(
+                f"{variable} gives this worker a GPU, which it cannot use: {cause or _CPU_BUILD}. "
+                "Mend that, or pass --device cpu."
+            )
+    if cause:
+        log.warning("Running on the CPU: %s. --device cpu does so without this warning.", cause)
+
+
+def why_no_gpu() -> str | None:
+    """None if torch has one, or if none was to be expected."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in _NO_GPUS:
+        return None
+    if torch.version.cuda is None:
+        return _CPU_BUILD if shutil.which("nvidia-smi") else None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:
+        return f"torch is built for CUDA {torch.version.cuda}, and says: {first_line(error)}"
+    return None
 
 
 def describe(device: torch.device) -> str:
@@ -39,6 +75,11 @@ def default_memory(device: torch.device) -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     available = psutil.virtual_memory().available
     return min(available, int(limit) if limit.isdecimal() else available) // 2
+
+
+def side_by_side(device: torch.device) -> int:
+    """How many workers can share the device with a core each."""
+    return _THREADS if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ else 1
 
 
 def share_cores(neighbours: int) -> None:

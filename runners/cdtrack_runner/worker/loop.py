@@ -48,6 +48,7 @@ class Options:
     disk: int = DEFAULT_DISK  # bytes of downloaded checkpoints
     trust_remote_code: bool = False
     trust_pickles: bool = False
+    group_size: int = queue.GROUP_SIZE  # the most cells to claim at once
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,8 @@ class _Worker:
         return False
 
     def _may_take(self) -> int:
-        most = self._options.max_cells
-        return queue.GROUP_SIZE if most is None else min(queue.GROUP_SIZE, most - self._taken)
+        most, size = self._options.max_cells, self._options.group_size
+        return size if most is None else min(size, most - self._taken)
 
     def _scope(self) -> queue.Scope:
         now, drain = time.monotonic(), self._options.drain

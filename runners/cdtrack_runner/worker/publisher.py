@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 from cdtrack.db import queue, results, workers
 from cdtrack.tracking import artifacts
-from cdtrack.tracking.sqlite_runs import Run
+from cdtrack.tracking.artifacts import Run
 from cdtrack_runner.engine.cells import Outcome
 from cdtrack_runner.worker import retry
 from cdtrack_runner.worker.shared_results import serialised

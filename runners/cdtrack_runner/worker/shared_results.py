@@ -1,5 +1,6 @@
 """Token ids, budgets and dictionaries: read if stored, else computed here. No cell waits for another."""
 
+import logging
 import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
@@ -11,7 +12,8 @@ import sqlalchemy as sa
 import torch
 from torch import Tensor
 
-from cdtrack.db import shared, tables
+from cdtrack.audit import token_ids
+from cdtrack.db import audits, shared, tables
 from cdtrack.db.shared import DictionaryKey
 from cdtrack.domain.catalogue import SPLITS
 from cdtrack.domain.store import Artifact
@@ -25,6 +27,8 @@ from cdtrack_runner.engine.intervention.activations import Activations, Progress
 from cdtrack_runner.engine.model import loading
 from cdtrack_runner.worker import retry
 from cdtrack_runner.worker.model_cache import Input, ModelCache
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,11 @@ class SharedResults:
             by_split = {split: activations.activation(split, key.layer) for split in SPLITS}
             activations.progress(f"fitting {key.method} at layer {key.layer}", 0, 1)
             fitted, quality = dictionary.fit(key.method, by_split, key.k, self.input(key.input_id).seed)
+            if quality.rank < key.k:
+                log.warning(
+                    "At layer %d, %s finds only %d live concepts of %d. The others' gates close at no cost.",
+                    *(key.layer, key.method, quality.rank, key.k),
+                )
             file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack())
             strongest = [row._asdict() for row in concepts.strongest(fitted, activations.examples["train"])]
             retry.database(shared.add_dictionary, self._database, key, asdict(quality), file, strongest)
@@ -116,9 +125,24 @@ class SharedResults:
     def _input(self, input_id: str) -> Input:
         given = retry.database(shared.row, self._database, tables.inputs, input_id)
         while (file := retry.database(shared.token_ids, self._database, input_id)) is None:
-            made = examples.pack(self._tokenize(given))
-            retry.database(shared.add_token_ids, self._database, input_id, self._upload("token-ids", made))
-        return Input(input_id, given.kind, given.seed, examples.unpack(self._download(file)))
+            made = self._upload("token-ids", examples.pack(self._tokenize(given)))
+            retry.database(shared.add_token_ids, self._database, input_id, made)
+        tensors = self._download(file)
+        while (check := retry.database(audits.input_check, self._database, input_id)) is None:
+            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+            right = retry.database(token_ids.are_right, self._database, given, arrays)
+            retry.database(
+                audits.record_input, self._database, input_id, right, token_ids.count_repeats(arrays)
+            )
+        if not check.right_ids:
+            raise EngineError(audits.WRONG_IDS)
+        if check.leaked_test or check.leaked_calibration:
+            log.warning(
+                "%d test and %d calibration examples have the very token ids of an example in an earlier split.",
+                check.leaked_test,
+                check.leaked_calibration,
+            )
+        return Input(input_id, given.kind, given.seed, examples.unpack(tensors))
 
     def _tokenize(self, given: sa.Row) -> examples.Examples:
         self._progress("tokenizing", 0, 1)

@@ -84,7 +84,11 @@ def fetch_ahead(database: sa.Engine, checkpoint_id: str, downloads: Downloads) -
     place = retry.database(shared.locations, database, checkpoint_id)[0]
     if not place.host:
         files = retry.database(shared.row, database, tables.checkpoints, checkpoint_id).files
-        downloads.fetch_ahead(place.location, checkpoint_id, list(files))
+        downloads.fetch_ahead(place.location, _commit(checkpoint_id), list(files))
+
+
+def _commit(checkpoint_id: str) -> str:
+    return checkpoint_id.removesuffix(":bin")
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class _Loader:
     allowance: Allowance
 
     def from_hub(self, repo: str, names: list[str]) -> Any:
-        commit, downloads = self.checkpoint_id, self.allowance.downloads
+        commit, downloads = _commit(self.checkpoint_id), self.allowance.downloads
         with ExitStack() as stack:
             try:
                 paths = stack.enter_context(downloads.fetched(repo, commit, names))
@@ -107,7 +111,7 @@ class _Loader:
             except Exception as error:
                 # Whatever the cause. A worker with no network or a full disk must not fail the team's cells.
                 raise CannotRunHere(
-                    commit,
+                    self.checkpoint_id,
                     f"{repo} at {commit[:12]} cannot be fetched here: {first_line(error)}. "
                     "Check the network, the disk, HF_TOKEN and HF_HUB_OFFLINE.",
                 ) from error

@@ -12,7 +12,8 @@ from cdtrack_runner.engine.dictionaries import nnls
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.examples import SPLITS
 
-SMALLEST_VARIANCE = 1e-12
+# Equal inputs in different batches give activations that differ by up to this share of their length.
+_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Quality:
     rank: int
     iterations: int
     converged: bool
-    train_nmse: float
+    train_nmse: float | None
 
 
 def fit(method: str, activations: Mapping[str, Tensor], k: int, seed: int) -> tuple[Dictionary, Quality]:
@@ -99,10 +100,16 @@ def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor
     return nnls.solve(basis @ basis.T, _method(method).encoded_part(values) @ basis.T)
 
 
-def nmse(activations: Tensor, reconstruction: Tensor) -> float:
+def nmse(activations: Tensor, reconstruction: Tensor) -> float | None:
+    """None if the activations do not vary."""
     values = activations.double()
-    total = (values - values.mean(0)).square().sum().clamp_min(SMALLEST_VARIANCE)
-    return float((values - reconstruction).square().sum() / total)
+    if equal_within_rounding(values, values.mean(0)):
+        return None
+    return float((values - reconstruction).square().sum() / (values - values.mean(0)).square().sum())
+
+
+def equal_within_rounding(activations: Tensor, other: Tensor) -> bool:
+    return bool((activations - other).norm() <= _ROUNDING * activations.norm())
 
 
 def _method(name: str) -> ModuleType:

@@ -22,6 +22,7 @@ _LOG_FLOOR = -80
 class Replacement:
     layer: int
     activations: Callable[[slice], Tensor]  # for some rows of the split: (n, d)
+    same: Hashable = None  # if given, replacements that have it in common are equal, and are run once
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,10 @@ def survey(
 
     The `differentiated` ones also get gradients, and those named in `expanded` the second-order estimate of their KL.
     """
-    quadratics: dict[Hashable, list[Tensor]] = {key: [] for key in expanded}
+    first: dict[Hashable, Hashable] = {}
+    run_as = {key: first.setdefault(one.same or key, key) for key, one in replacements.items()}
+    replacements = {key: replacements[key] for key in first.values()}
+    quadratics: dict[Hashable, list[Tensor]] = {run_as[key]: [] for key in expanded}
     compared: dict[Hashable, list[Tensor]] = {key: [] for key in (*replacements, *differentiated)}
     gradients: dict[Hashable, list[Tensor]] = {key: [] for key in differentiated}
     untouched, entropy = [], []
@@ -110,9 +114,13 @@ def survey(
     return Survey(
         effect(untouched),
         torch.cat(entropy),
-        {key: effect(parts) for key, parts in compared.items()},
+        {key: effect(compared[run_as.get(key, key)]) for key in (*run_as, *differentiated)},
         {key: require_finite(torch.cat(parts), "the gates' gradients") for key, parts in gradients.items()},
-        {key: require_finite(torch.cat(parts), "kl_quadratic") for key, parts in quadratics.items()},
+        {
+            key: require_finite(torch.cat(quadratics[run_as[key]]), "kl_quadratic")
+            for key in expanded
+            if quadratics
+        },
     )
 
 

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from cdtrack_runner.engine.cells import CellRequest, Decoder, Outcome
-from cdtrack_runner.engine.dictionaries.dictionary import nmse
+from cdtrack_runner.engine.dictionaries.dictionary import equal_within_rounding, nmse
 from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, survey
-from cdtrack_runner.engine.evaluation.intervals import SMALLEST_KL, clustered_error, intervals
+from cdtrack_runner.engine.evaluation.intervals import NOISE_FLOOR, clustered_error, intervals
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks.fitting import Mask
 
 SHUFFLES = ("shuffled_0", "shuffled_1", "shuffled_2")
+_SMALLEST_ENTROPY = 1e-9
 
 
 def measure(
@@ -31,6 +32,12 @@ def measure(
         all_open[decoder] = gated(decoder, "test", torch.ones_like(mask.gates))
     calibration = survey(activations, "calibration", on_calibration).effects
     test = survey(activations, "test", on_test, all_open, [(cell, "soft") for cell, _, _ in fitted])
+    for layer in {cell.layer for cell, _, _ in fitted}:
+        mean = activations.activation("train", layer).mean(0)
+        for split, found in (("calibration", calibration), ("test", test.effects)):
+            # The mean then changes nothing, and what was measured is the model's rounding.
+            if equal_within_rounding(activations.activation(split, layer), mean):
+                found[layer, "mean"].kl.zero_()
 
     outcomes = []
     for cell, decoder, mask in fitted:
@@ -62,7 +69,12 @@ def measure(
 
 def gated(decoder: Decoder, split: str, gates: Tensor, keep_means: bool = False) -> Replacement:
     kept = (1 - gates) * decoder.codes["train"].mean(0) if keep_means else 0
-    return Replacement(decoder.layer, lambda rows: decoder.decode(gates * decoder.codes[split][rows] + kept))
+    # Most 0/1 masks are another cell's too, and with all gates open every control is the mask itself.
+    values = tuple(gates.tolist())
+    same = decoder, values, keep_means and min(values) < 1
+    return Replacement(
+        decoder.layer, lambda rows: decoder.decode(gates * decoder.codes[split][rows] + kept), same
+    )
 
 
 def masked(decoder: Decoder, split: str, gates: Tensor, seed: int) -> dict[str, Replacement]:
@@ -105,7 +117,7 @@ def summary(
         "hard_occupancy": float((gates > 0.5).double().mean()),
         "kl_se": clustered_error(soft.kl, documents),
         **intervals(kls(effects), documents, seed),
-        "relative_kl": float(soft.kl.mean()) / mean_entropy if mean_entropy > SMALLEST_KL else None,
+        "relative_kl": float(soft.kl.mean()) / mean_entropy if mean_entropy > _SMALLEST_ENTROPY else None,
         "kl_recovered": recovered(soft, effects["mean"]),
         "delta_ce": float((soft.cross_entropy - untouched.cross_entropy).mean()),
         "accuracy_damage": 100 * float((untouched.correct - soft.correct).mean()),
@@ -117,7 +129,7 @@ def summary(
 
 def recovered(soft: Effect, mean: Effect) -> float | None:
     whole = float(mean.kl.mean())
-    return 1 - float(soft.kl.mean()) / whole if whole >= SMALLEST_KL else None
+    return 1 - float(soft.kl.mean()) / whole if whole >= NOISE_FLOOR else None
 
 
 def gate_gradients(decoder: Decoder, by_activation: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A finished cell measured again, with the plain hook and the model's own head."""
+"""A finished cell measured again, with the plain hook and the model's own head, in the model's own type."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -33,6 +33,28 @@ def activations(model: Any, examples: Batch, layer: int) -> Tensor:
 
 
 @torch.no_grad()
+def calibration_recovered(
+    model: Any, examples: Batch, decoder: Decoder, gates: Tensor, train_mean: Tensor
+) -> float | None:
+    anatomy, soft = freeze(model), measures.gated(decoder, "calibration", gates).activations
+    compared = [
+        _compare(anatomy, batch, decoder.layer, [soft(rows), train_mean.expand(len(batch), -1)])[0]
+        for rows, batch in _batches(anatomy, examples)
+    ]
+    return measures.recovered(*(Effect(*part) for part in torch.cat(compared, 1).unbind(2)[1:]))
+
+
+def _compare(anatomy: Anatomy, batch: Batch, layer: int, variants: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The fields of `Effect` (3, n, 1 + m), the untouched model first; and its log p (n, V)."""
+    logits = [hook.logits(anatomy, batch), *(hook.logits(anatomy, batch, layer, one) for one in variants)]
+    log_all = torch.stack(logits, 1).double().log_softmax(-1)
+    log_p, gold = log_all[:, :1], batch.gold[:, None].expand(-1, len(logits))
+    kl = (log_p.exp() * (log_p - log_all)).sum(-1).clamp_min(0)
+    cross_entropy = -log_all.gather(-1, gold[..., None])[..., 0]
+    return torch.stack([kl, cross_entropy, (log_all.argmax(-1) == gold).double()]), log_p[:, 0]
+
+
+@torch.no_grad()
 def remeasure(
     model: Any, test: Batch, decoder: Decoder, gates: Tensor, train_mean: Tensor, seed: int
 ) -> tuple[dict[str, float | None], dict[str, Tensor]]:
@@ -46,20 +68,15 @@ def remeasure(
     }
     compared, entropy, gradients, quadratics = [], [], [], []
     for rows, batch in _batches(anatomy, test):
-        logits = [hook.logits(anatomy, batch)]
-        logits += [hook.logits(anatomy, batch, layer, make(rows)) for make in replacements.values()]
-        log_all = torch.stack(logits, 1).double().log_softmax(-1)
-        log_p, gold = log_all[:, :1], batch.gold[:, None].expand(-1, len(logits))
-        kl = (log_p.exp() * (log_p - log_all)).sum(-1).clamp_min(0)
-        cross_entropy = -log_all.gather(-1, gold[..., None])[..., 0]
-        compared.append(torch.stack([kl, cross_entropy, (log_all.argmax(-1) == gold).double()]))
-        entropy.append(-(log_p.exp() * log_p).sum((1, 2)))
+        effect, log_p = _compare(anatomy, batch, layer, [make(rows) for make in replacements.values()])
+        compared.append(effect)
+        entropy.append(-(log_p.exp() * log_p).sum(1))
         true = hook.HookRecording(anatomy, batch).activations[layer]
         with suppress(NotImplementedError):
             slopes = fisher.slope(
                 partial(hook.logits, anatomy, batch, layer), true, replacements["soft"](rows) - true
             )
-            quadratics.append(fisher.quadratic(slopes[:, None].double(), log_all[:, 0].exp()))
+            quadratics.append(fisher.quadratic(slopes[:, None].double(), log_p.exp()))
         with torch.enable_grad():
             full = replacements["full"](rows).requires_grad_()
             loss = torch.nn.functional.cross_entropy(

@@ -95,6 +95,12 @@ class Activations:
 
         return self.once(("anchor", split), compute)
 
+    def usable_precision(self, wanted: str) -> str:
+        return self.once(
+            ("precision", wanted),
+            lambda: network.usable_precision(self.network, self.examples["train"], wanted),
+        )
+
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._shared:
             self._shared[key] = compute()

@@ -14,14 +14,17 @@ from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.intervention import attention, hook
 from cdtrack_runner.engine.intervention.memory import give_back, is_out_of_memory
 from cdtrack_runner.engine.intervention.replay import CausalRecording, MaskedRecording
-from cdtrack_runner.engine.model.families import Anatomy, dissect, unknown_design
+from cdtrack_runner.engine.model import sites
+from cdtrack_runner.engine.model.families import Anatomy, dissect
 from cdtrack_runner.engine.model.head import Head, linear_head, whole_model_head
-from cdtrack_runner.engine.model.hooks import hidden
 
 log = logging.getLogger(__name__)
 
 # Numbers in a pass's residual stream.
 _LARGE_PASS = 2**19
+_PRECISION_EXAMPLES = 8
+# bfloat16 gives Pythia, GPT-2 and BERT up to half of this.
+_MOST_ROUNDING_KL = 2.5e-3
 _REPLAYS = {"causal": CausalRecording, "masked": MaskedRecording}
 
 
@@ -71,7 +74,7 @@ def prepare(model: Any, kind: str, examples: Batch) -> Network:
     anatomy = freeze(model)
     by_length = examples.attention_mask.sum(1).argsort(stable=True)
     probe = examples.take(by_length[[0, -1]], model.device)
-    _require_plain_sites(anatomy, probe)
+    sites.require_whole_mlps(anatomy, probe.input_ids[1:, :4])
     reference = hook.HookRecording(anatomy, probe)
 
     heads: list[Head] = []
@@ -83,9 +86,7 @@ def prepare(model: Any, kind: str, examples: Batch) -> Network:
 
     head = heads[0] if _holds(head_agrees) else whole_model_head(anatomy)
 
-    trials = [
-        _trial(reference, layer) for layer in sorted({0, len(anatomy.blocks) // 2, len(anatomy.blocks) - 1})
-    ]
+    trials = [_trial(reference, layer) for layer in _trial_layers(anatomy)]
     kernels.adopt(model)
     if model.config._attn_implementation in ("sdpa", attention.NAME):
         model.config._attn_implementation = attention.NAME
@@ -93,11 +94,37 @@ def prepare(model: Any, kind: str, examples: Batch) -> Network:
         if _holds(lambda: _replay_agrees(network.record(probe, 0), reference, trials)):
             return network
         model.config._attn_implementation = "sdpa"
-    log.warning(
-        "Replay does not match the plain hook on this %s model. Using the hook, which is slower.",
-        model.config.model_type,
-    )
+    # Where the model itself gives NaN, its cells fail with that cause.
+    if reference.final.isfinite().all():
+        log.warning(
+            "Replay does not match the plain hook on this %s model. Using the hook, which is slower.",
+            model.config.model_type,
+        )
     return Network(anatomy, head, kind, "hook")
+
+
+@torch.no_grad()
+def usable_precision(network: Network, examples: Batch, precision: str) -> str:
+    """That precision if an unchanged activation, put back at it, keeps the prediction; else float32."""
+    if precision == "float32":
+        return precision
+    recording = network.record(examples.take(slice(_PRECISION_EXAMPLES), network.device), 0)
+    log_p = network.head.log_probabilities(recording.final).double()
+
+    def kl(layer: int) -> Tensor:
+        with kernels.precision(precision):
+            logits = network.head.logits(recording.resume(layer, recording.activations[layer][:, None]))
+        return (log_p.exp() * (log_p - logits[:, 0].double().log_softmax(-1))).sum(-1).mean()
+
+    noise = float(torch.stack([kl(layer) for layer in _trial_layers(network.anatomy)]).max())
+    if noise <= _MOST_ROUNDING_KL:
+        return precision
+    log.warning(
+        "In %s, an unchanged activation of this checkpoint gets a KL of %.2g. Fitting its masks in float32 instead.",
+        precision,
+        noise,
+    )
+    return "float32"
 
 
 def require_fit(model: Any, examples: Batch) -> None:
@@ -109,20 +136,8 @@ def require_fit(model: Any, examples: Batch) -> None:
         )
 
 
-def _require_plain_sites(anatomy: Anatomy, probe: Batch) -> None:
-    """An `mlp` that is also given the residual stream returns their sum, which is not the site."""
-    seen: list[bool] = []
-
-    def note(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        tensors = sum(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
-        seen.append(tensors == 1 and hidden(output).shape[:-1] == probe.input_ids.shape)
-
-    with anatomy.sites[0].register_forward_hook(note, with_kwargs=True):
-        hook.run(anatomy.model.base_model, probe)
-    if seen != [True]:
-        raise unknown_design(
-            anatomy.model, f"{anatomy.site_path(0)} is not one call from hidden states to hidden states"
-        )
+def _trial_layers(anatomy: Anatomy) -> list[int]:
+    return sorted({0, len(anatomy.blocks) // 2, len(anatomy.blocks) - 1})
 
 
 def _trial(reference: Recording, layer: int) -> tuple[int, Tensor, Tensor]:
@@ -138,9 +153,9 @@ def _replay_agrees(replay: Recording, reference: Recording, trials: list[tuple[i
 
 
 def _close(ours: Tensor, theirs: Tensor) -> bool:
-    # NaN passes: that is no fault of the fast path, and the cell fails on it later, with the cause.
-    return (
-        ours.shape == theirs.shape and not ((ours - theirs).norm(dim=-1) > 1e-3 * theirs.norm(dim=-1)).any()
+    """NaN on either side is not close."""
+    return ours.shape == theirs.shape and bool(
+        ((ours - theirs).norm(dim=-1) <= 1e-3 * theirs.norm(dim=-1)).all()
     )
 
 

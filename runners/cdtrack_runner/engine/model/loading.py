@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from safetensors import SafetensorError
 
 from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.model import tensors
 
 # Otherwise a .bin checkpoint asks the hub to convert it.
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
 transformers.logging.disable_progress_bar()
-
-_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Untrusted(EngineError):
     def __init__(self, needs: str, reason: str) -> None:
         super().__init__(reason)
         self.needs = needs  # a field of Trust
+
+
+class SurplusTensors(EngineError):
+    """transformers would drop them, and run another model."""
 
 
 def needs_own_code(config: Path) -> bool:
@@ -53,12 +57,11 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
             "The checkpoint is quantised, and cdtrack measures in float32. Use the original weights."
         )
     try:
-        model, info = getattr(transformers, _CLASSES[kind]).from_pretrained(
+        model, info = getattr(transformers, tensors.AUTO_CLASSES[kind]).from_pretrained(
             folder,
             dtype=torch.float32,
-            # Said outright, since a config may name kernels to download and run.
-            attn_implementation=None,
-            experts_implementation=None,
+            use_kernels=False,
+            **tensors.NO_KERNELS,
             trust_remote_code=own_code,
             weights_only=True,
             output_loading_info=True,
@@ -75,13 +78,11 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
     except (ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise EngineError(f"transformers cannot load this as a {kind} language model: {cause}") from error
-    # transformers fills these with random numbers, and goes on.
-    absent = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
-    if absent:
-        raise EngineError(
-            f"The checkpoint lacks {len(absent)} of a {kind} language model's weights, such as {absent[0]}. "
-            "Use one that was saved with its language-model head."
-        )
+    found = tensors.mismatch(info, model.config.model_type, kind)
+    if found.absent:
+        raise EngineError(f"The checkpoint {found.absent}")
+    if found.surplus:
+        raise SurplusTensors(f"The checkpoint {found.surplus}")
     # Weights may still be mapped from their file, which a training run could overwrite.
     for weight in model.parameters():
         weight.data = weight.data.to(device, copy=True)
@@ -98,13 +99,28 @@ def _copy_tensors(folder: Path, copy: Path) -> None:
 
 
 def load_tokenizer(folder: Path) -> Any:
+    """A model's class keeps only the vocabulary of tokenizer.json, and brings a pipeline of its own. So it is asked
+    only which tokens are special."""
     try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        of_class = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if not (folder / "tokenizer.json").exists():
+            return of_class
+        saved = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        roles = {name: getattr(of_class, name) for name in ("pad_token", "mask_token", "unk_token")}
+        roles["unk_token"] = getattr(saved.model, "unk_token", None) or roles["unk_token"]
+        known = {
+            name: token for name, token in roles.items() if token and saved.token_to_id(token) is not None
+        }
+        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, **known)
     except (ValueError, KeyError, TypeError) as error:
         cause = str(error).strip().splitlines()[0]
         raise EngineError(
             f"transformers cannot load the tokenizer: {cause}. Set `tokenizer` to another."
         ) from error
+    if isinstance(tokenizer.backend_tokenizer.model, tokenizers.models.BPE):
+        # It is for training, and would make the ids random.
+        tokenizer.backend_tokenizer.model.dropout = None
+    return tokenizer
 
 
 def fingerprint(model: Any) -> str:

@@ -3,14 +3,15 @@
 from torch import Tensor
 
 from cdtrack_runner.engine.cells import Decoder
-from cdtrack_runner.engine.dictionaries.dictionary import SMALLEST_VARIANCE
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
 from cdtrack_runner.engine.masks.fitting import Loss
+
+_SMALLEST_VARIANCE = 1e-12
 
 
 def loss(activations: Activations, decoder: Decoder) -> Loss:
     values = activations.activation("calibration", decoder.layer)
-    variance = values.var(0, correction=0).sum().clamp_min(SMALLEST_VARIANCE)
+    variance = values.var(0, correction=0).sum().clamp_min(_SMALLEST_VARIANCE)
 
     def error(chunk: Chunk, variants: Tensor) -> Tensor:
         return (variants - values[chunk.rows, None]).square().sum(-1) / variance

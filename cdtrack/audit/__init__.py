@@ -1,0 +1,1 @@
+"""Checks of stored files, for `enqueue`, `doctor` and workers alike."""

@@ -1,0 +1,45 @@
+"""What is known to be right, doubtful or wrong in what was stored."""
+
+import sqlalchemy as sa
+
+from cdtrack.db.tables.columns import metadata, refers, required, stamp
+from cdtrack.db.tables.definitions import checkpoints, inputs
+from cdtrack.db.tables.queue import cells
+
+input_checks = sa.Table(
+    "input_checks",
+    metadata,
+    refers("input_id", inputs, primary_key=True),
+    required("right_ids", sa.Boolean),
+    required("examples", sa.Integer),
+    required("repeated", sa.Integer),
+    required("leaked_calibration", sa.Integer),
+    required("leaked_test", sa.Integer),
+    comment="Whether stored token ids are their tokenizer's, and how many examples repeat one of their own or of an earlier split.",
+)
+
+checkpoint_checks = sa.Table(
+    "checkpoint_checks",
+    metadata,
+    refers("checkpoint_id", checkpoints, primary_key=True),
+    comment="Checkpoints that 0.1.0 measured, and that have since been put to the checks which it lacked.",
+)
+
+retractions = sa.Table(
+    "retractions",
+    metadata,
+    refers("cell_id", cells, primary_key=True),
+    required("reason", sa.Text),
+    stamp("created_at"),
+    comment="Finished cells whose results are known to be wrong. They stay readable.",
+)
+
+withdrawn_measures = sa.Table(
+    "withdrawn_measures",
+    metadata,
+    refers("cell_id", cells, primary_key=True),
+    sa.Column("measure", sa.Text, primary_key=True),
+    required("value", sa.Double),
+    required("reason", sa.Text),
+    comment="Values that had no meaning, and that an upgrade replaced by NULL in `results`.",
+)

@@ -1,0 +1,27 @@
+"""What a worker can compute. A cell needs its method, its objective and each of its settings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cdtrack.domain import catalogue
+
+# By name: the values that are known, or None for any.
+Capabilities = Mapping[str, Sequence[str] | None]
+
+# Those of this release. No worker claims a cell with a setting that is not listed here.
+OWN: Capabilities = {
+    "method": catalogue.METHODS,
+    "objective": catalogue.OBJECTIVES,
+    "steps": None,
+    "batch_size": None,
+    "learning_rate": None,
+    "precision": catalogue.PRECISIONS,
+}
+
+
+def lacking(capabilities: Capabilities, needs: Mapping[str, Any]) -> dict[str, Any]:
+    def has(name: str, value: Any) -> bool:
+        known = capabilities.get(name, ())
+        return known is None or value in known
+
+    return {name: value for name, value in needs.items() if not has(name, value)}

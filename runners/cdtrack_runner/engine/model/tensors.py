@@ -1,0 +1,97 @@
+"""A checkpoint's tensors against those of the model that its config describes."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import transformers
+
+AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
+# Said outright, since a config may name kernels to download and run.
+NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+
+# No language model's logits depend on these.
+_HARMLESS = re.compile(
+    # Buffers that the model computes for itself.
+    r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|token_type_ids|masked_bias|causal_mask|_extra_state)$"
+    r"|(^|\.)(attn|attention)\.bias$"
+    # What belongs to no module, such as a count of steps.
+    r"|^[^.]*$"
+    # Heads for other objectives.
+    r"|(^|\.)(pooler|seq_relationship|sop_classifier|mtp)\.|^(v_head|value_head|score|classifier|multiple_choice_head)\."
+)
+_MOST_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Each is the rest of a sentence about the checkpoint, or empty."""
+
+    absent: str
+    surplus: str
+
+
+def mismatch(loading_info: Mapping[str, Any], model_type: str, kind: str) -> Mismatch:
+    """transformers fills absent weights with random numbers, drops surplus ones, and goes on."""
+    absent = sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
+    surplus = sorted(name for name in loading_info["unexpected_keys"] if not _HARMLESS.search(name))
+    # One name for what every block has.
+    kinds = list({re.sub(r"\.\d+\.", ".", name): name for name in reversed(surplus)}.values())
+    named = ", ".join(sorted(kinds)[:_MOST_NAMED]) + ", ..." * (len(surplus) > min(len(kinds), _MOST_NAMED))
+    return Mismatch(
+        f"lacks {len(absent)} of a {kind} language model's weights, such as {absent[0]}. "
+        "Use one that was saved with its language-model head, and check its config.json."
+        if absent
+        else "",
+        f"holds tensors that a {model_type} model does not have ({named}), and without them it is another model. "
+        "Correct its config.json, starting with model_type, or remove them if it never used them."
+        if surplus
+        else "",
+    )
+
+
+def dry_load(
+    config: dict[str, Any], kind: str, shapes: Mapping[str, Sequence[int]], pickles: Sequence[str]
+) -> Mismatch:
+    """Loads tensors that have shapes and no values: those given, and those of the pickled files."""
+    held = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    for file in pickles:
+        loaded = torch.load(file, map_location="meta", weights_only=True)
+        held |= {name: value for name, value in loaded.items() if torch.is_tensor(value)}
+    described = transformers.AutoConfig.for_model(**config)
+    with torch.device("meta"):
+        empty = getattr(transformers, AUTO_CLASSES[kind]).from_config(
+            described, trust_remote_code=False, **NO_KERNELS
+        )
+    _, info = type(empty).from_pretrained(
+        None,
+        config=described,
+        state_dict=held,
+        device_map={"": "meta"},
+        dtype=torch.float32,
+        use_kernels=False,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **NO_KERNELS,
+    )
+    return mismatch(info, described.model_type, kind)
+
+
+def _answer_questions() -> None:
+    """For `enqueue`: a line of JSON for each line of arguments to `dry_load`."""
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        try:
+            found = asdict(dry_load(**json.loads(line)))
+        except Exception:
+            # A model's own code, say, or a pickle with more than tensors. The worker has the last word.
+            found = None
+        print(json.dumps(found), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _answer_questions()

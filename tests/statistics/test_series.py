@@ -1,0 +1,91 @@
+"""No view or function, present or future, pools two series."""
+
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+import cdtrack
+from cdtrack.db import connection
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.plan import Condition
+from cdtrack.report import page
+from tests import synthetic
+from tests.statistics.test_views import comparable
+from tests.synthetic import Model, Study
+
+MODELS = (
+    Model("small", family="lm", k=4, steps=(0, 10, 20), layers=(0, 2)),
+    Model(
+        "again", family="lm", k=4, steps=(0, 10, 20), layers=(0, 2), replicate_of="small", parameters=10**7
+    ),
+)
+# Each differs from the first in one axis.
+CONDITIONS = {
+    "plain": Condition(),
+    "task": Condition(task="agreement"),
+    "site": Condition(site="residual"),
+    "positions": Condition(positions="all"),
+    "k": Condition(k=6),
+}
+ARGUMENTS = {
+    "objective": ["downstream", "transfer"],
+    "min_recovered": 0.5,
+    "max_occupancy": 0.5,
+    "occupancy": 0.3,
+    "min_correlation": 0.6,
+}
+
+
+def series(*conditions):
+    return tuple(replace(model, condition=one, k=one.k or model.k) for one in conditions for model in MODELS)
+
+
+@pytest.fixture(scope="module")
+def db(server):
+    url = server.create()
+    engine = connection.open_engine(url)
+    grid = Study(methods=("svd", "nmf"), penalties=(1e-6, 1), pending=0.02, zero_kl=0.05, empty=0.1)
+    synthetic.load(engine, replace(grid, name="together", models=series(*CONDITIONS.values())))
+    for name, condition in CONDITIONS.items():
+        synthetic.load(engine, replace(grid, name=name, models=series(condition)))
+    with cdtrack.Database(engine) as opened:
+        yield opened
+    server.drop(url)
+
+
+def test_each_series_has_the_rows_that_it_has_in_a_study_of_its_own(db):
+    compared = []
+    for name, arguments in db.views()[["view", "arguments"]].itertuples(index=False):
+        given = {one: ARGUMENTS[one] for one in arguments[1:]}
+        if name in ("paper_figures", "series_axes"):
+            continue
+        together = db.view(name, "together", **given)
+        alone = db.view(name, list(CONDITIONS), **given)
+        assert set(alone.study) == set(CONDITIONS), name
+        columns = [column for column in together if column not in ("study", "series_id")]
+        expected = alone[columns]
+        # The series of one task read the same passages.
+        expected = expected.drop_duplicates() if name == "study_passages" else expected
+        pd.testing.assert_frame_equal(
+            comparable(together[columns], columns), comparable(expected, columns), rtol=1e-9, obj=name
+        )
+        compared.append(name)
+    assert len(compared) >= 44
+
+
+def test_every_view_shows_the_axes_of_its_series_or_of_its_condition(db):
+    axes = db.view("series_axes")
+    conditions = db.query("SELECT id AS condition_id, task, site, positions, k AS series_k FROM conditions")
+    for name, arguments in db.views()[["view", "arguments"]].itertuples(index=False):
+        if name not in ("paper_figures", "series_axes", "study_passages"):
+            rows = db.view(name, "together", **{one: ARGUMENTS[one] for one in arguments[1:]})
+            known = axes if "series_id" in rows else conditions
+            shown = rows[list(known)].drop_duplicates()
+            assert shown.condition_id.nunique() == len(CONDITIONS), name
+            assert len(shown.astype(known.dtypes).merge(known)) == len(shown), name
+
+
+def test_the_report_does_not_draw_several_series_as_one(db):
+    with pytest.raises(CdtrackError, match="together has several tasks"):
+        page.render(db.engine, "together")
