@@ -123,12 +123,12 @@ def _work(database: "sa.Engine", options: "Options") -> None:
     from cdtrack.cli import output
     from cdtrack.cli.status import problems
     from cdtrack.db.status import status
-    from cdtrack_runner.worker import loop, timings
+    from cdtrack_runner.worker import loop, signals, timings
 
     worked = loop.work(database, options)
     click.echo(f"This worker finished {worked.done:,} cells in {timings.summary(worked.seconds)}.", err=True)
     if worked.signal:
-        sys.exit(128 + worked.signal)
+        signals.exit_after(worked.signal)
     if worked.drained:
         left = status(database, options.study)
         for row in left.studies:

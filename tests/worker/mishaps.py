@@ -4,12 +4,14 @@ import itertools
 import os
 import pkgutil
 import signal
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import constants
 
+from cdtrack_runner.worker import signals
 from tests.services import wait_until
 
 WAVE = "cdtrack_runner.engine.masks.fitting:fit"
@@ -92,3 +94,9 @@ def use_hub():
         True,
         True,
     )
+
+
+def leave_a_thread():
+    """As a pool does when a signal arrives between the start of its thread and its note of it."""
+    signals._EXIT_SECONDS = 0.1
+    threading.Thread(target=threading.Event().wait, daemon=False).start()

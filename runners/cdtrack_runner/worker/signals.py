@@ -1,16 +1,33 @@
 """Stopping on SIGTERM or Ctrl-C."""
 
+import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 # Seconds that a stopping worker has to commit what it has finished, and again to hand back the rest.
 _GRACE = 8
+_EXIT_SECONDS = 5
 
 
 class Stopped(KeyboardInterrupt):
     """A KeyboardInterrupt, since libraries let that through and clean up after it."""
+
+
+def exit_after(number: int) -> NoReturn:
+    """Ends the process, even if the signal cut short the start of a library's thread, which Python would wait for."""
+
+    def insist() -> None:
+        threading.main_thread().join()
+        time.sleep(_EXIT_SECONDS)
+        os._exit(128 + number)
+
+    threading.Thread(target=insist, name="exit", daemon=True).start()
+    sys.exit(128 + number)
 
 
 class StopSignals:
