@@ -126,6 +126,11 @@ def _devices() -> Finding:
         ) + software
     if cause := devices.why_no_gpu():
         return WARNING, f"Workers would use the CPU: {cause}. {software}"
+    if shutil.which("nvidia-smi"):
+        return (
+            WARNING,
+            f"NVIDIA's driver is here, but torch sees no GPU: check CUDA_VISIBLE_DEVICES. {software}",
+        )
     return OK, f"No GPU, so workers use the CPU. {software}"
 
 

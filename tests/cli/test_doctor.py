@@ -1,4 +1,5 @@
 import json
+import os
 import socket
 
 import pytest
@@ -74,3 +75,14 @@ def test_an_mlflow_that_is_down_fails_and_cannot_be_chosen(
     assert "hunter2" not in found["detail"]
     for command in (["db", "mlflow"], ["ui", "--no-browser"]):
         assert cdtrack(*command).stdout == f"http://127.0.0.1:{closed_port}\n"
+
+
+def test_a_gpu_hidden_from_torch_is_a_warning(doctor, monkeypatch, tmp_path, closed_port):
+    (tmp_path / "nvidia-smi").touch(mode=0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CDTRACK_DATABASE_URL", f"postgresql://ann@127.0.0.1:{closed_port}/x")
+    monkeypatch.setattr(devices, "gpus", list)
+    found = doctor(1)["devices"]
+    assert found["state"] == "warning"
+    assert "check CUDA_VISIBLE_DEVICES" in found["detail"]
