@@ -57,8 +57,10 @@ def count_repeats(tensors: Tensors) -> dict[str, int]:
 
 def are_right(database: sa.Engine, given: sa.Row, tensors: Tensors) -> bool:
     """0.1.0 let the default of the model's class replace the pipeline in tokenizer.json."""
+    if shared.token_ids_are_as_saved(database, given.id):
+        return True
     files = shared.tokenizer_files(database, given.tokenizer_id)
-    if shared.token_ids_are_as_saved(database, given.id) or "tokenizer.json" not in files:
+    if "tokenizer.json" not in files:
         return True
     tokenizer = _as_saved(files)
     if given.kind == "masked":
