@@ -1,5 +1,7 @@
 """A real model reading real text: Python's own reference and library source."""
 
+import sysconfig
+from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks import machine
@@ -8,13 +10,13 @@ from benchmarks import machine
 import torch
 import transformers
 
-from cdtrack_runner import demo
 from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.intervention.activations import Activations
 
 
 def subject(repo: str, tokens: int, layers: list[int], **sizes: int) -> Activations:
-    words = " ".join([*topics.values(), *demo.library(200)]).split()
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[:200]
+    words = " ".join([*topics.values(), *(path.read_text(encoding="utf-8") for path in modules)]).split()
     stride, tokenizer = len(words) // sum(sizes.values()), transformers.AutoTokenizer.from_pretrained(repo)
     passages = [" ".join(words[start : start + tokens]) for start in range(0, len(words), stride)]
     order, splits = iter(torch.randperm(sum(sizes.values()), generator=torch.manual_seed(0))), {}

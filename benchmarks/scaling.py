@@ -6,7 +6,7 @@ python -m benchmarks.scaling
 import click
 
 from benchmarks import machine
-from cdtrack.domain.catalogue import DEFAULT_METHODS, OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_METHODS, DEFAULT_OBJECTIVES
 from cdtrack_runner.engine import run
 from cdtrack_runner.engine.cells import CellRequest, MaskSettings
 from cdtrack_runner.engine.dictionaries import budget, dictionary
@@ -24,7 +24,9 @@ def site(factor: int) -> float:
     activations = {split: subject.activation(split, LAYER) for split in SIZES}
     budget.twonn(activations["train"])
     made = [dictionary.fit(method, activations, 64, 0)[0] for method in DEFAULT_METHODS]
-    cells = [CellRequest(LAYER, objective, 0.001, one, one) for one in made for objective in OBJECTIVES]
+    cells = [
+        CellRequest(LAYER, objective, 0.001, one, one) for one in made for objective in DEFAULT_OBJECTIVES
+    ]
     list(run.run(subject, cells, MaskSettings(8, 32, 0.1), 0))
     return machine.now() - start
 

@@ -22,7 +22,7 @@ import psutil
 import transformers
 
 from cdtrack.db import connection, migrate, stores
-from cdtrack.domain.catalogue import DEFAULT_METHODS, OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_METHODS, DEFAULT_OBJECTIVES
 from cdtrack.domain.store import address
 from cdtrack.study.enqueue import enqueue
 from tests import audit, services, tiny
@@ -165,7 +165,7 @@ def main(seed, checkpoints, faults, workers, keep):
     transformers.logging.disable_progress_bar()
     grid = {
         "methods": list(DEFAULT_METHODS),
-        "objectives": list(OBJECTIVES),
+        "objectives": list(DEFAULT_OBJECTIVES),
         "penalties": [0.001, 0.003, 0.01],
     }
     with ExitStack() as stack:

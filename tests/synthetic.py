@@ -17,7 +17,7 @@ import numpy as np
 
 from cdtrack.domain.catalogue import DEFAULT_METHODS, DEFAULT_OBJECTIVES, METHOD_VERSION
 from cdtrack.domain.plan import Condition
-from tests import synthetic_concepts
+from tests import synthetic_concepts, synthetic_tasks
 
 
 @dataclass(frozen=True)
@@ -118,6 +118,8 @@ def load(engine, study=None, *, checked=True):
         cursor.execute("ANALYZE " + ", ".join(f"cdtrack.{t}" for t in (*rows.tables, "concept_scores")))
         datasets = {seed: _digest(seed) for seed in rows.study.seeds if rows.study.models}
         synthetic_concepts.add(cursor, rows.study, rows.study_id, datasets)
+        if any(model.condition.task for model in rows.study.models):
+            synthetic_tasks.add(cursor, rows.study_id)
 
 
 def _copy(cursor, table, rows):

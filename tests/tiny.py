@@ -107,9 +107,23 @@ def save_checkpoint(folder, step, weights, **options):
     return path
 
 
+def prompts(count=96, seed=0):
+    """A task's rows, of mixed lengths."""
+    generator = random.Random(seed)
+    return [
+        dict(zip(("answer", "foil", "suffix"), generator.sample(WORDS, 3), strict=True), prompt=text)
+        for text in documents(count, seed, longest=9)
+    ]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path.name
+
+
 def write_study(folder, name="tiny", file="study.toml", data=None, mask=None, models=None, **top):
     """A study on `folder/run` and `folder/text.jsonl`, which are made if missing. By default it has 16 cells:
-    2 checkpoints x 2 layers x 1 method x 4 objectives."""
+    2 checkpoints x 2 layers x 1 method x 4 objectives. With `data=False` it has no text."""
     folder.mkdir(parents=True, exist_ok=True)
     if models is None and not (folder / "run").exists():
         save_run(folder / "run")
@@ -130,6 +144,8 @@ def write_study(folder, name="tiny", file="study.toml", data=None, mask=None, mo
         "models": models or [{"name": "tiny", "path": "run", "layers": [0, 2]}],
         **top,
     }
+    if data is False:
+        del study["data"]
     (folder / file).write_text(
         "".join(f"{key} = {_toml(value)}\n" for key, value in study.items()), encoding="utf-8"
     )

@@ -62,7 +62,7 @@ def are_right(database: sa.Engine, given: sa.Row, tensors: Tensors) -> bool:
     files = shared.tokenizer_files(database, given.tokenizer_id)
     if "tokenizer.json" not in files:
         return True
-    tokenizer = _as_saved(files)
+    tokenizer = as_saved(files)
     if given.kind == "masked":
         tokenizer.enable_truncation(given.tokens)
     for split in SPLITS:
@@ -73,7 +73,7 @@ def are_right(database: sa.Engine, given: sa.Row, tensors: Tensors) -> bool:
     return True
 
 
-def _as_saved(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
+def as_saved(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
     tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
     tokenizer.encode_special_tokens = True
     tokenizer.no_padding()

@@ -28,14 +28,14 @@ TRUST_PICKLES = click.option(
 _DEMO_REPORT = Path("demo-report.html")
 _MOST_DEMO_WORKERS = 4
 # One layer of a checkpoint, so that the workers end together.
-_DEMO_GROUP = 36
+_DEMO_GROUP = 24
 _DEMO_QUERY = """
     SELECT objective, count(*) AS cells,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY soft_occupancy) AS soft_occupancy,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY kl) AS kl,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_mean) AS kl_mean,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_recovered) AS kl_recovered
-    FROM cell_results WHERE study = %s GROUP BY objective ORDER BY soft_occupancy DESC"""
+    FROM cell_results WHERE study = %s AND task IS NULL GROUP BY objective ORDER BY soft_occupancy DESC"""
 
 
 class _Number(click.FloatRange):
@@ -177,7 +177,7 @@ def verify(cell_id: int, device: str | None, trust_remote_code: bool, trust_pick
     "--quick", is_flag=True, help="A far smaller model and grid, to check an installation in seconds."
 )
 def demo(device: str | None, quick: bool) -> None:
-    """Train a tiny model, run the study `demo` on its checkpoints, and write demo-report.html."""
+    """Train a tiny model that learns subject-verb agreement, run the study `demo` on its checkpoints, and write demo-report.html."""
     require_worker()
     from cdtrack.cli import output
     from cdtrack.cli.enqueue import sentence
@@ -185,6 +185,7 @@ def demo(device: str | None, quick: bool) -> None:
     from cdtrack.db.connection import connect
     from cdtrack.launch.supervisor import Supervisor
     from cdtrack.report import page
+    from cdtrack.report.sections import behaviour
     from cdtrack.study.enqueue import enqueue
 
     database = connect()
@@ -204,7 +205,11 @@ def demo(device: str | None, quick: bool) -> None:
         _work(database, Options(device, summary.study, drain=True, group_size=_DEMO_GROUP))
     medians = query.run(database, _DEMO_QUERY, [summary.study])
     output.show(
-        output.heading("Medians by objective, from cell_results"), output.table(medians.columns, medians.rows)
+        output.heading("Medians by objective on the plain text, from cell_results"),
+        output.table(medians.columns, medians.rows),
+    )
+    output.show(
+        output.heading("The finding"), *map(output.plain, behaviour.sentences(database, summary.study))
     )
     page.write(database, summary.study, _DEMO_REPORT)
     click.echo(f"\nThe full report is in {_DEMO_REPORT}.")

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from cdtrack.cli.group import main
 
@@ -17,17 +18,21 @@ _INTEGER = click.IntRange(0, 2**31 - 1)
 @main.command()
 @click.argument("subject", metavar="STUDY|ID")
 @click.option("--model")
+@click.option("--task", help="'' is the plain text.  [default: the plain text, or else the first task]")
 @click.option("--checkpoint", help="[default: the last that is done]")
 @click.option("--layer", type=_INTEGER, help="[default: the deepest]")
 @click.option("--method", help="[default: svd]")
-@click.option("--objective", help="[default: downstream]")
+@click.option("--objective", help="[default: task, or else downstream]")
 @click.option("--penalty", type=float, help="[default: the nearest to 0.001]")
 @click.option("--seed", type=_INTEGER)
 @click.option("--concept", "numbers", type=_INTEGER, multiple=True, help="Only this concept. Repeatable.")
 @click.option("--selected", is_flag=True, help="Only concepts whose gate is above 0.5.")
 @click.option("--search", metavar="TEXT", help="Only concepts with this text in an excerpt, in any case.")
 @click.option(
-    "--sort", type=click.Choice(["tau", "omega", "gate", "energy"]), default="tau", show_default=True
+    "--sort",
+    type=click.Choice(["tau", "omega", "gate", "energy", "effect"]),
+    default="tau",
+    help="[default: tau; for a task, effect]",
 )
 @click.option("--top", type=_INTEGER, default=10, show_default=True, help="How many concepts; 0 for all.")
 @click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table")
@@ -41,7 +46,7 @@ def concepts(
     form: str,
     **place: Any,
 ) -> None:
-    """Show one cell's concepts with their gate, τ, ω and strongest passages.
+    """Show one cell's concepts with their gate, τ, ω, effect and strongest passages.
 
     Name the cell by its ID, or by its study and as many coordinates as you care about.
     """
@@ -53,6 +58,8 @@ def concepts(
     database = connect()
     cell = concepts.find_cell(database, subject, {name: v for name, v in place.items() if v is not None})
     warnings.log_for_cell(database, cell.place["cell_id"])
+    if cell.task and click.get_current_context().get_parameter_source("sort") is ParameterSource.DEFAULT:
+        sort = "effect"
     found = concepts.read(database, cell, numbers=numbers, selected=selected, search=search, sort=sort)
     shown = found[: top or None]
     rows = [cell.place | row for concept in shown for row in concept]
@@ -62,6 +69,7 @@ def concepts(
         spreadsheet.write_csv(sys.stdout, [*cell.place, *concepts.COLUMNS], (list(r.values()) for r in rows))
     else:
         where = ", ".join(f"{name} {value}" for name, value in cell.place.items() if name != "cell_id")
+        where += f", task {cell.task}" if cell.task else ""
         output.show(
             output.plain(f"Cell {cell.place['cell_id']}: {where}"),
             output.plain(
@@ -80,6 +88,9 @@ def _lines(rows: list[dict[str, Any]]) -> list["Text"]:
     first = rows[0]
     state = "selected" if first["selected"] else "not selected"
     title = f"Concept {first['concept']}: gate {first['gate']:.2f} ({state}), τ {first['tau']:.3g}, ω {first['omega']:.3g}"
+    title += "".join(
+        f", {name} {first[name]:.3g}" for name in ("effect", "attribution") if first[name] is not None
+    )
     if first["place"] is None:
         return [output.heading(title), output.plain("  Its code is zero on every train passage.")]
     lines = [output.plain(f"{row['code']:>9.3g}  {_one_line(row['marked'])}") for row in rows]

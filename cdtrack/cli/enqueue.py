@@ -1,7 +1,9 @@
 """`cdtrack enqueue`."""
 
+import math
 import os
 import signal
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +16,7 @@ if TYPE_CHECKING:
 
     from cdtrack.study.enqueue import Summary
     from cdtrack.study.spec import Study
-
-_AXES = ("methods", "objectives", "penalties", "seeds")
+    from cdtrack.study.tasks.plan import TaskSummary
 
 
 @main.command()
@@ -56,7 +57,9 @@ def enqueue(study_file: Path, dry_run: bool, replace: bool, follow: bool, interv
     else:
         summary = enqueue.enqueue(database, study_file, dry_run=dry_run, replace=replace)
     _show_grid(study, summary)
-    click.echo(sentence(summary, dry_run))
+    for task in summary.tasks:
+        _show_task(task, with_rows=dry_run)
+    click.echo("\n" * bool(summary.tasks) + sentence(summary, dry_run))
     if not dry_run:
         warnings.log_serious(database, [summary.study])
 
@@ -127,8 +130,38 @@ def _show_grid(study: "Study", summary: "Summary") -> None:
         for model in summary.models
     ]
     output.show(output.table(("model", "kind", "checkpoints", "layers", "cells", "done", "download"), rows))
-    axes = (f"{name} {', '.join(map(str, getattr(study, name)))}" for name in _AXES)
-    click.echo(f"\nAt each checkpoint and layer: {'; '.join(axes)}.")
+    click.echo()
+    for task in dict.fromkeys("task" if name else None for name in study.measured):
+        objectives = study.objectives_of(task)
+        axes: dict[str, Sequence[object]] = {
+            "methods": study.methods,
+            "objectives": objectives,
+            "penalties": study.penalties,
+            "seeds": study.seeds,
+        }
+        listed = "; ".join(f"{name} {', '.join(map(str, values))}" for name, values in axes.items())
+        which = ", on each task" if task else ", on the plain text" * bool(study.tasks)
+        click.echo(f"At each checkpoint and layer{which}: {listed}.")
     for model in summary.models:
         if model.missed:
             click.echo(f"{model.name} missed {_abridged(model.missed)}: deleted before a worker read them.")
+
+
+def _show_task(task: "TaskSummary", with_rows: bool) -> None:
+    from cdtrack.cli import output
+    from cdtrack.domain.tasks import CAUSES
+
+    sizes = ", ".join(f"{size:,} {split}" for split, size in task.splits.items())
+    lines = [
+        f"{sum(task.splits.values()):,} of {task.rows:,} rows are used: {sizes}. "
+        f"The answer is one whole token in {math.floor(100 * task.whole_tokens)}% of them.",
+        *(f"Left out: {one.rows:,} like {one.example}, which {CAUSES[one.cause]}." for one in task.left_out),
+    ]
+    if with_rows:
+        lines.append("As the model reads them, with | between tokens:")
+        for row in task.shown:
+            against = "" if row.foil is None else f" against {row.foil!r}"
+            lines.append(
+                f"  {'|'.join(token.replace(chr(10), '↵') for token in row.input)}  →  {row.answer!r}{against}"
+            )
+    output.show(output.heading(f"{task.task}, for {task.model}"), *map(output.plain, lines))

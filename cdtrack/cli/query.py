@@ -53,7 +53,7 @@ def show(cell_id: int, as_json: bool) -> None:
     from cdtrack.cli import output
     from cdtrack.db import cells, warnings
     from cdtrack.db.connection import connect
-    from cdtrack.db.results import MEASURES
+    from cdtrack.db.results import MEASURES, TASK_MEASURES
 
     database = connect()
     sections = {
@@ -64,7 +64,7 @@ def show(cell_id: int, as_json: bool) -> None:
     warnings.log_for_cell(database, cell_id)
     if result := cells.result(database, cell_id):
         picked = {
-            "measures": MEASURES,
+            "measures": MEASURES + TASK_MEASURES * (result.logit_diff is not None),
             "dictionary": ("site", "twonn", "k", "rank", "iterations", "converged", "train_nmse"),
             "provenance": ("engine", "mlflow_run_id"),
         }

@@ -98,6 +98,17 @@ def _page(now: "Status") -> list["RenderableType"]:
         # Columns that are mostly zero would push the table past 80 characters.
         rare = [name for name in ("paused", "cancelled", "priority") if any(row[name] for row in now.studies)]
         parts = [output.records([_study(row, rare) for row in now.studies])]
+    if now.tasks:
+        states = [
+            name
+            for name in now.tasks[0]
+            if name not in ("paused", "cancelled") or any(r[name] for r in now.tasks)
+        ]
+        rows = [
+            {name: row[name] for name in states} | {"task": row["task"] or "(plain text)"}
+            for row in now.tasks
+        ]
+        parts += [output.heading("Tasks"), output.records(rows)]
     if now.workers:
         parts += [output.heading("Workers"), output.records([_worker(row) for row in now.workers])]
     if not any(row["alive"] for row in now.workers) and any(r["pending"] + r["running"] for r in now.studies):

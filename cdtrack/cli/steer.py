@@ -19,6 +19,7 @@ _FILTERS = {
     "penalty": (float, "NUMBER"),
     "seed": (int, "N"),
     "cell": (int, "ID"),
+    "task": (str, "NAME"),
 }
 _LARGEST_PRIORITY = 2**31 - 1
 
@@ -26,9 +27,8 @@ _LARGEST_PRIORITY = 2**31 - 1
 def _steers(function: Callable[..., None]) -> click.Command:
     function = click.option("--dry-run", is_flag=True, help="Count the cells, and change nothing.")(function)
     for name, (kind, metavar) in reversed(_FILTERS.items()):
-        function = click.option(
-            f"--{name}", type=kind, metavar=metavar, multiple=True, help=f"Only this {name}; repeat for more."
-        )(function)
+        about = f"Only this {name}; repeat for more." + " '' is the plain text." * (name == "task")
+        function = click.option(f"--{name}", type=kind, metavar=metavar, multiple=True, help=about)(function)
     return main.command()(click.argument("study")(function))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from cdtrack.db.results import TASK_MEASURES
 from cdtrack.db.statement import execute
 from cdtrack.domain.errors import CdtrackError
 
@@ -15,18 +16,22 @@ def places(database: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, 
         database,
         """SELECT c.id AS cell_id, named.study, coalesce(named.model, '(no study)') AS model,
                   coalesce(named.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
-                  c.layer, c.method, c.objective, c.penalty, i.seed
+                  c.layer, c.method, c.objective, c.penalty, i.seed, named.task
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
            LEFT JOIN LATERAL (
-               SELECT s.name AS study, g.model, g.checkpoint
+               SELECT s.name AS study, g.model, g.checkpoint, axes.task
                FROM cdtrack.study_cells g JOIN cdtrack.studies s ON s.id = g.study_id
-               WHERE g.cell_id = c.id ORDER BY s.id, g.checkpoint_rank LIMIT 1
+               JOIN cdtrack.series_axes axes ON axes.series_id = g.series_id
+               WHERE g.cell_id = c.id ORDER BY s.id, g.series_id, g.checkpoint_rank LIMIT 1
            ) AS named ON true
            WHERE c.id = ANY(:ids)""",
         ids=list(cell_ids),
     )
-    return {row.cell_id: row._asdict() for row in rows}
+    return {
+        row.cell_id: {name: value for name, value in row._asdict().items() if name != "task" or value}
+        for row in rows
+    }
 
 
 def coordinates(database: sa.Engine, cell_id: int) -> dict[str, Any]:
@@ -59,12 +64,13 @@ def provenance(database: sa.Engine, cell_id: int) -> dict[str, Any]:
 def result(database: sa.Engine, cell_id: int) -> sa.Row | None:
     found = execute(
         database,
-        """SELECT r.*, c.checkpoint_id, c.target_id, c.layer, c.method, i.kind, i.seed, s.module AS site, s.twonn,
+        f"""SELECT r.*, {", ".join(TASK_MEASURES)}, c.checkpoint_id, c.target_id, c.layer, c.method, i.kind, i.seed, s.module AS site, s.twonn,
                   d.rank, d.iterations, d.converged, d.train_nmse, d.artifact_id AS dictionary_artifact_id,
                   target.artifact_id AS target_dictionary_artifact_id, ids.artifact_id AS token_ids_artifact_id
            FROM cdtrack.results r
            JOIN cdtrack.cells c ON c.id = r.cell_id
            JOIN cdtrack.inputs i ON i.id = c.input_id
+           LEFT JOIN cdtrack.task_results t ON t.cell_id = r.cell_id
            LEFT JOIN cdtrack.token_ids ids ON ids.input_id = c.input_id
            JOIN cdtrack.dictionaries d ON d.id = r.dictionary_id
            JOIN cdtrack.dictionaries target ON target.id = r.target_dictionary_id

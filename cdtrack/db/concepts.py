@@ -1,6 +1,7 @@
 """One cell's concepts, with their strongest passages."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,14 +15,14 @@ from cdtrack.domain.errors import CdtrackError
 _PLACE = ("study", "cell_id", "model", "checkpoint", "layer", "method", "objective", "penalty", "seed")
 _SCORES = ("concept", "gate", "selected", "energy", "tau", "omega")
 _PASSAGE = ("place", "code", "position", "token", "marked")
-COLUMNS = (*_SCORES, *_PASSAGE)
+COLUMNS = (*_SCORES, *_PASSAGE, "task", "effect", "attribution")
 
 _CELLS = f"""
-    SELECT {", ".join(_PLACE)}, k, series_id
+    SELECT {", ".join(_PLACE)}, k, series_id, coalesce(task, '') AS task
     FROM planned_results
     WHERE study = %(study)s AND cell_id IS NOT NULL OR cell_id = %(id)s
-    ORDER BY model, series_id, checkpoint_rank DESC, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
-             layer DESC, abs(ln(greatest(penalty, 1e-12) / 0.001)), seed, study
+    ORDER BY model, series_id, checkpoint_rank DESC, objective = 'task' DESC, objective = 'downstream' DESC, objective,
+             method = 'svd' DESC, method, layer DESC, abs(ln(greatest(penalty, 1e-12) / 0.001)), seed, study
 """
 
 _DICTIONARY = " AND ".join(
@@ -31,7 +32,9 @@ _DICTIONARY = " AND ".join(
 _CONCEPTS = f"""
     SELECT {", ".join(COLUMNS)}
     FROM (SELECT * FROM concept_results WHERE cell_id = %(cell_id)s AND {_DICTIONARY}) AS c
-    LEFT JOIN (SELECT * FROM strongest_passages WHERE {_DICTIONARY} OFFSET 0) AS p USING (concept)
+    LEFT JOIN (
+        SELECT concept, {", ".join(_PASSAGE)} FROM strongest_passages WHERE {_DICTIONARY} OFFSET 0
+    ) AS p USING (concept)
     ORDER BY concept, place
 """
 
@@ -41,6 +44,7 @@ class FoundCell:
     place: dict[str, Any]
     k: int
     series_id: int
+    task: str | None
 
 
 def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> FoundCell:
@@ -56,13 +60,13 @@ def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> F
         known = list(dict.fromkeys(cell[name] for cell in cells))
         if value not in known:
             raise CdtrackError(
-                f"No such cell has the {name} {value}. There are: {', '.join(map(str, known))}."
+                f"No such cell has the {name} {value}. There are: {', '.join(str(one) or repr(one) for one in known)}."
             )
         cells = [cell for cell in cells if cell[name] == value]
     for cell in cells:
         if k := cell.pop("k"):
-            series_id = cell.pop("series_id")
-            return FoundCell(cell, k, series_id)
+            series_id, task = cell.pop("series_id"), cell.pop("task")
+            return FoundCell(cell, k, series_id, task or None)
     raise CdtrackError("No such cell is done yet. `cdtrack status` shows the progress.")
 
 
@@ -87,7 +91,11 @@ def read(
         and (not selected or concept[0]["selected"])
         and (search is None or any(_mentions(row["marked"] or "", search) for row in concept))
     ]
-    return sorted(kept, key=lambda concept: -concept[0][sort])
+    if all(concept[0][sort] is None for concept in concepts):
+        raise CdtrackError(
+            "This cell has no effects. Set `effects = true` in its study, enqueue it, and run a worker."
+        )
+    return sorted(kept, key=lambda concept: math.inf if concept[0][sort] is None else -concept[0][sort])
 
 
 def _mentions(marked: str, text: str) -> bool:

@@ -12,6 +12,7 @@ from cdtrack.db.statement import execute
 from cdtrack.domain.store import Artifact
 
 MEASURES = tuple(column.name for column in tables.MEASURES)
+TASK_MEASURES = tuple(column.name for column in tables.TASK_MEASURES)
 SCORES = ("gate", "energy", "tau", "omega")
 
 
@@ -21,7 +22,7 @@ class Result:
     target_dictionary_id: int
     intervention: str  # "replay" or "hook", which is the column `engine`
     parameters: int
-    measures: Mapping[str, float | None]
+    measures: Mapping[str, float | None]  # those of TASK_MEASURES too, for a task
     scores: Mapping[str, Sequence[float]]  # K values under each name of SCORES
 
 
@@ -32,7 +33,7 @@ _COMMIT = f"""
         SELECT * FROM json_to_recordset(CAST(:rows AS json)) AS given (
             cell_id bigint, attempt integer, run_id text, path text, sha256 text, dictionary_id bigint,
             target_dictionary_id bigint, engine text, parameters bigint, k integer,
-            {", ".join([*(f"{name} float8" for name in MEASURES), *(f"{name} float8[]" for name in SCORES)])})
+            {", ".join([*(f"{name} float8" for name in MEASURES + TASK_MEASURES), *(f"{name} float8[]" for name in SCORES)])})
     ), own AS MATERIALIZED (
         SELECT given.* FROM cdtrack.cells c JOIN given ON given.cell_id = c.id AND given.attempt = c.attempt
         WHERE c.id = ANY(:ids) AND c.state = 'running' ORDER BY c.id FOR NO KEY UPDATE OF c
@@ -47,6 +48,9 @@ _COMMIT = f"""
     ), result AS (
         INSERT INTO cdtrack.results (cell_id, attempt, artifact_id, mlflow_run_id, {_COLUMNS})
         SELECT cell_id, attempt, artifact.id, run_id, {_COLUMNS} FROM own JOIN artifact USING (run_id)
+    ), of_task AS (
+        INSERT INTO cdtrack.task_results (cell_id, {", ".join(TASK_MEASURES)})
+        SELECT cell_id, {", ".join(TASK_MEASURES)} FROM own WHERE logit_diff IS NOT NULL
     ), scores AS (
         INSERT INTO cdtrack.concept_scores (cell_id, concept, {", ".join(SCORES)})
         SELECT cell_id, place - 1, {", ".join(f"score.{name}" for name in SCORES)}
@@ -74,6 +78,7 @@ def commit(database: sa.Engine, finished: Sequence[tuple[ClaimedCell, Result, Ar
             "k": len(result.scores["gate"]),
             **vars(artifact),
             **{name: result.measures[name] for name in MEASURES},
+            **{name: result.measures[name] for name in TASK_MEASURES if "logit_diff" in result.measures},
             **result.scores,
         }
         for cell, result, artifact in finished

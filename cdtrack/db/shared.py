@@ -36,6 +36,19 @@ def passages(database: sa.Engine, dataset_id: str, split: str) -> Sequence[sa.Ro
     )
 
 
+def task_examples(database: sa.Engine, input_id: str, split: str) -> Sequence[sa.Row]:
+    """Those that are used, each with its group's number as `document`."""
+    return execute(
+        database,
+        """SELECT e.*, p.document FROM cdtrack.task_examples e
+           JOIN cdtrack.inputs i ON i.id = e.input_id
+           JOIN cdtrack.passages p ON (p.dataset_id, p.split, p.position) = (i.dataset_id, e.split, e.position)
+           WHERE e.input_id = :input_id AND e.split = :split AND left_out IS NULL ORDER BY e.position""",
+        input_id=input_id,
+        split=split,
+    )
+
+
 def tokenizer_files(database: sa.Engine, tokenizer_id: str) -> dict[str, bytes]:
     return {
         r.name: r.content

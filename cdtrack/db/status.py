@@ -14,6 +14,7 @@ from cdtrack.domain import capabilities
 from cdtrack.domain.catalogue import METHOD_VERSION
 
 STATES = ("pending", "running", "done", "failed", "paused", "cancelled")
+_COUNTS = ", ".join(f"count(*) FILTER (WHERE state = '{state}') AS {state}" for state in STATES)
 _IN_STUDY = "(CAST(:study AS text) IS NULL OR study = :study)"
 Rows = list[dict[str, Any]]
 
@@ -25,6 +26,7 @@ class Status:
     failures: Rows
     waiting: Rows
     warnings: list[str]
+    tasks: Rows  # of the studies that have tasks; `task` is None for their plain text
 
 
 def status(database: sa.Engine, study: str | None = None, of_results: bool = True) -> Status:
@@ -37,23 +39,33 @@ def status(database: sa.Engine, study: str | None = None, of_results: bool = Tru
             steering.study_id(connection, study)
         studies, workers = _progress(connection, study), _workers(connection)
         failures, waiting = _failures(connection, study), _waiting(connection, study)
-        doubts = _missed(connection, study)
+        tasks, doubts = _tasks(connection, study), _missed(connection, study)
         if of_results:
             doubts += warnings.of_studies(connection, None if study is None else [study])
-    return Status(studies, workers, failures, waiting, repeated_weights(database, study) + doubts)
+    return Status(studies, workers, failures, waiting, repeated_weights(database, study) + doubts, tasks)
 
 
 def _rows(connection: sa.Connection, sql: str, **parameters: Any) -> Rows:
     return [row._asdict() for row in connection.execute(sa.text(sql), parameters)]
 
 
+def _tasks(connection: sa.Connection, study: str | None) -> Rows:
+    return _rows(
+        connection,
+        f"""
+        SELECT study, task, count(*) AS cells, {_COUNTS} FROM cdtrack.cell_status
+        WHERE {_IN_STUDY} AND study = ANY(ARRAY(SELECT name FROM cdtrack.studies JOIN cdtrack.study_tasks ON study_id = id))
+        GROUP BY study, task ORDER BY study, task NULLS FIRST""",
+        study=study,
+    )
+
+
 def _progress(connection: sa.Connection, study: str | None) -> Rows:
-    counts = ", ".join(f"count(*) FILTER (WHERE state = '{state}') AS {state}" for state in STATES)
     studies = _rows(
         connection,
         f"""
         SELECT counted.*, s.priority, s.owner
-        FROM (SELECT study, count(*) AS cells, {counts} FROM cdtrack.cell_status WHERE {_IN_STUDY} GROUP BY study) AS counted
+        FROM (SELECT study, count(*) AS cells, {_COUNTS} FROM cdtrack.cell_status WHERE {_IN_STUDY} GROUP BY study) AS counted
         JOIN cdtrack.studies s ON s.name = counted.study ORDER BY study""",
         study=study,
     )
@@ -100,8 +112,9 @@ def _workers(connection: sa.Connection) -> Rows:
             FROM cdtrack.workers w LEFT JOIN held ON held.worker_id = w.id WHERE {ALIVE} OR held.cells > 0
         )
         SELECT id AS worker, host, pid, device, alive, coalesce(cells, 0) AS running, coalesce(done, 0) AS done,
-               (SELECT model || CASE WHEN objective = 'transfer' THEN ', transfer' ELSE ', ' || checkpoint END
-                FROM cdtrack.study_cells WHERE cell_id = first ORDER BY study_id LIMIT 1) AS working_on,
+               (SELECT concat_ws(', ', model, task, CASE WHEN objective = 'transfer' THEN objective ELSE checkpoint END)
+                FROM cdtrack.study_cells JOIN cdtrack.series_axes USING (series_id)
+                WHERE cell_id = first ORDER BY study_id LIMIT 1) AS working_on,
                round(extract(epoch FROM clock_timestamp() - seen_at))::integer AS seconds_silent
         FROM shown LEFT JOIN (
             SELECT worker_id AS id, count(*) AS done FROM cdtrack.attempts

@@ -12,10 +12,15 @@ from cdtrack.db import queue
 from cdtrack.db.statement import execute
 from cdtrack.domain.errors import CdtrackError
 
-# A filter's name, and its column in both study_cells and cell_status.
+# A filter's name, and its value for a row of `study_cells g`.
 FILTERS = {
-    **{name: name for name in ("model", "checkpoint", "layer", "method", "objective", "penalty", "seed")},
-    "cell": "cell_id",
+    **{
+        name: f"g.{name}"
+        for name in ("model", "checkpoint", "layer", "method", "objective", "penalty", "seed")
+    },
+    "cell": "g.cell_id",
+    # No task has an empty name, so that stands for the plain text.
+    "task": "(SELECT coalesce(task, '') FROM cdtrack.series_axes WHERE series_id = g.series_id)",
 }
 Filters = Mapping[str, Sequence[Any]]
 
@@ -44,7 +49,9 @@ def study_id(connection: sa.Connection, name: str) -> int:
 
 
 def _listed(values: Sequence[Any]) -> str:
-    return ", ".join(map(str, values[:_MOST_LISTED])) + (", ..." if len(values) > _MOST_LISTED else "")
+    return ", ".join(str(value) or "''" for value in values[:_MOST_LISTED]) + ", ..." * (
+        len(values) > _MOST_LISTED
+    )
 
 
 def lock(connection: sa.Connection) -> None:
@@ -159,11 +166,11 @@ def _pick(connection: sa.Connection, study: str, filters: Filters) -> tuple[str,
         if not values:
             continue
         column = FILTERS[name]
-        held = f"SELECT DISTINCT {column} FROM cdtrack.study_cells WHERE study_id = :study_id ORDER BY 1"
+        held = f"SELECT DISTINCT {column} FROM cdtrack.study_cells g WHERE study_id = :study_id ORDER BY 1"
         known = connection.scalars(sa.text(held), given).all()
         if missing := set(values) - set(known):
             raise CdtrackError(f"{study} has no {name} {min(missing)!r}. It has: {_listed(known)}.")
-        parts.append(f"g.{column} = ANY(:{name})")
+        parts.append(f"{column} = ANY(:{name})")
         given[name] = list(values)
     return " AND ".join(parts), given
 

@@ -17,6 +17,9 @@ from cdtrack.domain.plan import (
     Axes,
     Budget,
     Checkpoint,
+    Condition,
+    Dataset,
+    EarlierBudget,
     EarlierModel,
     Input,
     PlannedCell,
@@ -35,6 +38,7 @@ class Earlier:
     definition: dict[str, Any]
     sources: list[str]
     models: dict[str, EarlierModel]
+    tasks: dict[str, str]  # each one's content
 
 
 def earlier(connection: sa.Connection, name: str) -> Earlier | None:
@@ -44,9 +48,16 @@ def earlier(connection: sa.Connection, name: str) -> Earlier | None:
         return None
     models = connection.execute(sa.select(t.study_models).where(t.study_models.c.study_id == study.id)).all()
     held = {model.model: _earlier_model(connection, model) for model in models}
-    return Earlier(
-        study.owner, study.owner_role, study.same_role, study.priority, study.definition, study.samples, held
+    tasks = sa.select(t.study_tasks.c.task, t.study_tasks.c.content).filter_by(study_id=study.id)
+    described = (
+        study.owner,
+        study.owner_role,
+        study.same_role,
+        study.priority,
+        study.definition,
+        study.samples,
     )
+    return Earlier(*described, held, dict(connection.execute(tasks).all()))
 
 
 def _earlier_model(connection: sa.Connection, model: sa.Row) -> EarlierModel:
@@ -57,14 +68,26 @@ def _earlier_model(connection: sa.Connection, model: sa.Row) -> EarlierModel:
         for c in (t.study_checkpoints.c, t.missed_checkpoints.c)
     ]
     checkpoints = connection.execute(sa.union_all(*held))
-    budget = connection.execute(sa.select(t.budgets).where(t.budgets.c.id == model.budget_id)).one()
-    columns = [t.inputs.c[field.name] for field in fields(Input)]
-    pinned = connection.execute(sa.select(*columns).where(t.inputs.c.id == budget.input_id)).first()
+    parts = [t.conditions.c[field.name] for field in fields(Condition)]
+    series = sa.select(t.series.c.budget_id, *parts).join_from(t.series, t.conditions)
+    series = series.where(t.series.c.study_id == model.study_id, t.series.c.model == model.model)
     return EarlierModel(
         model.origin,
         (model.blocks, model.width),
         model.tokenizer_id,
         [Checkpoint(*row) for row in checkpoints],
+        {
+            Condition(*condition): _earlier_budget(connection, budget_id)
+            for budget_id, *condition in connection.execute(series.order_by(t.series.c.id)).all()
+        },
+    )
+
+
+def _earlier_budget(connection: sa.Connection, budget_id: str) -> EarlierBudget:
+    budget = connection.execute(sa.select(t.budgets).where(t.budgets.c.id == budget_id)).one()
+    columns = [t.inputs.c[field.name] for field in fields(Input)]
+    pinned = connection.execute(sa.select(*columns).where(t.inputs.c.id == budget.input_id)).first()
+    return EarlierBudget(
         Budget(budget.input_id, budget.checkpoint_id, budget.layers) if pinned else Budget(k=budget.k),
         Input(*pinned) if pinned else None,
         budget.k is not None,
@@ -125,11 +148,13 @@ def survey(
 
 def save(connection: sa.Connection, study: PlannedStudy) -> None:
     sample, series = study.sample, study.series
-    for dataset in sample.datasets.values():
-        if _add(connection, t.datasets, [{"id": dataset.id}]):
-            _add(connection, t.passages, [{"dataset_id": dataset.id, **asdict(p)} for p in dataset.passages])
+    by_seed = sample.datasets, *(task.datasets for task in study.tasks)
+    datasets = {one.id: one for held in by_seed for one in held.values()}
+    for dataset in datasets.values():
+        _define_dataset(connection, dataset)
     for planned in series:
         _define_model(connection, planned)
+        _define_inputs(connection, planned, datasets)
 
     row = {"owner": study.owner, "owner_role": sa.func.current_user(), "priority": study.priority}
     row |= {
@@ -150,6 +175,18 @@ def save(connection: sa.Connection, study: PlannedStudy) -> None:
     )
     before = dict(connection.execute(grid_before).all())
     connection.execute(sa.delete(t.study_models).where(t.study_models.c.study_id == study_id))
+    connection.execute(sa.delete(t.study_tasks).filter_by(study_id=study_id))
+    named = [
+        {
+            "study_id": study_id,
+            "task": one.name,
+            "content": one.content,
+            "has_foil": one.has_foil,
+            "fit_on": one.fit_on,
+        }
+        for one in study.tasks
+    ]
+    _add(connection, t.study_tasks, named)
     for planned in series:
         _name_model(connection, study_id, planned)
     now = _place_cells(connection, study_id, study, _name_series(connection, study_id, series), before)
@@ -167,6 +204,36 @@ def _add(connection: sa.Connection, table: sa.Table, rows: list[dict[str, Any]])
     )
 
 
+def _define_dataset(connection: sa.Connection, dataset: Dataset) -> None:
+    if _add(connection, t.datasets, [{"id": dataset.id}]):
+        _add(connection, t.passages, [{"dataset_id": dataset.id, **asdict(p)} for p in dataset.passages])
+        rows = [
+            {"dataset_id": dataset.id, "split": passage.split, "position": passage.position}
+            | {name: getattr(row, name) for name in ("prompt", "answer", "foil", "suffix")}
+            for passage, row in zip(dataset.passages, dataset.rows, strict=False)
+        ]
+        _add(connection, t.task_rows, rows)
+
+
+def _define_inputs(
+    connection: sa.Connection, planned: PlannedSeries, datasets: Mapping[str, Dataset]
+) -> None:
+    for given in (*planned.fit_inputs, *planned.inputs.values()):
+        if (
+            _add(connection, t.inputs, [{"id": given.id, **asdict(given)}])
+            and given.reading
+            and planned.reading
+        ):
+            dataset = datasets[given.dataset_id]
+            examples = [
+                {"input_id": given.id, "split": passage.split, "position": passage.position}
+                | vars(planned.reading.examples[row])
+                for passage, row in zip(dataset.passages, dataset.rows, strict=True)
+            ]
+            _add(connection, t.task_examples, examples)
+    _add(connection, t.budgets, [{"id": planned.budget.id, **asdict(planned.budget)}])
+
+
 def _define_model(connection: sa.Connection, planned: PlannedSeries) -> None:
     tokenizer = planned.tokenizer
     if _add(connection, t.tokenizers, [{"id": tokenizer.id}]):
@@ -179,8 +246,6 @@ def _define_model(connection: sa.Connection, planned: PlannedSeries) -> None:
     _add(connection, t.checkpoints, [{"id": one.id, "files": one.files} for one in seen])
     locations = [{"checkpoint_id": one.id, "location": one.location, "host": one.host} for one in seen]
     _add(connection, t.checkpoint_locations, locations)
-    _add(connection, t.inputs, [{"id": one.id, **asdict(one)} for one in planned.inputs.values()])
-    _add(connection, t.budgets, [{"id": planned.budget.id, **asdict(planned.budget)}])
 
 
 def _name_model(connection: sa.Connection, study_id: int, planned: PlannedSeries) -> None:

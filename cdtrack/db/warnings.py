@@ -27,11 +27,13 @@ def of_studies(
         *["kind = ANY(:kinds)"] * bool(kinds),
     ]
     rows = connection.execute(
-        sa.text(f"""SELECT DISTINCT study, model, kind, message FROM cdtrack.study_warnings
-                    WHERE {" AND ".join(filters)} ORDER BY 1, 2, 3, 4"""),
+        sa.text(f"""SELECT DISTINCT study, model, task, kind, message FROM cdtrack.study_warnings
+                    WHERE {" AND ".join(filters)} ORDER BY 1, 2, 3 NULLS FIRST, 4, 5"""),
         {"studies": list(studies or ()), "kinds": list(kinds or ())},
     )
-    return [f"In {row.study}, {row.model}: {row.message}" for row in rows]
+    return [
+        f"In {row.study}, {row.model}{f' on {row.task}' if row.task else ''}: {row.message}" for row in rows
+    ]
 
 
 def log_serious(database: sa.Engine, studies: Collection[str] | None) -> None:

@@ -13,7 +13,12 @@ CENTRED_METHODS = ("ica", "pca")
 
 TRANSFER = "transfer"
 DEFAULT_OBJECTIVES = ("reconstruction", "fixed_head", "downstream", TRANSFER)
-OBJECTIVES = (*DEFAULT_OBJECTIVES,)
+# Only a task has this objective.
+TASK = "task"
+DEFAULT_TASK_OBJECTIVES = (TASK, "downstream", TRANSFER)
+OBJECTIVES = (*DEFAULT_OBJECTIVES, TASK)
+
+BUILTIN_TASKS = ("agreement", "induction", "ioi", "greater_than")
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 

@@ -1,10 +1,11 @@
 """What a study file comes to: the values that `study` works out and `db` stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cdtrack.domain.catalogue import METHOD_VERSION
 from cdtrack.domain.identity import digest, hashed_fields
+from cdtrack.domain.tasks import Reading, Row
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,16 @@ class Passage:
 class Dataset:
     id: str
     passages: list[Passage]
+    rows: list[Row] = field(default_factory=list)  # of a task: one for each passage
+
+
+@dataclass(frozen=True)
+class PlannedTask:
+    name: str
+    content: str  # a digest of its rows, and of the keys that decide how they are used
+    has_foil: bool
+    fit_on: str
+    datasets: dict[int, Dataset]  # by seed
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,8 @@ class Input:
     generation: int
     method_version: int = METHOD_VERSION
     correction: int = 0  # raised where the database holds wrong token ids under the id that this would have
+    reading: str | None = None  # of a task: the digest of its token ids
+    fit_input_id: str | None = None  # whose dictionaries a task uses, if it fits none of its own
 
     @property
     def id(self) -> str:
@@ -112,19 +125,6 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class EarlierModel:
-    """A model as the study last held it."""
-
-    origin: str | None
-    size: tuple[int, int]  # blocks, width
-    tokenizer_id: str
-    checkpoints: list[Checkpoint]  # the missed ones too
-    budget: Budget
-    budget_input: Input | None
-    budget_is_known: bool
-
-
-@dataclass(frozen=True)
 class Condition:
     """What models have in common when a statistic pools them."""
 
@@ -132,6 +132,24 @@ class Condition:
     site: str = "mlp"
     positions: str = "target"
     k: int | None = None  # where K is an axis of the grid, rather than each model's own
+
+
+@dataclass(frozen=True)
+class EarlierBudget:
+    budget: Budget
+    input: Input | None
+    is_known: bool
+
+
+@dataclass(frozen=True)
+class EarlierModel:
+    """A model as the study last held it."""
+
+    origin: str | None
+    size: tuple[int, int]  # blocks, width
+    tokenizer_id: str
+    checkpoints: list[Checkpoint]  # the missed ones too
+    budgets: dict[Condition, EarlierBudget]  # of its series
 
 
 @dataclass(frozen=True)
@@ -158,6 +176,8 @@ class PlannedSeries:
     axes: Axes = Axes()
     missed: tuple[Checkpoint, ...] = ()
     in_use: frozenset[str] = frozenset()  # deleted checkpoints whose cells a worker is running
+    reading: Reading | None = None  # of a task
+    fit_inputs: tuple[Input, ...] = ()  # those that its inputs name
 
 
 class PlannedCell(NamedTuple):
@@ -196,3 +216,4 @@ class PlannedStudy:
     sample: Sample
     series: list[PlannedSeries]
     cells: list[PlannedCell]
+    tasks: list[PlannedTask] = field(default_factory=list)

@@ -1,12 +1,13 @@
 """A finished cell with its files, and its export."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import safetensors.numpy
 import sqlalchemy as sa
 
-from cdtrack.db import cells, shared, stores, warnings
+from cdtrack.db import cells, effects, shared, stores, warnings
 from cdtrack.db.results import SCORES
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.tracking.artifacts import Archive
@@ -17,6 +18,7 @@ class Stored:
     row: sa.Row
     scores: dict[str, list[float]]
     files: dict[str, bytes]  # safetensors: cell, dictionary, target_dictionary and token_ids
+    effects: Sequence[sa.Row]  # of each concept of its own dictionary, if they have been measured
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ def load(database: sa.Engine, cell_id: int) -> Stored:
     data = {one: archive.get(shared.artifact(database, one)) for one in set(ids.values())}
     concepts = cells.scores(database, cell_id)
     scores = {name: [getattr(concept, name) for concept in concepts] for name in SCORES}
-    return Stored(row, scores, {name: data[one] for name, one in ids.items()})
+    return Stored(
+        row, scores, {name: data[one] for name, one in ids.items()}, effects.read(database, row.dictionary_id)
+    )
 
 
 def export(database: sa.Engine, cell_id: int) -> Exported:
@@ -54,6 +58,13 @@ def export(database: sa.Engine, cell_id: int) -> Exported:
     tensors = {name: files["token_ids"][f"test.{name}"] for name in names}
     tensors |= {name: source[name] for name in ("atoms", "offset", "encoder", "basis") if name in source}
     tensors |= {"gates": own["gates"], "codes": source["codes.test"], "kl": own["kl"]}
+    tensors |= {"train_mean": own["train_mean"], "code_means": source["codes.train"].mean(0)}
+    if "test.foil" in files["token_ids"]:
+        tensors["foil"] = files["token_ids"]["test.foil"]
+        tensors |= {name: values for name, values in own.items() if name.startswith("logit_diff")}
+    for name in ("effect", "attribution"):
+        if any(row._mapping[name] is not None for row in stored.effects):
+            tensors[name] = np.array([row._mapping[name] for row in stored.effects], dtype=float)
     if "alignment" in own:
         tensors |= {name: own[name] for name in ("alignment", "alignment_bias")}
         tensors |= {"target_atoms": target["atoms"], "target_offset": target["offset"]}

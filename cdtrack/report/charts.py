@@ -17,7 +17,7 @@ INK, GREY, PALE = "#1c2430", "#667085", "#e4e7ec"
 SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "cross")
 
 _KINDS = {
-    "objective": (catalogue.OBJECTIVES, (ORANGE, GREEN, BLUE, PINK)),
+    "objective": (catalogue.OBJECTIVES, (ORANGE, GREEN, BLUE, PINK, VERMILION)),
     "method": (catalogue.METHODS, (BLUE, ORANGE, GREEN, VERMILION, PINK, SKY)),
 }
 

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from cdtrack.domain.errors import CdtrackError
-from cdtrack.report.snapshot import Result, Scope
+from cdtrack.report.snapshot import Condition, Result, Scope
 
 STATES = ("done", "running", "pending", "paused", "cancelled", "failed")
 
@@ -47,11 +46,10 @@ EFFECTS = """
     WHERE {scope}
 """
 
-CONDITIONS = "SELECT DISTINCT condition_id FROM cdtrack.cell_status WHERE {scope}"
-
 
 @dataclass(frozen=True)
 class Grid:
+    condition: Condition
     penalty: float | None
     cells: dict[str, int]
     axes: list[str]
@@ -78,6 +76,7 @@ def read(scope: Scope) -> Grid:
     cells = {state: row["cells"] for state in STATES for row in states.where(state=state).rows}
     doubts, effects = scope.whole().query(WARNINGS), scope.query(EFFECTS)
     return Grid(
+        scope.condition,
         scope.penalty,
         cells,
         _axes(models),
@@ -85,15 +84,6 @@ def read(scope: Scope) -> Grid:
         [f"{row['model']}: {row['message']}" for row in doubts.rows],
         bool(effects.rows[0]["with_effect"]),
     )
-
-
-def require_one_condition(scope: Scope) -> None:
-    """The sections tell rows apart by model, so they would pool a model's series."""
-    if len(scope.query(CONDITIONS).rows) > 1:
-        raise CdtrackError(
-            f"{scope.study} has several tasks, sites, positions or K for a model, which this release cannot draw. "
-            "Upgrade cdtrack, or read the views."
-        )
 
 
 def checkpoint_labels(scope: Scope) -> dict[str, list[str]]:

@@ -42,7 +42,8 @@ class Exhibit {
   narrow(items, names, valueOf = (row, name) => row[name]) {
     for (const name of names) {
       const options = [...new Set(items.map((item) => valueOf(item, name)))];
-      const usual = options.at(name === "checkpoint" ? -1 : 0);
+      const preferred = items.find((item) => item.is_preferred);
+      const usual = preferred ? valueOf(preferred, name) : options.at(name === "checkpoint" ? -1 : 0);
       const chosen = options.includes(this.wanted.get(name)) ? this.wanted.get(name) : usual;
       items = items.filter((item) => valueOf(item, name) === chosen);
       const label = name.replaceAll("_", " ");
@@ -72,6 +73,7 @@ class Excerpts extends Exhibit {
   show() {
     const concepts = this.narrow(this.rows, this.data.pick).map((row) => {
       const scores = [["τ", row.tau], ["ω", row.omega]].map(([name, x]) => `${name} ${x.toExponential(1)}`);
+      if (row.effect !== null) scores.push(`effect ${row.effect.toPrecision(2)}`);
       const about = element(
         "div",
         { className: "about" },
@@ -88,6 +90,34 @@ class Excerpts extends Exhibit {
         ),
       ) ?? [element("li", { className: "causal" }, "Its code is zero on every train passage.")];
       return element("div", { className: "concept" }, about, element("ul", {}, ...passages));
+    });
+    this.root.querySelector(".chart").replaceChildren(...concepts);
+    this.root.dataset.state = "drawn";
+  }
+}
+
+class Prompts extends Exhibit {
+  show() {
+    const concepts = this.narrow(this.rows, this.data.pick).map((row) => {
+      const gate = row.gate === null ? "no mask" : `gate ${row.gate.toFixed(2)}`;
+      const about = element(
+        "div",
+        { className: "about" },
+        element("b", {}, `Concept ${row.concept}`),
+        element("span", { className: row.gate > 0.5 ? "kept" : "" }, gate),
+        element("small", {}, row.effect_text),
+      );
+      const ends = Object.entries({ "Highest codes": row.highest, "Lowest codes": row.lowest }).map(([title, rows]) =>
+        element(
+          "ul",
+          {},
+          element("li", {}, title),
+          ...(rows ?? []).map(([prompt, answer, foil]) =>
+            element("li", {}, visible(prompt), element("mark", {}, visible(answer)), element("s", {}, visible(foil).trim())),
+          ),
+        ),
+      );
+      return element("div", { className: "concept prompts" }, about, ...ends);
     });
     this.root.querySelector(".chart").replaceChildren(...concepts);
     this.root.dataset.state = "drawn";
@@ -147,7 +177,8 @@ class Figure extends Exhibit {
   // Away from the page, a chart must still say what it shows.
   async save() {
     const penalty = this.root.closest("[data-penalty]")?.dataset.penalty;
-    const context = [study, ...(penalty ? [`λ = ${penalty}`] : []), ...this.chosen].join(" · ");
+    const condition = this.root.closest("[data-condition]") && document.getElementById("condition").selectedOptions[0].text;
+    const context = [study, ...(condition ? [condition] : []), ...(penalty ? [`λ = ${penalty}`] : []), ...this.chosen].join(" · ");
     const subtitle = [context, ...this.caption.match(/\S.{0,150}(?=\s|$)/g)];
     const title = { text: this.data.title, subtitle, fontSize: 15, offset: 14 };
     const { view, finalize } = await vegaEmbed(element("div"), { ...structuredClone(this.spec), title });
@@ -162,7 +193,7 @@ const waiting = new Set(document.querySelectorAll(".figure"));
 async function reveal(root) {
   if (!waiting.delete(root)) return;
   const data = JSON.parse(root.querySelector("script").textContent);
-  new (data.views ? Figure : Excerpts)(root, data, await unpack(data.table)).update();
+  new (data.views ? Figure : { passages: Excerpts, prompts: Prompts }[data.layout])(root, data, await unpack(data.table)).update();
 }
 
 const observer = new IntersectionObserver(
@@ -180,9 +211,12 @@ async function revealNext() {
 }
 revealNext();
 
-document.getElementById("penalty")?.addEventListener("change", ({ target }) => {
-  for (const panel of document.querySelectorAll("[data-penalty]")) {
-    panel.hidden = panel.dataset.penalty !== target.value;
-  }
-  revealNext();
-});
+const menus = document.querySelectorAll(".menus select");
+for (const menu of menus) {
+  menu.addEventListener("change", () => {
+    for (const panel of document.querySelectorAll("[data-penalty], [data-condition]")) {
+      panel.hidden = [...menus].some(({ id, value }) => id in panel.dataset && panel.dataset[id] !== value);
+    }
+    revealNext();
+  });
+}

@@ -20,8 +20,8 @@ from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 from cdtrack.report import charts, overview, words
 from cdtrack.report.parts import Excerpts, Figure, Finding, Note, Part, Section
-from cdtrack.report.sections import SECTIONS
-from cdtrack.report.snapshot import Row, Scope, snapshot
+from cdtrack.report.sections import LEAD, SECTIONS
+from cdtrack.report.snapshot import Condition, Row, Scope, snapshot
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("cdtrack.report", "."),
@@ -36,8 +36,9 @@ _TEMPLATES.globals["words"] = words
 
 @dataclass(frozen=True)
 class Panel:
-    """A section at one penalty, or over the whole study."""
+    """A section in one condition and at one penalty, or over them all."""
 
+    condition: Condition
     penalty: float | None
     parts: list[Part]
 
@@ -67,15 +68,17 @@ def write(engine: sa.Engine, study: str, output: Path, thresholds: Thresholds = 
 
 def render(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> str:
     with snapshot(engine, study, thresholds) as whole:
-        overview.require_one_condition(whole)
-        penalties = whole.penalties()
-        grids = [overview.read(scope) for scope in penalties or [whole]]
-        sections = [(section, _panels(section, whole, penalties)) for section in SECTIONS]
+        conditions = whole.conditions()
+        grids = [overview.read(scope) for one in conditions for scope in one.penalties() or [one]]
+        sections = [(section, _panels(section, conditions)) for section in SECTIONS]
+        lead = _panels(LEAD, [whole]) if any(one.condition.task for one in conditions) else []
     return _TEMPLATES.get_template("page.html.j2").render(
         study=study,
         taken_at=whole.taken_at.astimezone(UTC),
         version=version("cdtrack"),
         grids=grids,
+        conditions=[one.condition for one in conditions],
+        lead=(LEAD, lead),
         sections=sections,
         theme=charts.THEME,
         packed=_packed,
@@ -91,9 +94,9 @@ def _vega() -> str:
     return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;", wanted)
 
 
-def _panels(section: Section, whole: Scope, penalties: list[Scope]) -> list[Panel]:
-    scopes = penalties if section.per_penalty and penalties else [whole]
-    return [Panel(scope.penalty, list(section.build(scope))) for scope in scopes]
+def _panels(section: Section, conditions: list[Scope]) -> list[Panel]:
+    scopes = [scope for one in conditions for scope in (section.per_penalty and one.penalties()) or [one]]
+    return [Panel(scope.condition, scope.penalty, list(section.build(scope))) for scope in scopes]
 
 
 def _packed(figure: Figure) -> dict[str, Any]:
@@ -109,14 +112,14 @@ def _packed(figure: Figure) -> dict[str, Any]:
     ]
     packed = {"title": figure.title, "pick": figure.pick, "repeat": figure.repeat, "views": views}
     # Columns that no view names, such as the bands of a study with one seed, would double the file.
-    named = set(re.findall(r"\w+", str(packed)))
+    named = {"is_preferred", *re.findall(r"\w+", str(packed))}
     columns = [column for column in figure.source.rows[0] if column in named]
     return packed | {"start": figure.start, "table": _compressed(figure.source.rows, columns)}
 
 
 def _packed_excerpts(part: Excerpts) -> dict[str, Any]:
     table = _compressed(part.source.rows, list(part.source.rows[0]))
-    return {"pick": part.pick, "start": part.start, "table": table}
+    return {"pick": part.pick, "start": part.start, "table": table, "layout": part.layout}
 
 
 def _compressed(rows: list[Row], columns: list[str]) -> str:

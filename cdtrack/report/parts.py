@@ -39,7 +39,7 @@ class Figure:
     pick: Sequence[str] = ()
     # A column for each value of which the chart is repeated, with scales of its own.
     repeat: str | None = None
-    # Where pickers start, if not at their first value.
+    # Where pickers start, if not at a row whose `is_preferred` is true or else at their first value.
     start: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -52,6 +52,16 @@ class Excerpts:
     caption: str
     pick: Sequence[str]
     start: Mapping[str, Any] = field(default_factory=dict)
+    layout: str = "passages"  # or "prompts", for a task's rows at both ends
+
+
+@dataclass(frozen=True)
+class Statement:
+    """A finding in one sentence."""
+
+    subject: str
+    text: str
+    source: Result
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,7 @@ class Note:
 
     text: str
     source: Result
+    is_warning: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,7 +90,7 @@ class Table:
     folded: bool = False
 
 
-Part = Finding | Figure | Table | Excerpts | Note
+Part = Finding | Statement | Figure | Table | Excerpts | Note
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,23 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Condition:
+    id: int | None  # None where it is the study's only one, and no query needs to name it
+    task: str | None
+    label: str
+
+
+_CONDITIONS = """
+    SELECT DISTINCT condition_id, task, site, positions, c.k
+    FROM cdtrack.cell_status JOIN (SELECT id AS condition_id, k FROM cdtrack.conditions) AS c USING (condition_id)
+    WHERE {scope}
+    ORDER BY task NULLS FIRST, site, positions, k NULLS FIRST
+"""
+
+
+@dataclass(frozen=True)
 class Scope:
-    """A study, or one penalty of it, within a snapshot."""
+    """A study, or one condition and penalty of it, within a snapshot."""
 
     connection: psycopg.Connection
     taken_at: datetime
@@ -57,16 +72,24 @@ class Scope:
     penalty: float | None = None
     # By SQL text, and shared by a snapshot's scopes.
     answers: dict[str, Result] = field(default_factory=dict)
+    condition: Condition = Condition(None, None, "")
 
     def query(self, template: str, **values: Any) -> Result:
-        """`{scope}` becomes the condition on study and penalty, `{study}` the quoted name, and so on.
+        """`{scope}` becomes the filter on study, condition and penalty, and `{study}` the quoted name. `{condition}` is
+        the filter on the condition alone, for a function's rows.
 
         Literals, not parameters, so that a reader can run the text as the page shows it.
         """
         scope = sql.SQL("study = {}").format(self.study)
+        condition: sql.Composable = sql.SQL("true")
+        if self.condition.id is not None:
+            condition = sql.SQL("condition_id = {}").format(self.condition.id)
+            scope += sql.SQL(" AND ") + condition
         if self.penalty is not None:
             scope += sql.SQL(" AND penalty = {}").format(self.penalty)
-        statement = sql.SQL(dedent(template).strip()).format(scope=scope, study=self.study, **values)
+        statement = sql.SQL(dedent(template).strip()).format(
+            scope=scope, study=self.study, condition=condition, **values
+        )
         text = statement.as_string(self.connection)
         if text not in self.answers:
             rows = self.connection.cursor(row_factory=dict_row).execute(text.encode())
@@ -76,6 +99,19 @@ class Scope:
     def whole(self) -> "Scope":
         """All penalties. For a costly query, which then runs once for them all."""
         return replace(self, penalty=None)
+
+    def conditions(self) -> list["Scope"]:
+        """The sections tell rows apart by model, so each sees one condition at a time."""
+        found = self.query(_CONDITIONS)
+        varied = [name for name in ("site", "positions", "k") if len({row[name] for row in found.rows}) > 1]
+
+        def condition(row: Row) -> Condition:
+            label = ", ".join(
+                [row["task"] or "plain text", *(f"{name} {row[name]}" for name in varied if row[name])]
+            )
+            return Condition(row["condition_id"] if len(found.rows) > 1 else None, row["task"], label)
+
+        return [replace(self, condition=condition(row)) for row in found.rows] or [self]
 
     def penalties(self) -> list["Scope"]:
         found = self.query("SELECT DISTINCT penalty FROM cdtrack.cell_status WHERE {scope} ORDER BY penalty")

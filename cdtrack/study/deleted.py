@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cdtrack.domain.catalogue import TRANSFER
-from cdtrack.domain.plan import Checkpoint, EarlierModel, Model, PlannedCell, PlannedSeries, Remains
+from cdtrack.domain.plan import Budget, Checkpoint, EarlierModel, Model, PlannedCell, PlannedSeries, Remains
 from cdtrack.study import grid
 from cdtrack.study.models.checkpoints import TRAINER_FOLDER, Warn
 from cdtrack.study.spec import Study
@@ -36,35 +36,37 @@ def _step(checkpoint: Checkpoint) -> int:
 
 
 def settle(
-    study: Study, planned: PlannedSeries, remains: Callable[[set[str]], Remains], warn: Warn
-) -> tuple[PlannedSeries, list[PlannedCell]]:
-    """The cells that are done or can still be computed. A checkpoint that has none is missed."""
-    checkpoints = planned.model.checkpoints
-    gone = {one.id for one in checkpoints} - {one.id for one in checkpoints if one.files}
+    study: Study, series: list[PlannedSeries], remains: Callable[[Budget, set[str]], Remains], warn: Warn
+) -> tuple[list[PlannedSeries], list[PlannedCell]]:
+    """Of one model's series: the cells that are done or can still be computed. A checkpoint that has none is missed."""
+    model = series[0].model
+    gone = {one.id for one in model.checkpoints} - {one.id for one in model.checkpoints if one.files}
     if not gone:
-        return planned, list(grid.cells(study, planned))
-    left = remains(gone)
-    planned = replace(planned, in_use=frozenset(left.in_use))
-    gone -= left.in_use
+        return series, [cell for planned in series for cell in grid.cells(study, planned)]
+    left = {planned.budget.id: remains(planned.budget, gone) for planned in series}
+    in_use = frozenset(one for found in left.values() for one in found.in_use)
+    gone -= in_use
 
     def is_possible(cell: PlannedCell) -> bool:
         if cell.target_id in gone:
-            return cell.identity in left.done
+            return cell.identity in left[cell.budget_id].done
         needed = (cell.input_id, cell.checkpoint_id, cell.layer, cell.method)
-        return cell.checkpoint_id not in gone or needed in left.dictionaries
+        return cell.checkpoint_id not in gone or needed in left[cell.budget_id].dictionaries
 
+    missed: list[Checkpoint] = []
     while True:
-        cells = list(filter(is_possible, grid.cells(study, planned)))
-        checkpoints, with_cells = planned.model.checkpoints, {cell.checkpoint for cell in cells}
+        series = [replace(planned, model=model, missed=tuple(missed), in_use=in_use) for planned in series]
+        cells = [cell for planned in series for cell in grid.cells(study, planned) if is_possible(cell)]
+        checkpoints, with_cells = model.checkpoints, {cell.checkpoint for cell in cells}
         if not (empty := [one for one in checkpoints if one.label not in with_cells]):
             break
         # Without the last, transfer has another target, and the others may have cells again.
-        missed = empty[-1:] if empty[-1] == checkpoints[-1] else empty
-        model = replace(planned.model, checkpoints=[one for one in checkpoints if one not in missed])
-        planned = replace(planned, model=model, missed=(*planned.missed, *missed))
+        missed += empty[-1:] if empty[-1] == checkpoints[-1] else empty
+        model = replace(model, checkpoints=[one for one in checkpoints if one not in missed])
 
-    name, last = planned.model.name, checkpoints[-1]
-    own = [cell for cell in cells if cell.objective != TRANSFER]
-    if last.id in gone and TRANSFER in study.objectives and len(own) == len(cells):
-        warn(f"{name} has no transfer cells, since its last checkpoint, {last.label}, has been deleted.")
-    return planned, cells
+    last, wanted = checkpoints[-1], TRANSFER in study.objectives
+    if last.id in gone and wanted and all(cell.objective != TRANSFER for cell in cells):
+        warn(
+            f"{model.name} has no transfer cells, since its last checkpoint, {last.label}, has been deleted."
+        )
+    return series, cells

@@ -5,8 +5,10 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from dataclasses import replace as changed
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +19,22 @@ from cdtrack.audit import token_ids
 from cdtrack.db import steering, stores, studies
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.errors import CdtrackError
-from cdtrack.domain.plan import Axes, EarlierModel, Model, PlannedSeries, PlannedStudy, Sample
+from cdtrack.domain.plan import (
+    Axes,
+    Condition,
+    EarlierBudget,
+    EarlierModel,
+    Model,
+    PlannedSeries,
+    PlannedStudy,
+    Sample,
+)
 from cdtrack.study import deleted, grid, spec
 from cdtrack.study.models import order, pinning
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.models.snapshots import Incomplete
+from cdtrack.study.tasks import plan as task_plans
+from cdtrack.study.tasks.plan import Task, TaskSummary
 from cdtrack.study.text import passages
 
 log = logging.getLogger(__name__)
@@ -50,6 +63,20 @@ class Summary:
     failed: int
     held: int  # paused or cancelled
     dropped: int  # no longer in the grid; their results stay in the database
+    tasks: list[TaskSummary] = field(default_factory=list)  # for each model and task
+
+
+@dataclass(frozen=True)
+class Texts:
+    """All that a study's models read."""
+
+    sample: Sample
+    tasks: list[Task]
+
+    @staticmethod
+    def of(study: spec.Study, warn: Warn) -> "Texts":
+        tasks = task_plans.read_all(study, warn)
+        return Texts(passages.sample(study.data, study.seeds) if study.data else Sample({}, []), tasks)
 
 
 def enqueue(database: sa.Engine, path: Path, *, dry_run: bool = False, replace: bool = False) -> Summary:
@@ -59,15 +86,15 @@ def enqueue(database: sa.Engine, path: Path, *, dry_run: bool = False, replace: 
     limit(path, study, sum(len(model.checkpoints or [0]) for model in study.models))
     found = [pinning.find(path, study, model, log.warning) for model in study.models]
     limit(path, study, sum(len(one.candidates) * len(one.layers) for one in found))
-    sample = passages.sample(study.data, study.seeds)
+    texts = Texts.of(study, log.warning)
     pinned = [one.pin() for one in found]
-    return write(database, study, sample, pinned, log.warning, dry_run=dry_run, replace=replace)
+    return write(database, study, texts, pinned, log.warning, dry_run=dry_run, replace=replace)
 
 
 def write(
     database: sa.Engine,
     study: spec.Study,
-    sample: Sample,
+    texts: Texts,
     pinned: Sequence[Model],
     warn: Warn,
     *,
@@ -79,45 +106,64 @@ def write(
     """In one transaction. The models named in `live` are being trained, and get no transfer cells yet."""
     tokenizers = {tokenizer.id for model in pinned for tokenizer in model.tokenizers}
     wrong_inputs = token_ids.check_stored(database, tokenizers, warn, record=not dry_run)
+    # Before the lock, which other submitters wait for. What this reads is kept, and its warnings come below.
+    for model, task in product(pinned, texts.tasks):
+        if len(model.tokenizers) == 1:
+            task.read(study, model, model.tokenizers[0], lambda _: None)
     with database.begin() as connection:
         if dry_run:
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
         else:
             steering.lock(connection)
         before = studies.earlier(connection, study.name)
-        kept = _earlier_models(before, study, sample, replace)
+        kept = _earlier_models(before, study, texts, replace)
         if before and keep_priority:
             study = study.model_copy(update={"priority": before.priority})
         if unseen := ({model.name for model in study.models} & kept.keys()) - {m.name for m in pinned}:
             # Its disk may only be out of reach for a while.
             raise Incomplete(f"{min(unseen)} has no checkpoint at present, so the study stays as it was.")
 
-        planned, cells = [], []
+        planned, cells, readings = [], [], []
         for model in pinned:
             earlier = kept.get(model.name)
             whole = deleted.restore(model, earlier, warn)
             order.warn_of_repeats(whole, warn)
-            plan = grid.plan_series(study, whole, Axes(), sample, earlier, wrong_inputs, warn)
-            plan, own = deleted.settle(study, plan, partial(studies.remains, connection, plan.budget), warn)
-            planned.append(plan)
+            plan = grid.ModelPlan(
+                study, whole, grid.choose_tokenizer(whole, earlier, warn), earlier, wrong_inputs
+            )
+            series = [plan.text_series(Axes(), texts.sample)] if None in study.measured else []
+            for task in texts.tasks:
+                reading, summary = task.read(study, whole, plan.tokenizer, warn)
+                axes = Axes(Condition(task=task.spec.name))
+                series.append(plan.task_series(axes, task.planned, reading, texts.sample))
+                readings.append(summary)
+            series, own = deleted.settle(study, series, partial(studies.remains, connection), warn)
+            planned += series
             cells += [cell for cell in own if cell.objective != TRANSFER or cell.model not in live]
 
         states, dropped = studies.survey(connection, study.name, cells)
         if not dry_run:
             stores.record_first(connection)
             described = study.name, _user(), study.priority, study.model_dump()
-            studies.save(connection, PlannedStudy(*described, sample, planned, cells))
+            studies.save(
+                connection,
+                PlannedStudy(
+                    *described, texts.sample, planned, cells, [task.planned for task in texts.tasks]
+                ),
+            )
 
     def count(state: str) -> int:
         return sum(of_model[state] for of_model in states.values())
 
-    summaries = [_summarised(plan, states[plan.model.name]) for plan in planned]
+    models = {one.model.name: one for one in planned}
+    summaries = [_summarised(one, states[name]) for name, one in models.items()]
     added, done, failed, held = map(count, ("new", "done", "failed", "held"))
-    return Summary(study.name, summaries, len(cells), added, done, failed, held, dropped)
+    return Summary(study.name, summaries, len(cells), added, done, failed, held, dropped, readings)
 
 
 def limit(path: Path, study: spec.Study, sites: int) -> None:
-    cells = sites * len(study.methods) * len(study.objectives) * len(study.penalties) * len(study.seeds)
+    objectives = sum(len(study.objectives_of(task)) for task in study.measured)
+    cells = sites * len(study.methods) * objectives * len(study.penalties) * len(study.seeds)
     if cells > spec.MOST_CELLS:
         raise CdtrackError(
             f"{path} has {cells:,} cells or more; the limit is {spec.MOST_CELLS:,}. Divide the study."
@@ -133,14 +179,29 @@ def _user() -> str:
 
 
 def _earlier_models(
-    earlier: studies.Earlier | None, study: spec.Study, sample: Sample, replace: bool
+    earlier: studies.Earlier | None, study: spec.Study, texts: Texts, replace: bool
 ) -> dict[str, EarlierModel]:
     if earlier is None:
         return {}
-    changed_data = _data_changes(earlier, study, sample)
+    changed_data = _data_changes(earlier, study, texts.sample)
+    now = {task.spec.name: task.planned.content for task in texts.tasks}
+    stale: list[str | None] = [name for name in now if earlier.tasks.get(name, now[name]) != now[name]]
     if not replace:
-        _refuse_changes(earlier, study, changed_data)
-    return {} if changed_data else earlier.models
+        of_tasks = [
+            f"the task {name} has other rows, or other `bos`, `tokens`, `splits` or `fit_on`"
+            for name in stale
+        ]
+        _refuse_changes(earlier, study, changed_data + of_tasks)
+
+    def holds(task: str | None, budget: EarlierBudget) -> bool:
+        is_of_text = task is None or (budget.input is not None and budget.input.reading is None)
+        return task not in stale and not (changed_data and is_of_text)
+
+    models = {
+        name: changed(model, budgets={key: one for key, one in model.budgets.items() if holds(key.task, one)})
+        for name, model in earlier.models.items()
+    }
+    return {name: model for name, model in models.items() if model.budgets}
 
 
 def _changes(table: str, before: dict[str, Any], given: pydantic.BaseModel) -> list[str]:
@@ -151,6 +212,9 @@ def _changes(table: str, before: dict[str, Any], given: pydantic.BaseModel) -> l
 
 
 def _data_changes(earlier: studies.Earlier, study: spec.Study, sample: Sample) -> list[str]:
+    if not (study.data and earlier.sources):
+        # Text that comes or goes is a change of the grid, as a task is.
+        return []
     changes = _changes("data", earlier.definition, study.data)
     if len(earlier.sources) != len(sample.sources):
         return [*changes, f"it had {len(earlier.sources)} sources, and now has {len(sample.sources)}"]

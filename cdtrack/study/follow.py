@@ -18,7 +18,6 @@ from cdtrack.study.enqueue import Summary
 from cdtrack.study.models import architecture, pinning
 from cdtrack.study.models.checkpoints import WRITTEN_LAST, Run, Stamps
 from cdtrack.study.models.snapshots import Incomplete
-from cdtrack.study.text import passages
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ class Follower:
             for model in study.models
             if model.name not in self._runs
         }
-        self._sample = passages.sample(study.data, study.seeds)
+        self._texts = enqueue.Texts.of(study, self._warn)
         self._listing: list[dict[Path, Stamps]] | None = None
         self._in_use: set[str] = set()
         self._has_written = False
@@ -100,7 +99,7 @@ class Follower:
         summary = enqueue.write(
             self._database,
             study,
-            self._sample,
+            self._texts,
             pinned,
             self._warn,
             # Whoever takes the name over later, or sets a priority, has the last word.

@@ -1,7 +1,7 @@
 """A study's cells, and the identity of each: everything that decides its result, and no name."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -10,49 +10,103 @@ from cdtrack.domain.identity import digest, hashed_keys
 from cdtrack.domain.plan import (
     Axes,
     Budget,
+    Condition,
+    Dataset,
+    EarlierBudget,
     EarlierModel,
     Input,
     Model,
     PlannedCell,
     PlannedSeries,
+    PlannedTask,
     Sample,
+    Tokenizer,
 )
+from cdtrack.domain.tasks import Reading
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.spec import Study
 
 
-def plan_series(
-    study: Study,
-    model: Model,
-    axes: Axes,
-    sample: Sample,
-    earlier: EarlierModel | None,
-    wrong_inputs: Collection[str],
-    warn: Warn,
-) -> PlannedSeries:
-    """`earlier` is None for a new model, and after a change of data."""
-    # Checkpoints may differ in their tokenizer's files. The study stays with the one that it has.
+def choose_tokenizer(model: Model, earlier: EarlierModel | None, warn: Warn) -> Tokenizer:
+    """Checkpoints may differ in their tokenizer's files. The study stays with the one that it has."""
     tokenizer = next(
         (t for t in model.tokenizers if earlier and t.id == earlier.tokenizer_id), model.tokenizers[0]
     )
     if earlier and earlier.origin == model.origin and earlier.tokenizer_id != tokenizer.id:
         warn(f"{model.name} has other tokenizer files than before, so its cells are other cells.")
-    inputs = {
-        seed: Input(dataset.id, tokenizer.id, model.shape.kind, study.data.tokens, seed, study.generation)
-        for seed, dataset in sample.datasets.items()
-    }
-    for seed in inputs:
-        while inputs[seed].id in wrong_inputs:
-            inputs[seed] = replace(inputs[seed], correction=inputs[seed].correction + 1)
-    first = inputs[study.seeds[0]]
-    if model.concepts:
-        budget = Budget(k=model.concepts)
-    elif earlier and earlier.budget.input_id not in wrong_inputs and _keeps_budget(model, first, earlier):
-        budget = earlier.budget
-    else:
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """What a model's series have in common."""
+
+    study: Study
+    model: Model
+    tokenizer: Tokenizer
+    earlier: EarlierModel | None  # None for a new model, and after a change of all its text
+    wrong_inputs: Collection[str]
+
+    def text_series(self, axes: Axes, sample: Sample) -> PlannedSeries:
+        assert self.study.data
+        inputs = self._inputs(sample.datasets, self.study.data.tokens)
+        for seed in inputs:
+            while inputs[seed].id in self.wrong_inputs:
+                inputs[seed] = replace(inputs[seed], correction=inputs[seed].correction + 1)
+        return self._series(axes, inputs, self._budget(inputs, axes.condition))
+
+    def task_series(self, axes: Axes, task: PlannedTask, reading: Reading, sample: Sample) -> PlannedSeries:
+        inputs = {
+            seed: replace(given, reading=reading.id)
+            for seed, given in self._inputs(task.datasets, reading.longest).items()
+        }
+        if task.fit_on == "task":
+            return replace(self._series(axes, inputs, self._budget(inputs, axes.condition)), reading=reading)
+        text = self.text_series(replace(axes, condition=replace(axes.condition, task=None)), sample)
+        inputs = {seed: replace(given, fit_input_id=text.inputs[seed].id) for seed, given in inputs.items()}
+        series = self._series(axes, inputs, text.budget)
+        return replace(series, reading=reading, fit_inputs=tuple(text.inputs.values()))
+
+    def _inputs(self, datasets: Mapping[int, Dataset], tokens: int) -> dict[int, Input]:
+        kind, generation = self.model.shape.kind, self.study.generation
+        return {
+            seed: Input(one.id, self.tokenizer.id, kind, tokens, seed, generation)
+            for seed, one in datasets.items()
+        }
+
+    def _series(self, axes: Axes, inputs: dict[int, Input], budget: Budget) -> PlannedSeries:
+        return PlannedSeries(
+            self.model, self.tokenizer, inputs, budget, settings_of(self.study) | axes.settings, axes
+        )
+
+    def _budget(self, inputs: Mapping[int, Input], condition: Condition) -> Budget:
+        model, first = self.model, inputs[self.study.seeds[0]]
+        if model.concepts:
+            return Budget(k=model.concepts)
+        # A task that is fitted on the text has the text's budget, also where the text has no cells.
+        held = self.earlier.budgets if self.earlier else {}
+        for other in sorted(held, key=lambda other: other != condition):
+            if replace(other, task=condition.task) == condition and self._keeps(held[other], first):
+                return held[other].budget
         last = next(one for one in reversed(model.checkpoints) if one.files)
-        budget = Budget(first.id, last.id, model.layers)
-    return PlannedSeries(model, tokenizer, inputs, budget, settings_of(study) | axes.settings, axes)
+        return Budget(first.id, last.id, model.layers)
+
+    def _keeps(self, held: EarlierBudget, first: Input) -> bool:
+        """K survives a change of grid, but not a change of model, tokenizer or generation."""
+        model, earlier, pinned = self.model, self.earlier, held.input
+        if earlier is None or pinned is None or pinned.id in self.wrong_inputs:
+            return False
+        if (
+            replace(pinned, dataset_id=first.dataset_id, seed=first.seed, correction=first.correction)
+            != first
+        ):
+            return False
+        if any(one.id == held.budget.checkpoint_id and one.files for one in model.checkpoints):
+            return True
+        # The pinned checkpoint has left the grid or was deleted, so it may no longer be there to be measured.
+        now = {checkpoint.id for checkpoint in model.checkpoints}
+        same_repository = model.repo is not None and model.repo == earlier.origin
+        return held.is_known and (same_repository or any(old.id in now for old in earlier.checkpoints))
 
 
 def cells(study: Study, planned: PlannedSeries) -> Iterator[PlannedCell]:
@@ -62,9 +116,10 @@ def cells(study: Study, planned: PlannedSeries) -> Iterator[PlannedCell]:
     """
     model, budget_id, settings = planned.model, planned.budget.id, planned.settings
     ranked = list(enumerate(model.checkpoints))
-    own = [objective for objective in study.objectives if objective != TRANSFER]
+    wanted = study.objectives_of(planned.axes.condition.task)
+    own = [objective for objective in wanted if objective != TRANSFER]
     stages = [(checkpoint, [(rank, checkpoint)], own) for rank, checkpoint in reversed(ranked)]
-    stages += [(model.checkpoints[-1], ranked, [TRANSFER])] if TRANSFER in study.objectives else []
+    stages += [(model.checkpoints[-1], ranked, [TRANSFER])] if TRANSFER in wanted else []
     for (target, sources, objectives), (seed, given) in product(stages, planned.inputs.items()):
         shared: dict[str, Any] = {
             "input": given.id,
@@ -86,18 +141,3 @@ def cells(study: Study, planned: PlannedSeries) -> Iterator[PlannedCell]:
 
 def settings_of(study: Study) -> dict[str, Any]:
     return hashed_keys("mask", study.mask.model_dump(), type(study.mask)().model_dump())
-
-
-def _keeps_budget(model: Model, first: Input, earlier: EarlierModel) -> bool:
-    """K survives a change of grid, but not a change of model, tokenizer or generation."""
-    pinned, now = earlier.budget_input, {checkpoint.id for checkpoint in model.checkpoints}
-    if (
-        pinned is None
-        or replace(pinned, dataset_id=first.dataset_id, seed=first.seed, correction=first.correction) != first
-    ):
-        return False
-    if any(one.id == earlier.budget.checkpoint_id and one.files for one in model.checkpoints):
-        return True
-    # The pinned checkpoint has left the grid or was deleted, so it may no longer be there to be measured.
-    same_repository = model.repo is not None and model.repo == earlier.origin
-    return earlier.budget_is_known and (same_repository or any(old.id in now for old in earlier.checkpoints))

@@ -19,6 +19,8 @@ MOST_EXAMPLES = 100_000
 MOST_TOKENS = 8192
 MOST_TOKENS_IN_ALL = 100_000_000
 MOST_CONCEPTS = 8192
+MOST_ROWS = 100_000
+MOST_BUILTIN_ROWS = 10_000
 _INTEGER = 2**31 - 1
 
 T = TypeVar("T")
@@ -87,37 +89,98 @@ class _Table(pydantic.BaseModel):
         return given
 
 
+_Document = Annotated[str, _choice("file", "paragraph", "line")]
 _OF_DATASETS = {"config", "split", "revision"}
 _OF_FILES = {"format", "encoding", "delimiter", "quoted", "skip_rows", "document"}
 
 
-class Source(_Table):
+class Origin(_Table):
+    """The keys that sources and tasks have in common."""
+
     path: Location | None = None
     dataset: Text | None = None
     config: Text | None = None
     split: Text = "train"
     revision: Text | None = None
-    column: Text = "text"
     format: Annotated[str, _choice("jsonl", "json", "csv", "tsv", "parquet", "txt")] | None = None
     encoding: Text = "utf-8-sig"
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     quoted: bool = True
     skip_rows: Count = 0
-    document: Annotated[str, _choice("file", "paragraph", "line")] = "file"
+    document: _Document = "file"
     max_documents: Annotated[int, Field(ge=1)] | None = None
 
-    @pydantic.model_validator(mode="after")
-    def _one_place(self) -> Self:
+    def _refuse(self, keys: set[str], owner: str) -> None:
+        if misplaced := self.model_fields_set & keys:
+            raise ValueError(f"has {min(misplaced)!r}, which only applies to {owner}. Remove it.")
+
+    def _require_one_place(self, places: str) -> None:
         if (self.path is None) == (self.dataset is None):
-            raise ValueError("needs either `path` or `dataset`.")
-        if misplaced := self.model_fields_set & (_OF_DATASETS if self.path else _OF_FILES):
-            other = "a hub `dataset`" if self.path else "a `path`"
-            raise ValueError(f"has {min(misplaced)!r}, which only applies to {other}. Remove it.")
-        return self
+            raise ValueError(f"needs either {places}.")
+        self._refuse(*((_OF_DATASETS, "a hub `dataset`") if self.path else (_OF_FILES, "a `path`")))
 
     @property
     def label(self) -> str:
         return str(self.path or self.dataset)
+
+
+class Source(Origin):
+    column: Text = "text"
+
+    @pydantic.model_validator(mode="after")
+    def _one_place(self) -> Self:
+        self._require_one_place("`path` or `dataset`")
+        return self
+
+
+def _shares(values: list[float]) -> list[float]:
+    if len(values) != 3 or abs(sum(values) - 1) > 0.011:
+        raise ValueError(
+            f"is {values}, but should be three shares that add up to 1, such as [0.5, 0.25, 0.25]."
+        )
+    return values
+
+
+_OF_PROMPTS = {"prompt", "answer", "foil", "suffix", "separator"}
+
+
+class Task(Origin):
+    name: Name
+    builtin: Annotated[str, _choice(*catalogue.BUILTIN_TASKS)] | None = None
+    rows: Annotated[int, Field(ge=40, le=MOST_BUILTIN_ROWS)] = 1000
+    prompt: Text = "prompt"
+    answer: Text = "answer"
+    foil: Text = "foil"
+    suffix: Text = "suffix"
+    good: Text | None = None
+    bad: Text | None = None
+    group: Text = "group"
+    document: _Document = "line"
+    separator: Annotated[str, Field(max_length=100, pattern="^[^\0]*$")] = " "
+    bos: bool | None = None
+    tokens: Annotated[int, Field(ge=1, le=MOST_TOKENS)] = MOST_TOKENS
+    splits: Annotated[list[Annotated[float, Field(gt=0)]], AfterValidator(_shares)] = [0.5, 0.25, 0.25]
+    fit_on: Annotated[str, _choice("task", "data")] = "task"
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _named_as_its_builtin(cls, given: Any) -> Any:
+        return {"name": given["builtin"]} | given if isinstance(given, dict) and "builtin" in given else given
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.builtin:
+            self._refuse(
+                {*Origin.model_fields, *_OF_PROMPTS, "good", "bad", "group"}, "a task without `builtin`"
+            )
+            return self
+        self._require_one_place("`path`, `dataset` or `builtin`")
+        self._refuse({"rows"}, "a `builtin` task. For a file's first rows, there is `max_documents`")
+        if (self.good is None) != (self.bad is None):
+            raise ValueError("needs both `good` and `bad`, or neither.")
+        if self.good:
+            self._refuse(_OF_PROMPTS, "a task without `good` and `bad`")
+        return self
 
 
 class Data(_Table):
@@ -197,9 +260,38 @@ class Study(_Table):
     seeds: Several[Count] = [0]
     priority: Annotated[int, Field(ge=-_INTEGER, le=_INTEGER)] = 0
     generation: Count = 0
-    data: Data
+    effects: bool = False
+    data: Data | None = None
+    tasks: Annotated[list[Task], BeforeValidator(_listed)] = []
     mask: Mask = Mask()
     models: Several[Model]
+
+    def objectives_of(self, task: str | None) -> list[str]:
+        """None stands for the plain text."""
+        if task is None:
+            return [name for name in self.objectives if name != catalogue.TASK and self.data]
+        return (
+            self.objectives if "objectives" in self.model_fields_set else [*catalogue.DEFAULT_TASK_OBJECTIVES]
+        )
+
+    @property
+    def measured(self) -> list[str | None]:
+        """The names of the tasks, after None if the plain text has cells."""
+        return [name for name in (None, *(task.name for task in self.tasks)) if self.objectives_of(name)]
+
+    @pydantic.model_validator(mode="after")
+    def _has_something_to_measure(self) -> Self:
+        if not self.data and not self.tasks:
+            raise ValueError("has nothing to measure. Add a [[data.sources]] table or a [[tasks]] table.")
+        if catalogue.TASK in self.objectives and not self.tasks:
+            raise ValueError("has the objective 'task', and no task. Add a [[tasks]] table.")
+        if len({task.name for task in self.tasks}) < len(self.tasks):
+            raise ValueError("has two tasks with one name. Rename one.")
+        if not self.data and (shared := [task.name for task in self.tasks if task.fit_on == "data"]):
+            raise ValueError(
+                f"fits the task {shared[0]!r} on data, and has none. Add a [[data.sources]] table."
+            )
+        return self
 
     @pydantic.model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -212,7 +304,8 @@ class Study(_Table):
                     f"says that {name} is a replicate of {original!r}. "
                     "Name another model of this study, which is no replicate itself."
                 )
-        if (total := sum(self.data.sizes.values()) * self.data.tokens * len(self.seeds)) > MOST_TOKENS_IN_ALL:
+        total = sum(self.data.sizes.values()) * self.data.tokens * len(self.seeds) if self.data else 0
+        if total > MOST_TOKENS_IN_ALL:
             raise ValueError(
                 f"asks for {total:,} tokens over all examples and seeds; the limit is {MOST_TOKENS_IN_ALL:,}. "
                 "Lower one of the three."
@@ -226,10 +319,10 @@ _HOMES: dict[str, type[_Table]] = {
     "under [mask]": Mask,
     "under [[models]]": Model,
     "under [[data.sources]]": Source,
+    "under [[tasks]]": Task,
 }
 _MISSING = {
-    "data": "a [[data.sources]] table",
-    "data.sources": "a [[data.sources]] table",
+    "data.sources": "a [[data.sources]] table, or remove [data]: tasks have keys of their own",
     "models": "a [[models]] table",
 }
 

@@ -1,5 +1,6 @@
 """Measuring a finished cell again, by the slow and obvious way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cdtrack.db import audits
-from cdtrack.db.results import SCORES
+from cdtrack.db.results import SCORES, TASK_MEASURES
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.export import cell_files
 from cdtrack_runner.engine import examples
@@ -17,10 +18,14 @@ from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.dictionaries import dictionary
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.evaluation import remeasure
+from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.model.loading import SurplusTensors, Trust
 from cdtrack_runner.worker import device, weights
 
 _RELATIVE = 2e-3
+# In nats: float32's rounding of a mean logit difference.
+_MARGIN = 1e-3
+_EFFECTS = 3
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,9 @@ def verify(
         matrix, offset = own["alignment"] @ matrix, own["alignment_bias"] @ matrix + offset
     decoder, mask = Decoder(cell.layer, codes, matrix, offset), (own["gates"], own["train_mean"])
 
-    again, scores = remeasure.remeasure(model, test, decoder, *mask, cell.seed)
+    again, scores = remeasure.remeasure(model, test, decoder, activations, *mask, cell.seed)
     again["nmse"] = dictionary.nmse(activations, decoder.decode(own["gates"] * codes["test"]))
-    again["calibration_kl_recovered"] = remeasure.calibration_recovered(
-        model, splits["calibration"], decoder, *mask
-    )
+    again |= remeasure.on_calibration(model, splits["calibration"], decoder, *mask)
     # A NULL claims nothing. The worker may have lacked a derivative, or been on the other side of a threshold.
     again = {name: value for name, value in again.items() if getattr(cell, name) is not None}
     checks = [
@@ -77,7 +80,30 @@ def verify(
     scores["gate"] = own["gates"]
     # ω is a squared mean, whose rounding goes with the size of its terms.
     scales = {name: max(stored.scores["tau" if name == "omega" else name]) for name in SCORES}
-    return checks + [_worst(name, stored.scores[name], scores[name], scales[name]) for name in SCORES]
+    checks += [_worst(name, stored.scores[name], scores[name], scales[name]) for name in SCORES]
+    # Effects are of the dictionary's own checkpoint, which for transfer is not the one that is loaded.
+    if stored.effects and cell.checkpoint_id == cell.target_id:
+        own_decoder = Decoder(cell.layer, codes, source.atoms, source.offset)
+        checks += _effects(stored.effects, model, test, own_decoder, activations)
+    return checks
+
+
+def _effects(
+    stored: Sequence[sa.Row], model: Any, test: Batch, decoder: Decoder, true: Tensor
+) -> list[Check]:
+    largest = sorted((row for row in stored if row.effect is not None), key=lambda row: -abs(row.effect))[
+        :_EFFECTS
+    ]
+    again, attributions = remeasure.effects(model, test, decoder, true, [row.concept for row in largest])
+    tolerance = _of_margin if test.is_task else _of_kl
+    checks = [
+        Check(f"effect[{row.concept}]", row.effect, value, tolerance(row.effect))
+        for row, value in zip(largest, again.tolist(), strict=True)
+    ]
+    if test.is_task:
+        estimates = [row.attribution for row in stored]
+        checks.append(_worst("attribution", estimates, attributions, max(map(abs, estimates)) + _MARGIN))
+    return checks
 
 
 def _load(database: sa.Engine, cell: sa.Row, where: torch.device, trust: Trust) -> Any:
@@ -110,6 +136,8 @@ def _in_float64(model: Any) -> Any:
 def _tolerance(name: str, cell: sa.Row, examples: int) -> float:
     """The cell has float32's rounding, which a KL feels in proportion to its square root."""
     value = abs(getattr(cell, name) or 0)
+    if name in TASK_MEASURES:
+        return _task_tolerance(name, value, cell, examples)
     if name.startswith("accuracy"):
         # A near tie may fall the other way for one example.
         return 100 / examples + 1e-9
@@ -119,7 +147,25 @@ def _tolerance(name: str, cell: sa.Row, examples: int) -> float:
         return _tolerance("kl_shuffled", cell, examples) + _tolerance("kl_centred", cell, examples)
     if name == "delta_ce":
         return _RELATIVE * value + 2e-4
+    return _of_kl(value)
+
+
+def _of_kl(value: float) -> float:
     return _RELATIVE * value + 1e-4 * value**0.5 + 1e-7
+
+
+def _of_margin(value: float) -> float:
+    return _RELATIVE * abs(value) + _MARGIN
+
+
+def _task_tolerance(name: str, value: float, cell: sa.Row, examples: int) -> float:
+    if name.startswith("logit_diff"):
+        return _of_margin(value)
+    if name.startswith("task_accuracy"):
+        # A near tie may fall the other way for one example, which moves an interval's end further.
+        return (4 if name.endswith(("_low", "_high")) else 1) / examples + 1e-9
+    denominator = cell.logit_diff_clean - (0 if name == "site_share" else cell.logit_diff_ablated)
+    return (1 + value) * (_RELATIVE + _MARGIN / max(abs(denominator), _MARGIN))
 
 
 def _worst(name: str, stored: list[float], again: Tensor, scale: float) -> Check:

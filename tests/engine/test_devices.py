@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cdtrack.domain.catalogue import METHODS, OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_OBJECTIVES, METHODS
 from cdtrack_runner.engine.dictionaries import budget
 from cdtrack_runner.engine.evaluation import concepts
 from cdtrack_runner.engine.intervention.activations import Activations
@@ -39,7 +39,7 @@ def everything(device, family, settings=SETTINGS):
         subject = on(device, family)
         assert subject.network.intervention == "replay"
         atoms = fitted(subject)
-        found = outcomes(subject, [cell(atoms, name, penalty=0.003) for name in OBJECTIVES], settings)
+        found = outcomes(subject, [cell(atoms, name, penalty=0.003) for name in DEFAULT_OBJECTIVES], settings)
         return [(one.measures, {name: v.cpu() for name, v in one.scores.items()}) for one in found]
 
 
@@ -82,7 +82,7 @@ def test_no_step_of_a_fit_waits_for_the_device(family):
     with elsewhere() as device:
         subject = on(DEVICE, family, lambda stage, *_: reads.setdefault(stage, []).append(device.reads))
         atoms = fitted(subject)
-        outcomes(subject, [cell(atoms, name) for name in OBJECTIVES], replace(SETTINGS, steps=5))
+        outcomes(subject, [cell(atoms, name) for name in DEFAULT_OBJECTIVES], replace(SETTINGS, steps=5))
     assert device.reads > 0
     # By then, the first steps have recorded each batch.
     for stage in ("fitting masks", "fitting layer 1's translator"):
@@ -98,7 +98,7 @@ def test_bfloat16_moves_gates_a_little_and_never_the_measuring(device):
         torch.testing.assert_close(rounded_scores["gate"], scores["gate"], atol=0.05, rtol=0)
         assert rounded_measures["kl"] == pytest.approx(measures["kl"], rel=0.05)
         assert rounded_measures["kl_mean"] == pytest.approx(measures["kl_mean"], rel=1e-6)
-    downstream, head = OBJECTIVES.index("downstream"), OBJECTIVES.index("fixed_head")
+    downstream, head = DEFAULT_OBJECTIVES.index("downstream"), DEFAULT_OBJECTIVES.index("fixed_head")
     torch.testing.assert_close(rounded[head][1]["gate"], exact[head][1]["gate"], atol=1e-4, rtol=0)
     assert not torch.equal(exact[downstream][1]["gate"], rounded[downstream][1]["gate"])
     assert rounded[downstream][0]["kl_full"] == pytest.approx(exact[downstream][0]["kl_full"], rel=1e-6)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cdtrack.domain.catalogue import DEFAULT_METHODS, OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_METHODS, DEFAULT_OBJECTIVES
 from cdtrack_runner.engine.cells import MaskSettings
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.examples import SPLITS
@@ -83,8 +83,10 @@ def test_a_cell_depends_neither_on_its_neighbours_nor_on_chunks_or_kept_recordin
     roomy, tight = subject(family, train=40, test=20), subject(family, train=40, test=20)
     tight.limits = replace(tight.limits, examples=4, rows=4, kept=0)
     concepts = {layer: fitted(roomy, layer) for layer in (0, 1)}
-    wanted = [cell(concepts[1], objective) for objective in OBJECTIVES]
-    others = [cell(concepts[layer], objective, layer, 0.1) for objective in OBJECTIVES for layer in (0, 1)]
+    wanted = [cell(concepts[1], objective) for objective in DEFAULT_OBJECTIVES]
+    others = [
+        cell(concepts[layer], objective, layer, 0.1) for objective in DEFAULT_OBJECTIVES for layer in (0, 1)
+    ]
     together = outcomes(roomy, wanted + others)
     for one, beside in zip(wanted, together, strict=False):
         (alone,) = outcomes(tight, [one])
@@ -97,7 +99,9 @@ def test_changing_the_test_split_changes_no_dictionary_translator_alignment_or_g
     def fit_all(**test):
         early, last = subject(seed=1, train=32, **test), subject(train=32, **test)
         source, target = fitted(early, method=method), fitted(last, method=method)
-        cells = [cell(target, name, source=source if name == "transfer" else None) for name in OBJECTIVES]
+        cells = [
+            cell(target, name, source=source if name == "transfer" else None) for name in DEFAULT_OBJECTIVES
+        ]
         found = outcomes(last, cells)
         translator = last.once(("translator", 1), None)
         kept = [target.atoms, target.offset, target.codes["calibration"], translator.weight, translator.bias]

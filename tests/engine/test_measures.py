@@ -81,7 +81,7 @@ def test_every_measure_and_control_equals_its_definition_through_the_hook(case):
 
 def test_accuracy_damage_is_a_fall_in_percentage_points():
     def effect(*correct):
-        return effects.Effect(torch.ones(4), torch.ones(4), torch.tensor(correct).double())
+        return effects.Effect(torch.ones(4), torch.ones(4), torch.tensor(correct).double(), torch.ones(4))
 
     others = dict.fromkeys(
         ("hard", "full", "centred", "mean", "zero", *measures.SHUFFLES), effect(1, 1, 1, 1)
@@ -172,7 +172,7 @@ def test_float32_resolves_a_kl_of_any_size(size):
     logits = 6 * torch.randn(5, 50_000, generator=generator)
     moved = logits[:, None] + size * torch.randn(5, 4, 50_000, generator=generator)
     log_p, log_q = logits.double().log_softmax(-1)[:, None], moved.double().log_softmax(-1)
-    kl, _, correct = effects.compare(moved, logits.log_softmax(-1), moved[:, 0].argmax(-1))
+    kl, _, correct, _ = effects.compare(moved, logits.log_softmax(-1), moved[:, 0].argmax(-1))
     expected = (log_p.exp() * (log_p - log_q)).sum(-1)
     torch.testing.assert_close(kl, expected, rtol=1e-4, atol=2e-10)
     assert correct[:, 0].all()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cdtrack.domain.catalogue import OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_OBJECTIVES
 from cdtrack_runner.engine.masks.objectives import transfer
 from tests.engine.common import cell, fitted, outcomes, subject
 
@@ -26,7 +26,7 @@ def test_a_subject_that_is_dropped_frees_its_recordings_without_the_collector(mo
     outcomes(subject(), [cell(concepts, "reconstruction")])
     gc.disable()
     try:
-        outcomes(one, [cell(concepts, objective) for objective in OBJECTIVES])
+        outcomes(one, [cell(concepts, objective) for objective in DEFAULT_OBJECTIVES])
         recordings = [weakref.ref(recording) for recording in one._recordings.values()]
         del one
         assert recordings

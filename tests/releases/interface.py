@@ -95,7 +95,7 @@ def _callable(path, thing):
 
 
 def _study_keys():
-    for table in (spec.Study, spec.Data, spec.Source, spec.Mask, spec.Model, spec.Checkpoint):
+    for table in (spec.Study, spec.Data, spec.Source, spec.Mask, spec.Model, spec.Checkpoint, spec.Task):
         for name, field in table.model_fields.items():
             default = "a table" if hasattr(field.default, "model_dump") else repr(field.default)
             yield f"key {table.__name__}.{name}", "required" if field.is_required() else f"default {default}"

@@ -8,7 +8,7 @@ import transformers
 
 import cdtrack as package
 from cdtrack.db import connection, query
-from cdtrack.domain.catalogue import METHODS, OBJECTIVES
+from cdtrack.domain.catalogue import DEFAULT_OBJECTIVES, METHODS
 from tests import tiny
 
 
@@ -52,7 +52,7 @@ def result(finished, monkeypatch):
     "place",
     [
         *(("gpt_neox", method, "downstream") for method in METHODS),
-        *(("bert", "ica", objective) for objective in OBJECTIVES),
+        *(("bert", "ica", objective) for objective in DEFAULT_OBJECTIVES),
         ("gpt_neox", "nmf", "transfer"),
     ],
     ids="-".join,
@@ -133,7 +133,7 @@ def test_an_exported_cell_gives_its_kl_with_transformers_alone(result, cdtrack, 
 def test_the_demo_prints_each_objective_writes_its_report_and_reuses_what_is_done(
     demo, cdtrack, monkeypatch, tmp_path
 ):
-    assert all(objective in demo.printed for objective in OBJECTIVES)
+    assert all(objective in demo.printed for objective in DEFAULT_OBJECTIVES)
     assert "demo-quick" in (demo.folder / "demo-report.html").read_text()
     monkeypatch.setenv("CDTRACK_DATABASE_URL", demo.url)
     monkeypatch.chdir(tmp_path)

@@ -7,9 +7,9 @@ import pytest
 
 import cdtrack
 from cdtrack.db import connection
-from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import Condition
-from cdtrack.report import page
+from cdtrack.report.sections import SECTIONS
+from cdtrack.report.snapshot import snapshot
 from tests import synthetic
 from tests.statistics.test_views import comparable
 from tests.synthetic import Model, Study
@@ -24,6 +24,7 @@ MODELS = (
 CONDITIONS = {
     "plain": Condition(),
     "task": Condition(task="agreement"),
+    "other task": Condition(task="ioi"),
     "site": Condition(site="residual"),
     "positions": Condition(positions="all"),
     "k": Condition(k=6),
@@ -34,7 +35,23 @@ ARGUMENTS = {
     "max_occupancy": 0.5,
     "occupancy": 0.3,
     "min_correlation": 0.6,
+    "min_accuracy": 0.7,
+    "min_site_share": 0.1,
+    "min_faithfulness": 0.5,
 }
+OF_TASKS = (
+    "task_prompts",
+    "task_curves",
+    "task_masks",
+    "task_onset",
+    "task_onset_at",
+    "effect_lineage",
+    "strongest_prompts",
+)
+
+
+def conditions_in(view):
+    return {name for name, condition in CONDITIONS.items() if condition.task or view not in OF_TASKS}
 
 
 def series(*conditions):
@@ -62,7 +79,7 @@ def test_each_series_has_the_rows_that_it_has_in_a_study_of_its_own(db):
             continue
         together = db.view(name, "together", **given)
         alone = db.view(name, list(CONDITIONS), **given)
-        assert set(alone.study) == set(CONDITIONS), name
+        assert set(alone.study) == conditions_in(name), name
         columns = [column for column in together if column not in ("study", "series_id")]
         expected = alone[columns]
         # The series of one task read the same passages.
@@ -71,7 +88,7 @@ def test_each_series_has_the_rows_that_it_has_in_a_study_of_its_own(db):
             comparable(together[columns], columns), comparable(expected, columns), rtol=1e-9, obj=name
         )
         compared.append(name)
-    assert len(compared) >= 44
+    assert len(compared) >= 51
 
 
 def test_every_view_shows_the_axes_of_its_series_or_of_its_condition(db):
@@ -82,10 +99,31 @@ def test_every_view_shows_the_axes_of_its_series_or_of_its_condition(db):
             rows = db.view(name, "together", **{one: ARGUMENTS[one] for one in arguments[1:]})
             known = axes if "series_id" in rows else conditions
             shown = rows[list(known)].drop_duplicates()
-            assert shown.condition_id.nunique() == len(CONDITIONS), name
+            assert shown.condition_id.nunique() == len(conditions_in(name)), name
             assert len(shown.astype(known.dtypes).merge(known)) == len(shown), name
 
 
-def test_the_report_does_not_draw_several_series_as_one(db):
-    with pytest.raises(CdtrackError, match="together has several tasks"):
-        page.render(db.engine, "together")
+def test_each_section_of_the_report_has_the_rows_that_a_study_of_that_condition_alone_gives(db):
+    def rows(scope):
+        answers = []
+        for section in SECTIONS:
+            scope.answers.clear()
+            section.build(scope.penalties()[0] if section.per_penalty else scope)
+            answers += [(section.name, sorted(map(written, one.rows))) for one in scope.answers.values()]
+        return answers
+
+    def written(row):
+        return repr(
+            [
+                f"{value:.9g}" if isinstance(value, float) else value
+                for key, value in row.items()
+                if key != "series_id"
+            ]
+        )
+
+    with snapshot(db.engine, "together") as whole:
+        together = {scope.condition.label: scope for scope in whole.conditions()}
+        assert len(together) == len(CONDITIONS)
+        for study, label in {"plain": "plain text", "task": "agreement"}.items():
+            with snapshot(db.engine, study) as alone:
+                assert rows(together[f"{label}, site mlp, positions target"]) == rows(*alone.conditions())

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import pytest
-
 from cdtrack.db import queue, studies
 from cdtrack.domain.plan import (
     Axes,
@@ -56,7 +54,7 @@ class LaterMask(spec.Mask):
 
 
 def planned(study=STUDY, axes=None):
-    return grid.plan_series(study, MODEL, axes or Axes(), SAMPLE, None, (), pytest.fail)
+    return grid.ModelPlan(study, MODEL, MODEL.tokenizers[0], None, ()).text_series(axes or Axes(), SAMPLE)
 
 
 def hashes(study=STUDY, axes=None):

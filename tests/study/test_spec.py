@@ -14,7 +14,7 @@ SOURCE = '[[data.sources]]\npath = "text.jsonl"\n'
 MODEL = '[[models]]\nname = "m"\npath = "run"\n'
 LEAST = f'name = "s"\n{SOURCE}{MODEL}'
 MANUAL = (Path(__file__).parents[2] / "docs/study-file.md").read_text()
-TABLES = (spec.Study, spec.Data, spec.Source, spec.Mask, spec.Model, spec.Checkpoint)
+TABLES = (spec.Study, spec.Data, spec.Source, spec.Task, spec.Mask, spec.Model, spec.Checkpoint)
 
 
 @pytest.fixture
@@ -62,6 +62,9 @@ def test_paths_are_relative_to_the_file_and_may_have_a_tilde_and_spaces(load, tm
     assert study.models[0].path == str(tmp_path / "my home/a run")
 
 
+TASK = '[[tasks]]\nname = "t"\npath = "pairs.csv"\n'
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -85,7 +88,22 @@ def test_paths_are_relative_to_the_file_and_may_have_a_tilde_and_spaces(load, tm
         (LEAST + MODEL.replace("run", "other"), "two models with one name"),
         (LEAST.replace(SOURCE, SOURCE + 'split = "test"\n'), "only applies to a hub `dataset`"),
         (LEAST.replace('path = "text.jsonl"', 'dataset = "a/b"\nskip_rows = 1'), "only applies to a `path`"),
-        (LEAST.replace(SOURCE, ""), "data is missing. Add a [[data.sources]] table"),
+        (
+            LEAST.replace(SOURCE, ""),
+            "has nothing to measure. Add a [[data.sources]] table or a [[tasks]] table",
+        ),
+        ('objectives = "task"\n' + LEAST, "has the objective 'task', and no task"),
+        (LEAST + TASK + TASK, "two tasks with one name"),
+        (LEAST + TASK + 'builtin = "ioi"', "'path', which only applies to a task without `builtin`"),
+        (LEAST + '[[tasks]]\nbuiltin = "indution"', "Did you mean 'induction'?"),
+        (LEAST + TASK + 'good = "a"', "needs both `good` and `bad`"),
+        (
+            LEAST + TASK + 'good = "a"\nbad = "b"\nfoil = "c"',
+            "'foil', which only applies to a task without `good`",
+        ),
+        (LEAST + TASK + "splits = [50, 25, 25]", "three shares that add up to 1"),
+        (LEAST + TASK + "rows = 100", "there is `max_documents`"),
+        (LEAST.replace(SOURCE, "") + TASK + 'fit_on = "data"', "fits the task 't' on data, and has none"),
         (LEAST.replace('"s"', '"a\\u0000b"'), "name must be visible text"),
         (LEAST.replace('"s"', "s"), "is not valid TOML: Invalid value (at line 1"),
         (LEAST + "[data]\ntokens = 8193", "data.tokens is 8193, but should be less than or equal to 8192"),

@@ -28,8 +28,11 @@ from cdtrack.db.tables.grids import (
 from cdtrack.db.tables.outcomes import MEASURES, concept_scores, results
 from cdtrack.db.tables.queue import attempts, cells
 from cdtrack.db.tables.shared import (
+    concept_effects,
     concept_passages,
+    concept_prompts,
     dictionaries,
+    effect_sets,
     matched_concepts,
     matched_studies,
     matchings,
@@ -37,3 +40,4 @@ from cdtrack.db.tables.shared import (
     token_ids,
     unmatched_cells,
 )
+from cdtrack.db.tables.tasks import TASK_MEASURES, study_tasks, task_examples, task_results, task_rows

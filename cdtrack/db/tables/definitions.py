@@ -62,6 +62,9 @@ inputs = sa.Table(
     required("generation", sa.Integer),
     required("method_version", sa.Integer),
     required("correction", sa.Integer, server_default="0"),
+    # Of a task: the digest of its token ids, and the input whose dictionaries it uses if it fits none of its own.
+    sa.Column("reading", sa.Text),
+    sa.Column("fit_input_id", sa.Text, sa.ForeignKey("inputs.id")),
     one_of("kind", "causal", "masked"),
     comment="A sample of text as one model reads it.",
 )

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from cdtrack.db.tables.columns import Time, metadata, number, refers, required, serial
+from cdtrack.db.tables.columns import Time, metadata, number, one_of, refers, required, serial
 from cdtrack.db.tables.definitions import (
     checkpoints,
     inputs,
@@ -104,4 +104,33 @@ matched_studies = sa.Table(
     sa.Column("method_version", sa.Integer, primary_key=True, autoincrement=False),
     required("updated_at", Time),
     comment="The state of each study's grid for which a worker last looked at all of its matchings.",
+)
+
+effect_sets = sa.Table(
+    "effect_sets",
+    metadata,
+    refers("dictionary_id", dictionaries, primary_key=True),
+    comment="The dictionaries whose effects have been measured.",
+)
+
+concept_effects = sa.Table(
+    "concept_effects",
+    metadata,
+    sa.Column("dictionary_id", sa.BigInteger, sa.ForeignKey(effect_sets.c.dictionary_id), primary_key=True),
+    sa.Column("concept", sa.Integer, primary_key=True, autoincrement=False),
+    *(number(name, nullable=True) for name in ("attribution", "effect", "effect_low", "effect_high")),
+    comment="What moving one concept to its train mean does, on test, in the dictionary's own checkpoint.",
+)
+
+concept_prompts = sa.Table(
+    "concept_prompts",
+    metadata,
+    sa.Column("dictionary_id", sa.BigInteger, sa.ForeignKey(effect_sets.c.dictionary_id), primary_key=True),
+    sa.Column("concept", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("extreme", sa.Text, primary_key=True),
+    sa.Column("place", sa.Integer, primary_key=True, autoincrement=False),
+    required("position", sa.Integer),
+    number("code"),
+    one_of("extreme", "highest", "lowest"),
+    comment="A task's train rows at both ends of a concept's codes.",
 )

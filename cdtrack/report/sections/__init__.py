@@ -10,3 +10,5 @@ _ORDER = (
 )  # fmt: skip
 
 SECTIONS: tuple[Section, ...] = tuple(import_module(f"{__name__}.{name}").SECTION for name in _ORDER)
+# Above them all, in a study that has tasks.
+LEAD: Section = import_module(f"{__name__}.behaviour").SECTION

@@ -34,7 +34,7 @@ BUDGETS = """
 MASKS = """
     SELECT objective, e.empty, e.rate AS empty_rate, s.rate AS sign_agreement, e.n
     FROM cdtrack.empty_masks e
-    JOIN cdtrack.sign_agreement s USING (study, penalty, objective)
+    JOIN cdtrack.sign_agreement s USING (study, condition_id, penalty, objective)
     WHERE {scope}
     ORDER BY objective
 """

@@ -20,6 +20,7 @@ CURVES = """
 MATCHED = """
     SELECT occupancy, compared, held, this, other, rate, gain, n, left_out
     FROM unnest({occupancies}::float8[]) AS occupancy, cdtrack.frontier_comparison({study}, occupancy)
+    WHERE {condition}
     ORDER BY compared, held IN ('downstream', 'svd') DESC, held, occupancy, this, other
 """
 

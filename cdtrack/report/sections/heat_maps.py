@@ -13,7 +13,7 @@ SITES = """
            avg(soft_occupancy) AS soft_occupancy, count(kl) AS n
     FROM cdtrack.cell_status
     LEFT JOIN cdtrack.cell_results
-         USING (study, model, checkpoint, checkpoint_rank, layer, method, objective, penalty, seed)
+         USING (study, model, condition_id, checkpoint, checkpoint_rank, layer, method, objective, penalty, seed)
     WHERE {scope}
     GROUP BY model, checkpoint, checkpoint_rank, layer, method, objective
     ORDER BY method = 'svd' DESC, method, model, checkpoint_rank, layer, objective

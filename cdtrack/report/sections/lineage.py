@@ -32,7 +32,7 @@ DRAWN = """
     SELECT model, layer, method, seed, objective, final_concept, checkpoint, checkpoint_rank, concept, correlation, link,
            (SELECT jsonb_object_agg(key, substr(value, concept + 1, 1)) FROM jsonb_each_text(selections)) AS selected_at
     FROM cdtrack.lineage({study}, {threshold}) JOIN masks USING (model, layer, method, seed, checkpoint_rank)
-    WHERE final_concept < 24
+    WHERE {condition} AND final_concept < 24
     ORDER BY model, layer, method = 'svd' DESC, method, final_concept, checkpoint_rank
 """
 
@@ -40,7 +40,7 @@ BIRTHS = """
     WITH starts AS (
         SELECT model, method, layer, checkpoint_rank, checkpoint, 1 AS concepts, first_correlation
         FROM cdtrack.births({study}, {threshold})
-        WHERE verdict <> 'inactive'
+        WHERE {condition} AND verdict <> 'inactive'
         UNION ALL
         SELECT model, method, layer, checkpoint_rank, checkpoint, 0, NULL
         FROM cdtrack.study_dictionaries
@@ -60,12 +60,13 @@ STEADINESS = """
     FROM (
         SELECT penalty, objective, count(streak) AS selected, avg(streak) AS streak, avg((streak > 1)::int) AS lasting
         FROM cdtrack.selection_spans({study}, {threshold})
-        WHERE selected
+        WHERE {condition} AND selected
         GROUP BY penalty, objective
     ) AS spans
     FULL JOIN (
         SELECT penalty, objective, avg(jaccard) AS jaccard, avg(chance) AS chance, count(jaccard) AS steps
         FROM cdtrack.checkpoint_overlaps({study}, {threshold})
+        WHERE {condition}
         GROUP BY penalty, objective
     ) AS pairs USING (penalty, objective)
     ORDER BY penalty, objective

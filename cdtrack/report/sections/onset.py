@@ -16,6 +16,7 @@ ONSETS = """
          unnest({shares}::float8[]) AS min_recovered,
          unnest({occupancies}::float8[]) AS max_occupancy,
          cdtrack.onset({study}, objective, min_recovered, max_occupancy) AS o
+    WHERE {condition}
     ORDER BY objective = 'transfer' DESC, objective = 'downstream' DESC, objective,
              min_recovered, max_occupancy, model, seed, layer DESC, method = 'svd' DESC, method
 """

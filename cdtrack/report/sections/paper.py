@@ -1,6 +1,6 @@
 """The paper's figures beside the study's."""
 
-from cdtrack.report.parts import Column, Finding, Part, Section, Table
+from cdtrack.report.parts import Column, Finding, Note, Part, Section, Table
 from cdtrack.report.snapshot import Result, Row, Scope
 from cdtrack.report.words import UNDEFINED, number, whole
 
@@ -8,7 +8,7 @@ COMPARISON = """
     SELECT penalty, description, source, paper_low, paper_high, study_value, study_low, study_high,
            comparability, direction, neutral, agrees, n
     FROM cdtrack.paper_comparison
-    WHERE study = {study}
+    WHERE study = {study} AND {condition}
     ORDER BY penalty, position
 """
 
@@ -24,6 +24,8 @@ FIGURES = (
 def build(scope: Scope) -> list[Part]:
     # This view computes every penalty whichever is asked for, so one answer serves them all.
     found = scope.query(COMPARISON).where(penalty=scope.penalty)
+    if scope.condition.task:
+        return [Note("The paper's figures are for plain text, so a task's do not compare with them.", found)]
     shown = Result(found.sql, [_written(row) for row in found.rows])
     directions = shown.where(comparability="direction only")
     return [

@@ -13,17 +13,17 @@ CONCEPTS = """
     )
     SELECT model, model_kind, checkpoint, layer, method, objective, seed, c.*
     FROM cells, LATERAL (
-        SELECT concept, gate, selected, tau, omega,
+        SELECT concept, gate, selected, tau, omega, effect,
                array_agg(ARRAY[before, token, after] ORDER BY place) FILTER (WHERE place < 3) AS passages
         FROM (
-            SELECT DISTINCT concept, gate, selected, tau, omega
+            SELECT DISTINCT concept, gate, selected, tau, omega, effect
             FROM cdtrack.concept_results r
             WHERE r.cell_id = cells.cell_id
             ORDER BY tau DESC, concept
             LIMIT 8
         ) AS strongest
         LEFT JOIN cdtrack.excerpts(cells.dictionary_id) USING (concept)
-        GROUP BY concept, gate, selected, tau, omega
+        GROUP BY concept, gate, selected, tau, omega, effect
     ) AS c
     ORDER BY model, layer, method = 'svd' DESC, method, tau DESC, concept
 """

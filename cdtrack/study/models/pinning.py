@@ -66,7 +66,7 @@ def find(path: Path, study: spec.Study, model: spec.Model, warn: Warn, run: Run 
         if repeated := [label for label, n in Counter(one.label for one in found).items() if n > 1]:
             raise CdtrackError(f"two checkpoints are called {repeated[0]!r}. Give each its own `label`.")
         for one in found:
-            _check_shape(one.shape, found[-1].shape, one.label, study.data.tokens)
+            _check_shape(one.shape, found[-1].shape, one.label, study.data.tokens if study.data else 0)
         if model.tokenizer:
             tokenizers = [_named_tokenizer(model.tokenizer, path.absolute().parent)]
         else:
@@ -88,10 +88,9 @@ def find(path: Path, study: spec.Study, model: spec.Model, warn: Warn, run: Run 
 def _check_concepts(place: str, concepts: int, width: int, study: spec.Study) -> None:
     """Atoms beyond the activations' rank would be zero, and their closed gates would pass for sparsity."""
     centred = bool(set(study.methods) & set(CENTRED_METHODS))
-    most, bound = min(
-        (width, f"the model's width is {width}"),
-        (study.data.train - centred, f"data.train is {study.data.train}"),
-    )
+    most, bound = width, f"the model's width is {width}"
+    if study.data and study.data.train - centred <= most:
+        most, bound = study.data.train - centred, f"data.train is {study.data.train}"
     if concepts > most:
         raise CdtrackError(f"{place} is {concepts}, but {bound}, which allows at most {most}. Lower it.")
 

@@ -13,10 +13,15 @@ from typing import IO, Any
 import ijson
 
 from cdtrack.domain.errors import CdtrackError, first_line
-from cdtrack.study.spec import Source
+from cdtrack.study.spec import Origin, Source
 
 LONGEST_DOCUMENT = 50_000_000
 _OTHER_SUFFIXES = {"ndjson": "jsonl", "text": "txt", "md": "txt", "tab": "tsv"}
+
+# From a table's header, and what else to try if it lacks one, to the columns that are wanted.
+Pick = Callable[[list[str], str], list[str]]
+# Each row after its place, such as "line 3".
+Rows = Iterator[tuple[str, Any]]
 
 
 def of(path: Path) -> str | None:
@@ -26,7 +31,7 @@ def of(path: Path) -> str | None:
     return suffix if suffix in _READERS else None
 
 
-def rows(path: Path, source: Source) -> Iterator[Any]:
+def rows(path: Path, source: Origin, pick: Pick) -> Rows:
     name = source.format or of(path)
     if name is None:
         raise CdtrackError(
@@ -39,7 +44,7 @@ def rows(path: Path, source: Source) -> Iterator[Any]:
             f"{path}: `encoding` is {source.encoding!r}, which is unknown. Try 'cp1252'."
         ) from None
     try:
-        yield from _READERS[name](path, source)
+        yield from _READERS[name](path, source, pick)
     except UnicodeError:
         raise CdtrackError(
             f"{path} is not {source.encoding.removesuffix('-sig')} text. "
@@ -59,9 +64,9 @@ def find_column(columns: Iterable[str], wanted: str, place: object) -> str | Non
     return wanted if wanted in matches else next(iter(matches), None)
 
 
-def no_column(columns: Iterable[str], source: Source, place: object, hint: str = "") -> CdtrackError:
+def no_column(columns: Iterable[str], wanted: str, place: object, fix: str) -> CdtrackError:
     found = ", ".join(repr(name[:40]) for name in itertools.islice(columns, 12))
-    return CdtrackError(f"{place} has no column {source.column!r}; it has {found}. Set `column`{hint}.")
+    return CdtrackError(f"{place} has no column {wanted!r}; it has {found}. {fix}.")
 
 
 def too_long(
@@ -70,7 +75,11 @@ def too_long(
     return CdtrackError(f"{place} has a document of more than {LONGEST_DOCUMENT:,} characters. {fix}.")
 
 
-def _open(path: Path, source: Source) -> IO[str]:
+def counted(rows: Iterable[Any]) -> Rows:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _open(path: Path, source: Origin) -> IO[str]:
     opener: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
     # A byte-order mark is no part of the text, also when the user names UTF-8 outright.
     return opener(
@@ -80,7 +89,7 @@ def _open(path: Path, source: Source) -> IO[str]:
     )
 
 
-def _lines(path: Path, source: Source) -> Iterator[str]:
+def _lines(path: Path, source: Origin) -> Iterator[str]:
     with _open(path, source) as stream:
         for line in itertools.islice(
             iter(lambda: stream.readline(LONGEST_DOCUMENT + 1), ""), source.skip_rows, None
@@ -90,33 +99,33 @@ def _lines(path: Path, source: Source) -> Iterator[str]:
             yield line
 
 
-def _plain(path: Path, source: Source) -> Iterator[str]:
+def _plain(path: Path, source: Origin, _pick: Pick) -> Rows:
     parts: list[str] = []
-    size = 0
+    size, first = 0, source.skip_rows + 1
     for line in _lines(path, source):
         parts.append(line)
         size += len(line)
         if size > LONGEST_DOCUMENT:
             raise too_long(path)
         if source.document == "line" or (source.document == "paragraph" and line.isspace()):
-            yield "".join(parts)
-            parts, size = [], 0
-    yield "".join(parts)
+            yield f"line {first}", "".join(parts)
+            parts, size, first = [], 0, first + len(parts)
+    yield f"line {first}", "".join(parts)
 
 
-def _json_lines(path: Path, source: Source) -> Iterator[Any]:
+def _json_lines(path: Path, source: Origin, _pick: Pick) -> Rows:
     for number, line in enumerate(_lines(path, source), source.skip_rows + 1):
         try:
             # Files that were joined with `cat` keep their byte-order marks.
             line = line.removeprefix("\ufeff")
-            yield json.loads(line, strict=False) if line.strip() else None
+            yield f"line {number}", json.loads(line, strict=False) if line.strip() else None
         except (ValueError, RecursionError) as error:
             raise CdtrackError(
                 f"{path}, line {number}, is not JSON: {getattr(error, 'msg', error)}. Mend the line, or set `format`."
             ) from None
 
 
-def _json(path: Path, source: Source) -> Iterator[Any]:
+def _json(path: Path, source: Origin, _pick: Pick) -> Rows:
     """An array of rows, or one row after another: JSON Lines is often saved under this name."""
     in_this_row = 0
 
@@ -135,63 +144,71 @@ def _json(path: Path, source: Source) -> Iterator[Any]:
             events = ijson.parse(Recoded(), multiple_values=True)
             first = list(itertools.islice(events, 1))
             is_array = first == [("", "start_array", None)]
-            for row in ijson.items(itertools.chain(first, events), "item" if is_array else ""):
+            for numbered in counted(ijson.items(itertools.chain(first, events), "item" if is_array else "")):
                 in_this_row = 0
-                yield row
+                yield numbered
         except ijson.JSONError as error:
             raise CdtrackError(
                 f"{path} is not JSON: {first_line(error)}. Mend it, or set `format`."
             ) from None
 
 
-def _delimited(default: str) -> Callable[[Path, Source], Iterator[str]]:
-    def read(path: Path, source: Source) -> Iterator[str]:
+def _delimited(default: str) -> Callable[[Path, Origin, Pick], Rows]:
+    def read(path: Path, source: Origin, pick: Pick) -> Rows:
         csv.field_size_limit(LONGEST_DOCUMENT)
-        reader = csv.reader(
-            _lines(path, source),
-            delimiter=source.delimiter or default,
-            quoting=csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE,
-            skipinitialspace=True,
-            strict=True,
-        )
-        filled = (row for row in reader if any(field.strip() for field in row))
+        delimiter, latest, number = source.delimiter or default, "", source.skip_rows
+
+        def lines() -> Iterator[str]:
+            nonlocal latest, number
+            for latest in _lines(path, source):
+                number += 1
+                yield latest
+
+        def filled(skip_spaces: bool) -> Iterator[list[str]]:
+            quoting: Any = csv.QUOTE_MINIMAL if source.quoted else csv.QUOTE_NONE
+            reader = csv.reader(
+                remaining, delimiter=delimiter, quoting=quoting, skipinitialspace=skip_spaces, strict=True
+            )
+            return (row for row in reader if any(field.strip() for field in row))
+
+        remaining = lines()
         try:
-            if (header := next(filled, None)) is None:
+            if (header := next(filled(skip_spaces=True), None)) is None:
                 return
-            if (column := find_column(header, source.column, path)) is None:
-                hint = ", or `delimiter` if the file uses another, or `skip_rows` if a title stands above the header"
-                raise no_column(header, source, path, hint)
-            for row in filled:
+            hint = (
+                ", or `delimiter` if the file uses another, or `skip_rows` if a title stands above the header"
+            )
+            places = {column: header.index(column) for column in pick(header, hint)}
+            # In a task, a space that begins a field is part of a token, unless the header has such spaces too.
+            for row in filled(isinstance(source, Source) or f"{delimiter} " in latest):
                 # Spreadsheets add empty fields at the end of a row, or of the header.
                 if any(field.strip() for field in row[len(header) :] + header[len(row) :]):
                     raise csv.Error(f"it has {len(row)} fields, and the header has {len(header)}")
-                yield row[header.index(column)]
+                yield f"line {number}", {column: row[place] for column, place in places.items()}
         except csv.Error as error:
             raise CdtrackError(
-                f"{path}, line {reader.line_num + source.skip_rows}: {error}. Quote fields that hold the delimiter "
+                f"{path}, line {number}: {error}. Quote fields that hold the delimiter "
                 "or a line break, set `delimiter`, or set `quoted = false` if quotation marks are part of the text."
             ) from None
 
     return read
 
 
-def _parquet(path: Path, source: Source) -> Iterator[Any]:
+def _parquet(path: Path, source: Origin, pick: Pick) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**20) as file:
-            if (column := find_column(file.schema_arrow.names, source.column, path)) is None:
-                raise no_column(file.schema_arrow.names, source, path)
-            for batch in file.iter_batches(256, columns=[column], use_threads=False):
-                yield from batch.to_pylist()
+            batches = file.iter_batches(256, columns=pick(file.schema_arrow.names, ""), use_threads=False)
+            yield from counted(row for batch in batches for row in batch.to_pylist())
     except pyarrow.ArrowException as error:
         raise CdtrackError(
             f"{path} is not a Parquet file: {first_line(error)}. Mend it, or set `format`."
         ) from None
 
 
-_READERS: dict[str, Callable[[Path, Source], Iterator[Any]]] = {
+_READERS: dict[str, Callable[[Path, Origin, Pick], Rows]] = {
     "jsonl": _json_lines,
     "json": _json,
     "csv": _delimited(","),

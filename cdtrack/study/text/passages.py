@@ -28,7 +28,9 @@ _POOL = 4
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003134f"
 _TWO_WORDS = re.compile(rf"\s|[{_UNSPACED}].|.[{_UNSPACED}]")
 _UP_TO_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
-_FOR_PROMPTS = " In plain text cdtrack chooses the word to predict: a word of your choice needs a task (docs/study-file.md)."
+_FOR_PROMPTS = (
+    " In plain text cdtrack chooses the word to predict: a word of your choice needs a task (docs/tasks.md)."
+)
 _NOT_SPACE = re.compile(r"\S")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from cdtrack.domain.errors import CdtrackError, first_line
 from cdtrack.study import hub
-from cdtrack.study.spec import Source
+from cdtrack.study.spec import Origin, Source
 from cdtrack.study.text import formats
 
 log = logging.getLogger(__name__)
@@ -24,14 +24,14 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt))?", re.IGNORECASE)
 
 def documents(source: Source) -> Iterator[str]:
     """A path that leads nowhere is refused at once, before any source has been read."""
-    return _documents(source, _files(source) if source.path else [])
+    return _documents(source, find_files(source) if source.path else [])
 
 
 def _documents(source: Source, files: list[Path]) -> Iterator[str]:
     if source.path is None:
-        texts, limit = _texts(_hub_rows(source), source, source.label), source.max_documents or HUB_DOCUMENTS
+        texts, limit = _texts(hub_rows(source), source, source.label), source.max_documents or HUB_DOCUMENTS
     else:
-        texts = (text for path in files for text in _texts(formats.rows(path, source), source, path))
+        texts = (text for path in files for text in _texts(_rows(path, source), source, path))
         limit = source.max_documents or 0
     for count, text in enumerate(texts, 1):
         yield text
@@ -42,7 +42,16 @@ def _documents(source: Source, files: list[Path]) -> Iterator[str]:
             return
 
 
-def _files(source: Source) -> list[Path]:
+def _rows(path: Path, source: Source) -> Iterator[Any]:
+    def pick(header: list[str], hint: str) -> list[str]:
+        if (column := formats.find_column(header, source.column, path)) is None:
+            raise formats.no_column(header, source.column, path, f"Set `column`{hint}")
+        return [column]
+
+    return (row for _, row in formats.rows(path, source, pick))
+
+
+def find_files(source: Origin) -> list[Path]:
     path = Path(source.label)
     if path.is_file():
         return [path]
@@ -68,7 +77,7 @@ def _files(source: Source) -> list[Path]:
     return sorted(found)
 
 
-def _hub_rows(source: Source) -> Iterator[Any]:
+def hub_rows(source: Origin) -> Iterator[Any]:
     commit = hub.dataset_commit(source.label, source.revision or "main")
     import datasets
 
@@ -110,15 +119,15 @@ def _texts(rows: Iterable[Any], source: Source, place: object) -> Iterator[str]:
                 f"{place} holds a {type(row).__name__} where a document's text should be. "
                 "Set `column` to one that holds strings, or save the data with one document to a row."
             )
-        if isinstance(row, str) and (text := _cleaned(row, place)):
+        if isinstance(row, str) and (text := cleaned(row, place).strip()):
             yield text
     if without_column and not with_column:
-        raise formats.no_column(other_columns, source, place)
+        raise formats.no_column(other_columns, source.column, place, "Set `column`")
     if without_column:
         log.warning("%s: skipped %d rows that have no column %r.", place, without_column, source.column)
 
 
-def _cleaned(text: str, place: object) -> str:
+def cleaned(text: str, place: object) -> str:
     if len(text) > formats.LONGEST_DOCUMENT:
         raise formats.too_long(place)
     # UTF-16 without a byte-order mark is valid UTF-8, with a NUL after each letter.
@@ -128,4 +137,4 @@ def _cleaned(text: str, place: object) -> str:
         )
     text = text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff")
     # Some systems save a letter and its accent apart, which a tokenizer would read as other text.
-    return unicodedata.normalize("NFC", _UNSTORABLE.sub("", text)).strip()
+    return unicodedata.normalize("NFC", _UNSTORABLE.sub("", text))

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from cdtrack_runner.engine.errors import EngineError
 
 SPLITS = ("train", "calibration", "test")
+NO_FOIL = -1
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,21 @@ class Batch:
     document: Tensor  # (n,), which examples come from one document
     start: Tensor  # (n,): the target token is characters [start, stop) of the passage
     stop: Tensor
+    foil: Tensor | None = None  # (n,), for a task; NO_FOIL throughout if it has no contrast
+
+    @property
+    def is_task(self) -> bool:
+        return self.foil is not None
+
+    @property
+    def has_foil(self) -> bool:
+        return self.foil is not None and bool(self.foil[0] != NO_FOIL)
 
     def __len__(self) -> int:
         return len(self.position)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     def take(self, rows: slice | Tensor, device: torch.device) -> "Batch":
         """Some examples, without the padding that none of them needs."""
@@ -55,7 +65,41 @@ def pack(examples: Examples) -> dict[str, Tensor]:
 
 
 def unpack(tensors: Mapping[str, Tensor]) -> Examples:
-    return {split: Batch(*(tensors[f"{split}.{field.name}"] for field in fields(Batch))) for split in SPLITS}
+    def of(split: str) -> Batch:
+        keys = {field.name: f"{split}.{field.name}" for field in fields(Batch)}
+        return Batch(**{name: tensors[key] for name, key in keys.items() if key in tensors})
+
+    return {split: of(split) for split in SPLITS}
+
+
+class TaskExample(Protocol):
+    input_ids: Sequence[int]
+    target: int
+    answer_id: int
+    foil_id: int | None
+    document: int
+    start: int
+    stop: int
+
+
+def of_task(rows: Sequence[TaskExample], tokens: int) -> Batch:
+    """A task's rows come with their ids."""
+    input_ids, attention_mask = torch.zeros(2, len(rows), tokens, dtype=torch.long)
+    for place, row in enumerate(rows):
+        input_ids[place, : len(row.input_ids)] = torch.tensor(row.input_ids)
+        attention_mask[place, : len(row.input_ids)] = 1
+    columns = [
+        (
+            row.target,
+            row.answer_id,
+            row.document,
+            row.start,
+            row.stop,
+            NO_FOIL if row.foil_id is None else row.foil_id,
+        )
+        for row in rows
+    ]
+    return Batch(input_ids, attention_mask, *torch.tensor(columns).T)
 
 
 def tokenize(

@@ -69,6 +69,10 @@ class Linear:
             self._rounded = self._weight.bfloat16()
         return self._rounded
 
+    def rows(self, outputs: Tensor) -> Tensor:
+        """The weights of some outputs, never rounded."""
+        return self._weight[outputs]
+
     def __call__(self, values: Tensor) -> Tensor:
         return _Product.apply(values, self.weight, self.bias)
 

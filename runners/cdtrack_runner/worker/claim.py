@@ -4,11 +4,12 @@ import logging
 import math
 import traceback
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import sqlalchemy as sa
 import torch
 
-from cdtrack.db import queue, results
+from cdtrack.db import effects, queue, results
 from cdtrack.db.shared import DictionaryKey
 from cdtrack.domain.errors import CdtrackError, first_line
 from cdtrack.tracking.artifacts import Damaged
@@ -81,20 +82,40 @@ class Claim:
         return DictionaryKey(cell.input_id, checkpoint_id, cell.layer, cell.method, self._k)
 
     def _gather_dictionaries(self, checkpoint_id: str) -> None:
-        users = [cell for cell in self.open if checkpoint_id in (cell.checkpoint_id, cell.target_id)]
-        keys = list(dict.fromkeys(self._key(cell, checkpoint_id) for cell in users))
-        for place, key in enumerate(keys):
-            try:
-                self._dictionaries[key] = self._shared_results.dictionary(key, self._layers)
-            except Exception as error:
-                # If the checkpoint itself cannot be had, the remaining dictionaries would fail alike.
-                whole = self._shared_results.model_cache.loaded != checkpoint_id and not isinstance(
-                    error, Damaged
-                )
-                lost = keys[place:] if whole else [key]
-                self._fail([cell for cell in users if self._key(cell, checkpoint_id) in lost], error)
-                if whole:
-                    return
+        for step in (self._fit_on_text, self._gather, self._measure_effects):
+            users = [cell for cell in self.open if checkpoint_id in (cell.checkpoint_id, cell.target_id)]
+            keys = list(dict.fromkeys(self._key(cell, checkpoint_id) for cell in users))
+            for place, key in enumerate(keys):
+                try:
+                    step(key)
+                except Exception as error:
+                    # If the checkpoint itself cannot be had, the remaining dictionaries would fail alike.
+                    whole = self._shared_results.model_cache.loaded != checkpoint_id and not isinstance(
+                        error, Damaged
+                    )
+                    lost = keys[place:] if whole else [key]
+                    self._fail([cell for cell in users if self._key(cell, checkpoint_id) in lost], error)
+                    if whole:
+                        break
+
+    def _fit_on_text(self, key: DictionaryKey) -> None:
+        self._shared_results.fit_on_text(key, self._layers)
+
+    def _gather(self, key: DictionaryKey) -> None:
+        self._dictionaries[key] = self._shared_results.dictionary(key, self._layers)
+
+    def _measure_effects(self, key: DictionaryKey) -> None:
+        """Only of a checkpoint that this claim loads anyway. Another may be gone, and no cell needs its effects."""
+        at_hand = self._first.target_id, self._shared_results.model_cache.loaded
+        if key.checkpoint_id in at_hand and self._wants_effects:
+            self._shared_results.measure_effects(self._dictionaries[key].id, self._layers)
+
+    @cached_property
+    def _wants_effects(self) -> bool:
+        is_task = self._shared_results.input(self._first.input_id).examples["test"].is_task
+        return is_task or retry.database(
+            effects.are_asked_for, self._database, [cell.id for cell in self.open]
+        )
 
     def _compute(self, cells: Sequence[queue.ClaimedCell]) -> None:
         """After an error, each half is tried apart, down to the cell that causes it."""

@@ -16,7 +16,7 @@ from cdtrack.db import queue, steering, stores, workers
 from cdtrack.domain.store import Address
 from cdtrack.tracking import artifacts
 from cdtrack_runner.engine.model.loading import Trust
-from cdtrack_runner.worker import device, lineage, retry, weights
+from cdtrack_runner.worker import device, lineage, missing_effects, retry, weights
 from cdtrack_runner.worker.claim import Claim, LeaseLost
 from cdtrack_runner.worker.display import Display
 from cdtrack_runner.worker.downloads import DEFAULT_DISK, Downloads
@@ -87,7 +87,8 @@ class _Worker:
         self._current: tuple[Claim, float] | None = None
         self._loads: list[str] = []
         self._id = self._taken = self._done = 0
-        self._swept_at = -float("inf")
+        self._swept_at = self._effects_due = -float("inf")
+        self._without_effects: set[int] = set()  # dictionaries whose effects this worker could not measure
 
     def run(self) -> WorkSummary:
         drained = False
@@ -117,9 +118,10 @@ class _Worker:
             if cells := retry.database(self._claim):
                 self._run(cells)
             elif self._options.drain and not retry.database(queue.has_work, self._database, self._scope()):
-                self._sweep(now=True)
-                return True
-            else:
+                if not self._measure_effects():
+                    self._sweep(now=True)
+                    return True
+            elif self._options.drain or time.monotonic() < self._effects_due or not self._measure_effects():
                 self._sweep(now=busy)
                 self._display.stage("waiting for cells", 0, 0)
                 wait(min(_POLL_SECONDS, self._options.lease / 4))
@@ -175,6 +177,7 @@ class _Worker:
         places = retry.database(cell_rows.places, self._database, [cell.id for cell in cells])
         place = places[cells[0].id]
         what = "transfer" if cells[0].objective == "transfer" else place["checkpoint"]
+        what = f"{place['task']}, {what}" if "task" in place else what
         self._display.line(f"{place['model']}, {what}: took {len(cells)} cells.")
         self._taken += len(cells)
         claim = Claim(
@@ -228,6 +231,15 @@ class _Worker:
         self._taken -= len(cells)
         retry.database(workers.refuse, self._database, self._id, cause.checkpoint_id, str(cause))
         retry.database(queue.release, self._database, self._id, "declined", cells, str(cause))
+
+    def _measure_effects(self) -> bool:
+        self._follow_store()
+        if self._store_history and missing_effects.measure_some(
+            self._database, self._study_id, self._shared_results, self._signals, self._without_effects
+        ):
+            return True
+        self._effects_due = time.monotonic() + _SWEEP_SECONDS
+        return False
 
     def _sweep(self, now: bool = False) -> None:
         if not now and time.monotonic() - self._swept_at < _SWEEP_SECONDS:

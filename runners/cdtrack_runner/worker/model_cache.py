@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -28,6 +28,12 @@ class Input:
     kind: str
     seed: int
     examples: Examples
+    fit_input_id: str | None = None
+    # Of a task, whose rows may be left out: each train example's place among the passages.
+    train_positions: Sequence[int] | None = None
+
+    def position(self, train_row: int) -> int:
+        return train_row if self.train_positions is None else self.train_positions[train_row]
 
 
 class ModelCache:

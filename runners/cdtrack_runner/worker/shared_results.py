@@ -1,11 +1,12 @@
-"""Token ids, budgets and dictionaries: read if stored, else computed here. No cell waits for another."""
+"""Token ids, budgets, dictionaries and effects: read if stored, else computed here. No cell waits for another."""
 
 import logging
 import tempfile
-from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass
-from functools import lru_cache
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import sqlalchemy as sa
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cdtrack.audit import token_ids
-from cdtrack.db import audits, shared, tables
+from cdtrack.db import audits, effects, shared, tables
 from cdtrack.db.shared import DictionaryKey
 from cdtrack.domain.catalogue import SPLITS
 from cdtrack.domain.store import Artifact
@@ -22,7 +23,7 @@ from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.dictionaries import budget, dictionary
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.evaluation import concepts
+from cdtrack_runner.engine.evaluation import concept_effects, concepts
 from cdtrack_runner.engine.intervention.activations import Activations, Progress
 from cdtrack_runner.engine.model import loading
 from cdtrack_runner.worker import retry
@@ -45,6 +46,10 @@ def serialised(tensors: Mapping[str, Tensor]) -> bytes:
             for name, tensor in tensors.items()
         }
     )
+
+
+def _placed(rows: Sequence[concepts.Strong | concepts.Extreme], given: Input) -> list[dict[str, Any]]:
+    return [row._asdict() | {"position": given.position(row.position)} for row in rows]
 
 
 class SharedResults:
@@ -89,23 +94,58 @@ class SharedResults:
     def dictionary(self, key: DictionaryKey, layers: Collection[int]) -> StoredDictionary:
         """Always the stored one, so that all objectives of a site use the very same, whoever runs them."""
 
-        def fit(activations: Activations) -> None:
+        def fit(activations: Activations, given: Input, of_text: StoredDictionary | None) -> None:
             self._site(activations, key.input_id, key.checkpoint_id, key.layer)
             by_split = {split: activations.activation(split, key.layer) for split in SPLITS}
             activations.progress(f"fitting {key.method} at layer {key.layer}", 0, 1)
-            fitted, quality = dictionary.fit(key.method, by_split, key.k, self.input(key.input_id).seed)
-            if quality.rank < key.k:
+            if of_text is None:
+                fitted, quality = dictionary.fit(key.method, by_split, key.k, given.seed)
+            else:
+                fitted, error = dictionary.applied(
+                    key.method, of_text.dictionary.to(activations.device), by_split
+                )
+                row = retry.database(shared.row, self._database, tables.dictionaries, of_text.id)
+                quality = dictionary.Quality(row.rank, row.iterations, row.converged, error)
+            if quality.rank < key.k and of_text is None:
                 log.warning(
                     "At layer %d, %s finds only %d live concepts of %d. The others' gates close at no cost.",
                     *(key.layer, key.method, quality.rank, key.k),
                 )
             file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack())
-            strongest = [row._asdict() for row in concepts.strongest(fitted, activations.examples["train"])]
+            strongest = _placed(concepts.strongest(fitted, activations.examples["train"]), given)
             retry.database(shared.add_dictionary, self._database, key, asdict(quality), file, strongest)
 
         while (found := retry.database(shared.dictionary, self._database, key)) is None:
-            self.model_cache.run(key.checkpoint_id, self.input(key.input_id), layers, fit)
+            given = self.input(key.input_id)
+            of_text = (
+                self.dictionary(replace(key, input_id=given.fit_input_id), layers)
+                if given.fit_input_id
+                else None
+            )
+            self.model_cache.run(key.checkpoint_id, given, layers, partial(fit, given=given, of_text=of_text))
         return StoredDictionary(found[0], Dictionary.unpack(self._download(found[1])))
+
+    def fit_on_text(self, key: DictionaryKey, layers: Collection[int]) -> None:
+        """For a task that is fitted on the text. Done for all its dictionaries first, the text is read only once."""
+        of_text = self.input(key.input_id).fit_input_id
+        if of_text and retry.database(shared.dictionary, self._database, key) is None:
+            self.dictionary(replace(key, input_id=of_text), layers)
+
+    def measure_effects(self, dictionary_id: int, layers: Collection[int]) -> None:
+        """Unless they are stored."""
+        if retry.database(effects.exist, self._database, dictionary_id):
+            return
+        row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
+        given, fitted = self.input(row.input_id), self.dictionary_by_id(dictionary_id)
+
+        def measure(activations: Activations) -> list[concept_effects.ConceptEffect]:
+            activations.progress("measuring effects", 0, 1)
+            return concept_effects.measure(activations, row.layer, fitted.to(activations.device), given.seed)
+
+        found = self.model_cache.run(row.checkpoint_id, given, layers, measure)
+        shown = [one.concept for one in found if one.effect is not None and given.examples["train"].is_task]
+        prompts = _placed(concepts.extremes(fitted, shown), given)
+        retry.database(effects.add, self._database, dictionary_id, [one._asdict() for one in found], prompts)
 
     def dictionary_by_id(self, dictionary_id: int) -> Dictionary:
         artifact_id = retry.database(
@@ -142,9 +182,19 @@ class SharedResults:
                 check.leaked_test,
                 check.leaked_calibration,
             )
-        return Input(input_id, given.kind, given.seed, examples.unpack(tensors))
+        positions = [row.position for row in self._task_examples(given, "train")] if given.reading else None
+        return Input(
+            input_id, given.kind, given.seed, examples.unpack(tensors), given.fit_input_id, positions
+        )
+
+    def _task_examples(self, given: sa.Row, split: str) -> Sequence[Any]:
+        return retry.database(shared.task_examples, self._database, given.id, split)
 
     def _tokenize(self, given: sa.Row) -> examples.Examples:
+        if given.reading:
+            return {
+                split: examples.of_task(self._task_examples(given, split), given.tokens) for split in SPLITS
+            }
         self._progress("tokenizing", 0, 1)
         with tempfile.TemporaryDirectory() as scratch:
             for name, content in retry.database(

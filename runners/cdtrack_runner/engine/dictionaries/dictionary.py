@@ -89,6 +89,18 @@ def fit(method: str, activations: Mapping[str, Tensor], k: int, seed: int) -> tu
     return dictionary, Quality(len(order), fitted.iterations, fitted.converged, error)
 
 
+def applied(
+    method: str, dictionary: Dictionary, activations: Mapping[str, Tensor]
+) -> tuple[Dictionary, float | None]:
+    """The same concepts, with the codes of other examples; and its error on their train split."""
+    codes = {
+        split: require_finite(encode(method, dictionary, values).to(values.dtype), f"the {method} codes")
+        for split, values in activations.items()
+    }
+    error = nmse(activations["train"], codes["train"] @ dictionary.atoms + dictionary.offset)
+    return replace(dictionary, codes=codes), error
+
+
 def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor:
     """(n, K), in float64."""
     values = activations.double() - fitted.offset.double()

@@ -1,5 +1,6 @@
 """What a concept responds to, and which concept of another checkpoint it continues."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,14 @@ class Strong(NamedTuple):
     code: float
     start: int
     stop: int
+
+
+class Extreme(NamedTuple):
+    concept: int
+    extreme: str  # "highest" or "lowest"
+    place: int
+    position: int
+    code: float
 
 
 class Pair(NamedTuple):
@@ -42,6 +51,20 @@ def strongest(dictionary: Dictionary, train: Batch) -> list[Strong]:
         )
         for place, (code, row) in enumerate(zip(*top, strict=True))
         if code * top[0][0] > 0
+    ]
+
+
+def extremes(dictionary: Dictionary, concepts: Iterable[int]) -> list[Extreme]:
+    """The train examples at both ends of these concepts' codes. A constant code has none."""
+    codes = dictionary.codes["train"].cpu().T
+    return [
+        Extreme(concept, extreme, place, row, float(codes[concept, row]))
+        for concept in concepts
+        if codes[concept].max() > codes[concept].min()
+        for extreme in ("highest", "lowest")
+        for place, row in enumerate(
+            codes[concept].argsort(descending=extreme == "highest", stable=True)[:PASSAGES].tolist()
+        )
     ]
 
 

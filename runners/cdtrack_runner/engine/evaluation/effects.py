@@ -32,25 +32,29 @@ class Effect:
     kl: Tensor
     cross_entropy: Tensor
     correct: Tensor
+    margin: Tensor  # a task's m
 
 
-def compare(logits: Tensor, log_p: Tensor, gold: Tensor) -> Tensor:
-    """From q's logits (n, m, V) and log p (n, V) to the fields of `Effect`, as (3, n, m).
+def compare(logits: Tensor, log_p: Tensor, gold: Tensor, foil: Tensor | None = None) -> Tensor:
+    """From q's logits (n, m, V) and log p (n, V) to the fields of `Effect`, as (4, n, m).
 
     With r = log(q / p), KL is summed as p (e^r - 1 - r). No term is negative and errors in normalising p or q
     count only in second order, so float32 resolves a KL of 1e-9, where the usual sum stops near 1e-6.
     """
     parts = []
-    for block, floored, labels in in_cache(logits, log_p.clamp_min(_LOG_FLOOR), gold):
+    for block, floored, labels, *foils in in_cache(
+        logits, log_p.clamp_min(_LOG_FLOOR), gold, *([] if foil is None else [foil])
+    ):
         log_q = block.log_softmax(-1)
         cross_entropy = _cross_entropy(log_q, labels)
+        margin = _cross_entropy(log_q, foils[0]) - cross_entropy if foils else -cross_entropy
         # Finding where the maximum lies is slow, and matters only if the gold label may be tied for it.
         correct = log_q.amax(-1) == -cross_entropy
         if correct.any():
             correct = block.max(-1).indices == labels[:, None]
         ratio = log_q.sub_(floored[:, None])
         kl = ratio.expm1().sub_(ratio).mul_(floored.exp()[:, None]).sum(-1)
-        parts.append(torch.stack([kl.clamp_min(0), cross_entropy, correct.to(kl)]))
+        parts.append(torch.stack([kl.clamp_min(0), cross_entropy, correct.to(kl), margin]))
     return torch.cat(parts, 1).double()
 
 
@@ -80,12 +84,14 @@ def survey(
     quadratics: dict[Hashable, list[Tensor]] = {run_as[key]: [] for key in expanded}
     compared: dict[Hashable, list[Tensor]] = {key: [] for key in (*replacements, *differentiated)}
     gradients: dict[Hashable, list[Tensor]] = {key: [] for key in differentiated}
-    untouched, entropy = [], []
+    untouched, entropy, examples = [], [], activations.examples[split]
+    foils = examples.foil if examples.has_foil else None
     for chunk in activations.chunks(split):
         activations.progress(f"measuring on {split}", chunk.start, activations.size(split))
-        gold = activations.examples[split].gold[chunk.rows].to(activations.device)
+        gold = examples.gold[chunk.rows].to(activations.device)
+        foil = None if foils is None else foils[chunk.rows].to(activations.device)
         log_p = activations.head.log_probabilities(activations.final(split)[chunk.rows])
-        untouched.append(compare(log_p[:, None], log_p, gold)[..., 0])
+        untouched.append(compare(log_p[:, None], log_p, gold, foil)[..., 0])
         entropy.append(-(log_p.exp() * log_p).sum(-1).double())
         for group in (replacements, differentiated):
             for keys, variants, layer in _portions(activations, chunk, group):
@@ -96,7 +102,7 @@ def survey(
                         loss = _cross_entropy(logits.log_softmax(-1), gold).sum()
                         (slopes,) = torch.autograd.grad(loss, variants)
                         _share_out(gradients, keys, slopes.unbind(1))
-                _share_out(compared, keys, compare(logits.detach(), log_p, gold).unbind(2))
+                _share_out(compared, keys, compare(logits.detach(), log_p, gold, foil).unbind(2))
         try:
             for keys, variants, layer in _portions(
                 activations, chunk, {key: replacements[key] for key in quadratics}
@@ -122,6 +128,29 @@ def survey(
             if quadratics
         },
     )
+
+
+@torch.no_grad()
+def margins(
+    activations: Activations,
+    split: str,
+    replacements: Mapping[Hashable, Replacement],
+    known: Mapping[Hashable, Tensor] = {},
+) -> dict[Hashable, Tensor]:
+    """Each example's m alone, which is far cheaper than a survey. `known` has, by `same`, those that need no pass."""
+    distinct = {one.same or key: one for key, one in replacements.items() if one.same not in known}
+    parts: dict[Hashable, list[Tensor]] = {key: [] for key in distinct}
+    for chunk in activations.chunks(split) if distinct else ():
+        activations.progress(f"measuring on {split}", chunk.start, activations.size(split))
+        for keys, variants, layer in _portions(activations, chunk, distinct):
+            _share_out(
+                parts, keys, activations.margin(chunk, activations.resume(chunk, layer, variants)).unbind(1)
+            )
+    found = {key: require_finite(torch.cat(one), "the model's output").double() for key, one in parts.items()}
+    return {
+        key: known[one.same] if one.same in known else found[one.same or key]
+        for key, one in replacements.items()
+    }
 
 
 def _quadratic(activations: Activations, chunk: Chunk, layer: int, variants: Tensor, p: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """How far a mean over test examples can be trusted. Documents are the independent units."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
+from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 # Rounding alone gives an unchanged activation of Pythia half this KL, so a share of less means nothing.
@@ -17,19 +19,27 @@ _QUANTILES = {"low": 0.025, "high": 0.975}
 
 def clustered_error(values: Tensor, documents: Tensor) -> float | None:
     """The standard error of the mean."""
-    if not _are_enough(documents):
-        return None
+    return _error(values, documents) if _are_enough(documents) else None
+
+
+def _error(values: Tensor, documents: Tensor) -> float:
     sums = _by_document(values - values.mean(), documents)
     count = len(sums)
     return float((count / (count - 1) * sums.square().sum()).sqrt() / len(values))
 
 
-def intervals(kls: Mapping[str, Tensor], documents: Tensor, seed: int) -> dict[str, float | None]:
-    """Percentile bootstrap, 95%. All quantities use the same resamples, so ratios and gaps are paired."""
+def differs_from_zero(values: Tensor, documents: Tensor) -> bool:
+    """The mean, by a two-sided t-test at 5% with the documents as units. Unlike a bootstrap, it allows for few of them."""
+    if (count := len(documents.unique())) < 2:
+        return False
+    return abs(float(values.mean())) > stdtrit(count - 1, _QUANTILES["high"]) * _error(values, documents)
+
+
+def resampled(columns: Sequence[Tensor], documents: Tensor, seed: int) -> Sequence[Tensor] | None:
+    """Each column's means in the same bootstrap resamples, so that ratios and gaps are paired. None with too few documents."""
     if not _are_enough(documents):
-        return {f"{name}_{end}": None for name in _NAMES for end in _QUANTILES}
-    gap = kls["kl_shuffled"] - kls["kl_centred"]
-    sums = _by_document(torch.stack([kls["kl"], kls["kl_mean"], gap, torch.ones_like(gap)], 1), documents)
+        return None
+    sums = _by_document(torch.stack([*columns, torch.ones_like(columns[0])], 1), documents)
     generator = torch.Generator().manual_seed(seed)
     totals = torch.cat(
         [
@@ -37,13 +47,40 @@ def intervals(kls: Mapping[str, Tensor], documents: Tensor, seed: int) -> dict[s
             for _ in range(_RESAMPLES // _AT_ONCE)
         ]
     )
-    kl, kl_mean, gap = (totals[:, :3] / totals[:, 3:]).T
-    share = 1 - kl / kl_mean if kls["kl_mean"].mean() >= NOISE_FLOOR and kl_mean.min() >= 1e-9 else None
+    return (totals[:, :-1] / totals[:, -1:]).unbind(1)
+
+
+def ends(name: str, means: Tensor | None) -> dict[str, float | None]:
+    """The 95% percentile interval."""
     return {
-        f"{name}_{end}": None if values is None else float(values.quantile(level))
-        for name, values in zip(_NAMES, (kl, kl_mean, share, gap), strict=True)
+        f"{name}_{end}": None if means is None else float(means.quantile(level))
         for end, level in _QUANTILES.items()
     }
+
+
+def intervals(kls: Mapping[str, Tensor], documents: Tensor, seed: int) -> dict[str, float | None]:
+    found: Sequence[Tensor | None] = [None] * len(_NAMES)
+    if means := resampled(
+        [kls["kl"], kls["kl_mean"], kls["kl_shuffled"] - kls["kl_centred"]], documents, seed
+    ):
+        kl, kl_mean, gap = means
+        share = 1 - kl / kl_mean if kls["kl_mean"].mean() >= NOISE_FLOOR and kl_mean.min() >= 1e-9 else None
+        found = kl, kl_mean, share, gap
+    return {key: end for pair in zip(_NAMES, found, strict=True) for key, end in ends(*pair).items()}
+
+
+def share_interval(name: str, hits: Tensor, documents: Tensor) -> dict[str, float | None]:
+    """Wilson's, at the size that the documents' spread shows. A bootstrap would give a share of 100% no width."""
+    if (error := clustered_error(hits, documents)) is None:
+        return ends(name, None)
+    share, z = float(hits.mean()), float(ndtri(_QUANTILES["high"]))
+    size = min(len(hits), share * (1 - share) / error**2) if error > 1e-9 else len(documents.unique())
+    centre, half = (
+        share + z**2 / (2 * size),
+        z * math.sqrt(share * (1 - share) / size + (z / (2 * size)) ** 2),
+    )
+    low, high = ((centre + sign * half) / (1 + z**2 / size) for sign in (-1, 1))
+    return {f"{name}_low": min(max(low, 0), share), f"{name}_high": max(min(high, 1), share)}
 
 
 def _are_enough(documents: Tensor) -> bool:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from cdtrack_runner.engine.cells import CellRequest, Decoder, Outcome
 from cdtrack_runner.engine.dictionaries.dictionary import equal_within_rounding, nmse
-from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, survey
+from cdtrack_runner.engine.evaluation import task_measures
+from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, margins, survey
 from cdtrack_runner.engine.evaluation.intervals import NOISE_FLOOR, clustered_error, intervals
+from cdtrack_runner.engine.evaluation.replacements import SHUFFLES, constant, gated, masked, of_task
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks.fitting import Mask
 
-SHUFFLES = ("shuffled_0", "shuffled_1", "shuffled_2")
 _SMALLEST_ENTROPY = 1e-9
 
 
@@ -25,12 +26,13 @@ def measure(
     all_open: dict[Hashable, Replacement] = {}
     for cell, decoder, mask in fitted:
         mean = activations.activation("train", cell.layer).mean(0)
-        on_test[cell.layer, "zero"] = _constant(cell.layer, torch.zeros_like(mean))
-        on_test[cell.layer, "mean"] = on_calibration[cell.layer, "mean"] = _constant(cell.layer, mean)
+        on_test[cell.layer, "zero"] = constant(cell.layer, torch.zeros_like(mean))
+        on_test[cell.layer, "mean"] = on_calibration[cell.layer, "mean"] = constant(cell.layer, mean)
         on_test |= {(cell, name): value for name, value in masked(decoder, "test", mask.gates, seed).items()}
         on_calibration[cell, "soft"] = masked(decoder, "calibration", mask.gates, seed)["soft"]
         all_open[decoder] = gated(decoder, "test", torch.ones_like(mask.gates))
-    calibration = survey(activations, "calibration", on_calibration).effects
+    calibrated = survey(activations, "calibration", on_calibration)
+    calibration = calibrated.effects
     test = survey(activations, "test", on_test, all_open, [(cell, "soft") for cell, _, _ in fitted])
     for layer in {cell.layer for cell, _, _ in fitted}:
         mean = activations.activation("train", layer).mean(0)
@@ -38,6 +40,12 @@ def measure(
             # The mean then changes nothing, and what was measured is the model's rounding.
             if equal_within_rounding(activations.activation(split, layer), mean):
                 found[layer, "mean"].kl.zero_()
+
+    further: dict[CellRequest, dict[str, Tensor]] = {}
+    if activations.examples["test"].is_task:
+        known = {one.same: test.effects[key].margin for key, one in on_test.items() if one.same}
+        known |= {("untouched", cell.layer): test.untouched.margin for cell, _, _ in fitted}
+        further = _task_margins(activations, fitted, known, seed)
 
     outcomes = []
     for cell, decoder, mask in fitted:
@@ -56,6 +64,18 @@ def measure(
         measures["calibration_kl_recovered"] = recovered(
             calibration[cell, "soft"], calibration[cell.layer, "mean"]
         )
+        if cell in further:
+            found_margins = {name: one.margin for name, one in effects.items()} | further[cell]
+            measures |= task_measures.summary(
+                found_margins, test.untouched, effects["soft"], activations.examples["test"], seed
+            )
+            measures["calibration_faithfulness"] = task_measures.faithfulness(
+                calibration[cell, "soft"],
+                calibration[cell.layer, "mean"],
+                calibrated.untouched,
+                activations.examples["calibration"],
+            )
+            per_example |= task_measures.logit_diffs(found_margins, test.untouched)
         artifacts = {
             "gates": mask.gates,
             "loss_curve": mask.loss_curve,
@@ -67,30 +87,20 @@ def measure(
     return outcomes
 
 
-def gated(decoder: Decoder, split: str, gates: Tensor, keep_means: bool = False) -> Replacement:
-    kept = (1 - gates) * decoder.codes["train"].mean(0) if keep_means else 0
-    # Most 0/1 masks are another cell's too, and with all gates open every control is the mask itself.
-    values = tuple(gates.tolist())
-    same = decoder, values, keep_means and min(values) < 1
-    return Replacement(
-        decoder.layer, lambda rows: decoder.decode(gates * decoder.codes[split][rows] + kept), same
+def _task_margins(
+    activations: Activations,
+    fitted: Sequence[tuple[CellRequest, Decoder, Mask]],
+    known: Mapping[Hashable, Tensor],
+    seed: int,
+) -> dict[CellRequest, dict[str, Tensor]]:
+    made = {
+        cell: of_task(decoder, activations.activation("test", cell.layer), mask.gates, seed)
+        for cell, decoder, mask in fitted
+    }
+    found = margins(
+        activations, "test", {(cell, name): one for cell in made for name, one in made[cell].items()}, known
     )
-
-
-def masked(decoder: Decoder, split: str, gates: Tensor, seed: int) -> dict[str, Replacement]:
-    """The replacements that depend on the mask."""
-    generator = torch.Generator().manual_seed(seed)
-    shuffled = {
-        name: gates[torch.randperm(len(gates), generator=generator).to(gates.device)] for name in SHUFFLES
-    }
-    return {
-        "soft": gated(decoder, split, gates),
-        "hard": gated(decoder, split, (gates > 0.5).to(gates)),
-        **{
-            name: gated(decoder, split, z, keep_means=True)
-            for name, z in {"centred": gates, **shuffled}.items()
-        },
-    }
+    return {cell: {name: found[cell, name] for name in made[cell]} for cell in made}
 
 
 def kls(effects: Mapping[str, Effect]) -> dict[str, Tensor]:
@@ -141,7 +151,3 @@ def concept_scores(decoder: Decoder, by_activation: Tensor) -> dict[str, Tensor]
     g = gate_gradients(decoder, by_activation)
     energy = decoder.codes["test"].double().square().mean(0)
     return {"energy": energy, "tau": g.square().mean(0), "omega": g.mean(0).square()}
-
-
-def _constant(layer: int, activation: Tensor) -> Replacement:
-    return Replacement(layer, lambda rows: activation.expand(rows.stop - rows.start, -1))

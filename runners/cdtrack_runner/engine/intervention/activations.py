@@ -95,6 +95,28 @@ class Activations:
 
         return self.once(("anchor", split), compute)
 
+    def margin(self, chunk: Chunk, final: Tensor) -> Tensor:
+        """A task's m (n, m), from the last block's output. For plain text it is the gold label's log-probability."""
+
+        def labels() -> tuple[Tensor, Tensor | None]:
+            batch = self.examples[chunk.split]
+            foil = batch.foil if batch.has_foil else None
+            return batch.gold.to(self.device), None if foil is None else foil.to(self.device)
+
+        gold, foil = self.once(("labels", chunk.split), labels)
+        return self.head.margin(final, gold[chunk.rows], None if foil is None else foil[chunk.rows])
+
+    def clean_margin(self, split: str) -> Tensor:
+        """(n,): m in the untouched model."""
+
+        def compute() -> Tensor:
+            final = self.final(split)
+            return torch.cat(
+                [self.margin(chunk, final[chunk.rows, None])[:, 0] for chunk in self.chunks(split)]
+            )
+
+        return self.once(("margin", split), compute)
+
     def usable_precision(self, wanted: str) -> str:
         return self.once(
             ("precision", wanted),

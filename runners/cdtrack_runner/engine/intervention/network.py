@@ -129,7 +129,8 @@ def usable_precision(network: Network, examples: Batch, precision: str) -> str:
 
 def require_fit(model: Any, examples: Batch) -> None:
     vocabulary = model.get_input_embeddings().weight.shape[0]
-    if (largest := int(max(examples.input_ids.max(), examples.gold.max()))) >= vocabulary:
+    held = (examples.input_ids, examples.gold, examples.foil)
+    if (largest := max(int(ids.max()) for ids in held if ids is not None)) >= vocabulary:
         raise EngineError(
             f"The tokenizer gives the id {largest}, but the model has {vocabulary} tokens. "
             "Set `tokenizer` to the one that the model was trained with."

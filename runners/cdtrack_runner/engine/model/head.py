@@ -42,6 +42,23 @@ class Head:
     def log_probabilities(self, final: Tensor) -> Tensor:
         return self.logits(final).log_softmax(-1)
 
+    def margin(self, final: Tensor, gold: Tensor, foil: Tensor | None) -> Tensor:
+        """A task's m, (n, m): the gold label's logit less the foil's or, without one, its log-probability.
+
+        A difference of two logits needs two rows of the unembedding, and none of the vocabulary's cost.
+        """
+        features = self.features(final)
+
+        def logit(ids: Tensor) -> Tensor:
+            if self.output is None:
+                return features.gather(-1, ids[:, None, None].expand(-1, features.shape[1], 1))[..., 0]
+            bias = 0 if self.output.bias is None else self.output.bias[ids, None]
+            return (features * self.output.rows(ids)[:, None]).sum(-1) + bias
+
+        return logit(gold) - (
+            _WithSlope.apply(features, self._log_partition) if foil is None else logit(foil)
+        )
+
     def logit_slopes(self, feature_slopes: Tensor) -> Tensor:
         return feature_slopes if self.output is None else linear(feature_slopes, self.output.weight)
 

@@ -123,6 +123,12 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def special_tokens(folder: Path) -> dict[str, str | None]:
+    """Where the files do not name them, the model's class does."""
+    of_class = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return {name: getattr(of_class, name) for name in ("unk_token", "mask_token", "bos_token")}
+
+
 def fingerprint(model: Any) -> str:
     """Equal for equal weights, however their files were written."""
     digest = hashlib.sha256()

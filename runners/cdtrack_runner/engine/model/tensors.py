@@ -1,10 +1,8 @@
 """A checkpoint's tensors against those of the model that its config describes."""
 
-import json
 import re
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -79,19 +77,3 @@ def dry_load(
         **NO_KERNELS,
     )
     return mismatch(info, described.model_type, kind)
-
-
-def _answer_questions() -> None:
-    """For `enqueue`: a line of JSON for each line of arguments to `dry_load`."""
-    answers, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        try:
-            found = asdict(dry_load(**json.loads(line)))
-        except Exception:
-            # A model's own code, say, or a pickle with more than tensors. The worker has the last word.
-            found = None
-        print(json.dumps(found), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    _answer_questions()

@@ -1,0 +1,1 @@
+"""From a study's tasks to the examples that each model reads."""

@@ -1,0 +1,180 @@
+"""A study's tasks, read and divided once, and then tokenised and checked for each model."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from cdtrack.domain.catalogue import CENTRED_METHODS, FEWEST_DOCUMENTS, SPLITS
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.identity import digest
+from cdtrack.domain.plan import Dataset, Model, PlannedTask, Tokenizer
+from cdtrack.domain.tasks import CAUSES, Reading
+from cdtrack.study import spec
+from cdtrack.study.models.checkpoints import Warn
+from cdtrack.study.tasks import contrasts, rows, splits, vocabulary
+from cdtrack.study.tasks.contrasts import Vocabulary
+
+_FEWEST = {"train": 4, "calibration": 2, "test": 2}
+_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class ShownRow:
+    """Each token as text."""
+
+    input: list[str]
+    answer: str
+    foil: str | None
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    cause: str  # a key of CAUSES
+    rows: int
+    example: str  # the first one's place or, without one, its text
+
+
+@dataclass(frozen=True)
+class TaskSummary:
+    """A task as one model reads it."""
+
+    task: str
+    model: str
+    rows: int
+    splits: dict[str, int]  # usable rows, with the first seed
+    whole_tokens: float  # the share of usable rows whose answer is one whole token
+    left_out: list[LeftOut]
+    shown: list[ShownRow]
+
+
+class Task:
+    def __init__(self, given: spec.Task, seeds: Sequence[int], warn: Warn) -> None:
+        self.spec, self._seeds = given, seeds
+        self.rows = rows.read(given)
+        self._readings: dict[tuple[str, str, int], tuple[Vocabulary, Reading]] = {}
+        answer, count = Counter(row.answer for row in self.rows).most_common(1)[0]
+        if 4 * count >= 3 * len(self.rows):
+            warn(
+                f"In {given.name}, {count / len(self.rows):.0%} of the answers are {answer.strip()!r}, so a model that "
+                "ignores the prompt can seem to have the behaviour. Add rows in which that is the wrong word."
+            )
+
+    @cached_property
+    def planned(self) -> PlannedTask:
+        given = self.spec
+        datasets = {seed: splits.deal(self.rows, given.splits, seed) for seed in self._seeds}
+        keys = given.model_dump(include={"bos", "tokens", "splits", "fit_on"})
+        content = digest(rows=splits.content(self.rows), **keys)
+        return PlannedTask(given.name, content, self.rows[0].foil is not None, given.fit_on, datasets)
+
+    def read(
+        self, study: spec.Study, model: Model, tokenizer: Tokenizer, warn: Warn
+    ) -> tuple[Reading, TaskSummary]:
+        given, kind = self.spec, model.shape.kind
+        longest = min(given.tokens, model.shape.longest_input or given.tokens)
+        try:
+            if (key := (tokenizer.id, kind, longest)) not in self._readings:
+                known = vocabulary.load(tokenizer.files, kind, given.bos)
+                self._readings[key] = known, contrasts.read(self.rows, known, kind, given.bos, longest)
+            known, reading = self._readings[key]
+            left_out = self._left_out(reading)
+            self._require_enough(study, model, reading, left_out, longest)
+        except CdtrackError as error:
+            raise CdtrackError(f"{model.name} cannot read the task {given.name}: {error}") from None
+        place = f"In {given.name}, for {model.name},"
+        if left_out:
+            warn(f"{place} {_sentences(left_out, len(self.rows))}")
+        self._warn_of_doubts(place, known, reading, warn)
+        return reading, self._summary(model, known, reading, left_out)
+
+    def _left_out(self, reading: Reading) -> list[LeftOut]:
+        first = {reading.examples[row].left_out: row for row in reversed(self.rows)}
+        return [
+            LeftOut(cause, count, first[cause].place or repr(first[cause].text))
+            for cause, count in reading.left_out(self.rows).most_common()
+        ]
+
+    def _require_enough(
+        self, study: spec.Study, model: Model, reading: Reading, left_out: list[LeftOut], longest: int
+    ) -> None:
+        if 2 * sum(one.rows for one in left_out) > len(self.rows):
+            fix = f"The limit is {longest:,} tokens" if left_out[0].cause == "too_long" else None
+            raise CdtrackError(
+                f"{_sentences(left_out, len(self.rows))} {fix or 'Check the columns, `separator` and the tokenizer'}."
+            )
+        if (total := len(self.rows) * reading.longest * len(self._seeds)) > spec.MOST_TOKENS_IN_ALL:
+            raise CdtrackError(
+                f"rows x the longest input x seeds is {total:,} tokens; the limit is {spec.MOST_TOKENS_IN_ALL:,}. "
+                "Set `tokens` to leave the longest rows out, or `max_documents`."
+            )
+        for dataset in self.planned.datasets.values():
+            sizes = {split: groups.total() for split, groups in _usable(dataset, reading).items()}
+            if short := [split for split in SPLITS if sizes[split] < _FEWEST[split]]:
+                raise CdtrackError(
+                    f"its {short[0]} split gets {sizes[short[0]]} usable rows, and needs {_FEWEST[short[0]]}. Rows with one "
+                    f"group or one prompt stay together, and its {len(self.rows):,} rows make "
+                    f"{len(splits.groups(self.rows)):,} such sets. Add rows, or change `group` or `splits`."
+                )
+            most = sizes["train"] - bool(set(study.methods) & set(CENTRED_METHODS))
+            if self.spec.fit_on == "task" and (model.concepts or 0) > most:
+                raise CdtrackError(
+                    f"`concepts` is {model.concepts}, but its {sizes['train']} train rows allow at most {most}. "
+                    'Lower it, add rows, or set fit_on = "data".'
+                )
+
+    def _warn_of_doubts(self, place: str, known: Vocabulary, reading: Reading, warn: Warn) -> None:
+        tested = [_usable(dataset, reading)["test"] for dataset in self.planned.datasets.values()]
+        like_sized = min(sizes.total() ** 2 / sum(size**2 for size in sizes.values()) for sizes in tested)
+        if like_sized < FEWEST_DOCUMENTS:
+            warn(
+                f"{place} the test split weighs as {like_sized:.1f} groups of equal size. Intervals need "
+                f"{FEWEST_DOCUMENTS}, and will be NULL. Add rows, or make the groups smaller."
+            )
+        special = [one.content for one in known.tokenizer.get_added_tokens_decoder().values() if one.special]
+        texts = "\n".join(row.text for row in self.rows)
+        if spelled := [token for token in special if token in texts]:
+            warn(
+                f"{place} a row spells the special token {spelled[0]}, which is read as plain text. "
+                "cdtrack puts the mask token in by itself, and `bos` sets the first token."
+            )
+
+    def _summary(
+        self, model: Model, known: Vocabulary, reading: Reading, left_out: list[LeftOut]
+    ) -> TaskSummary:
+        def text(token: int) -> str:
+            # Decoded after another token, since some decoders drop the space before a text's first word.
+            one, two = (known.tokenizer.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+            return two.removeprefix(one) if "\ufffd" not in two else str(known.tokenizer.id_to_token(token))
+
+        usable = [one for row in self.rows if not (one := reading.examples[row]).left_out]
+        shown = [
+            ShownRow(
+                [*map(text, one.input_ids)],
+                text(one.answer_id or 0),
+                None if one.foil_id is None else text(one.foil_id),
+            )
+            for one in (usable[place * (len(usable) - 1) // (_SHOWN - 1)] for place in range(_SHOWN))
+        ]
+        first = _usable(self.planned.datasets[self._seeds[0]], reading)
+        sizes = {split: groups.total() for split, groups in first.items()}
+        whole = sum(one.whole_token for one in usable) / len(usable)
+        return TaskSummary(self.spec.name, model.name, len(self.rows), sizes, whole, left_out, shown)
+
+
+def read_all(study: spec.Study, warn: Warn) -> list[Task]:
+    return [Task(given, study.seeds, warn) for given in study.tasks]
+
+
+def _usable(dataset: Dataset, reading: Reading) -> dict[str, Counter[int]]:
+    """By split: how many rows each group has left."""
+    found: dict[str, Counter[int]] = {split: Counter() for split in SPLITS}
+    for passage, row in zip(dataset.passages, dataset.rows, strict=True):
+        if not reading.examples[row].left_out:
+            found[passage.split][passage.document] += 1
+    return found
+
+
+def _sentences(left_out: list[LeftOut], rows: int) -> str:
+    causes = "; ".join(f"{one.rows:,} like {one.example}, which {CAUSES[one.cause]}" for one in left_out)
+    return f"{sum(one.rows for one in left_out):,} of {rows:,} rows are left out: {causes}."

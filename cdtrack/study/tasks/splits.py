@@ -1,0 +1,68 @@
+"""A task's rows to three splits of whole groups, without a tokenizer, so that all models get the same.
+
+Every choice is a hash of the seed and the text, so the order of the rows does not matter.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+
+from cdtrack.domain.catalogue import SPLITS
+from cdtrack.domain.identity import digest
+from cdtrack.domain.plan import Dataset, Passage
+from cdtrack.domain.tasks import Row
+
+
+def groups(rows: Sequence[Row]) -> list[list[Row]]:
+    """Rows that are joined, directly or through others, by their `group` or their prompt."""
+    leaders: dict[tuple[str, str], tuple[str, str]] = {}
+
+    def leader(key: tuple[str, str]) -> tuple[str, str]:
+        while (above := leaders.setdefault(key, key)) != key:
+            leaders[key], key = leaders[above], above
+        return key
+
+    for row in rows:
+        if row.group is not None:
+            leaders[leader(_prompt(row))] = leader(("group", row.group))
+    found = defaultdict(list)
+    for row in rows:
+        found[leader(_prompt(row))].append(row)
+    return list(found.values())
+
+
+def _prompt(row: Row) -> tuple[str, str]:
+    """As loosely as a tokenizer may read it. Without a prompt, the suffix is all that a model sees."""
+    return "prompt" if row.prompt else "suffix", " ".join((row.prompt or row.suffix).casefold().split())
+
+
+def _content(row: Row) -> str:
+    """Without the group's name, which decides nothing by itself."""
+    return repr(astuple(replace(row, group=None, place="")))
+
+
+def content(rows: Sequence[Row]) -> str:
+    return digest(groups=sorted(sorted(map(_content, group)) for group in groups(rows)))
+
+
+def deal(rows: Sequence[Row], shares: Sequence[float], seed: int) -> Dataset:
+    """The largest groups first, each to the split that is furthest behind, so that all splits get groups of all sizes."""
+
+    def shuffled(row: Row) -> str:
+        return digest(seed=seed, row=_content(row))
+
+    share, sizes = dict(zip(SPLITS, shares, strict=True)), Counter[str]()
+    placed = []
+    for document, group in enumerate(
+        sorted(groups(rows), key=lambda one: (-len(one), min(map(shuffled, one))))
+    ):
+        split = min(SPLITS, key=lambda name: (sizes[name] + len(group) / 2) / share[name])
+        sizes[split] += len(group)
+        placed += [(split, document, row) for row in group]
+    placed.sort(key=lambda one: digest(order=shuffled(one[2])))
+    passages, positions = [], Counter[str]()
+    for split, document, row in placed:
+        passages.append(Passage(split, positions[split], 0, document, row.text))
+        positions[split] += 1
+    held = [(split, document, _content(row)) for split, document, row in placed]
+    return Dataset(digest(rows=held), passages, [row for _, _, row in placed])

@@ -1,0 +1,109 @@
+CREATE OR REPLACE VIEW cdtrack.cell_results AS
+SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.objective, g.penalty, g.seed,
+       m.kind AS model_kind, m.family, r.parameters, g.step, g.checkpoint_rank, g.layer_rank, r.k,
+       r.soft_occupancy, r.hard_occupancy, r.nmse, r.kl, r.kl_se, r.relative_kl, r.delta_ce, r.accuracy_damage,
+       r.kl_hard, r.kl_full, r.kl_centred, r.kl_shuffled, r.kl_mean, r.kl_zero,
+       r.kl_recovered, r.calibration_kl_recovered, r.entropy, r.cross_entropy, r.accuracy,
+       r.mlflow_run_id, m.replicate_of, r.dictionary_id, r.kl_quadratic,
+       r.kl_low, r.kl_high, r.kl_mean_low, r.kl_mean_high, r.kl_recovered_low, r.kl_recovered_high,
+       r.shuffle_gap_low, r.shuffle_gap_high,
+       d.rank AS live_concepts, checked.leaked_test AS leaked_examples, retraction.reason AS retracted, held.tokens_seen,
+       g.series_id, {{ series_axes }},
+       t.logit_diff_clean, t.logit_diff, t.logit_diff_full, t.logit_diff_ablated, t.logit_diff_removed,
+       t.task_accuracy, t.task_accuracy_clean,
+       t.faithfulness, t.faithfulness_low, t.faithfulness_high,
+       t.faithfulness_random, t.faithfulness_random_low, t.faithfulness_random_high,
+       t.necessity, t.necessity_low, t.necessity_high,
+       t.necessity_random, t.necessity_random_low, t.necessity_random_high,
+       t.faithfulness_centred, t.calibration_faithfulness, t.site_share,
+       t.logit_diff_clean_low, t.logit_diff_clean_high, t.task_accuracy_clean_low, t.task_accuracy_clean_high
+FROM cdtrack.studies s
+JOIN cdtrack.study_cells g ON g.study_id = s.id
+JOIN cdtrack.results r ON r.cell_id = g.cell_id
+-- LEFT, so that the planner drops these joins from queries that do not use them.
+LEFT JOIN cdtrack.study_models m ON m.study_id = g.study_id AND m.model = g.model
+LEFT JOIN cdtrack.study_checkpoints held ON (held.study_id, held.model, held.checkpoint) = (g.study_id, g.model, g.checkpoint)
+LEFT JOIN cdtrack.dictionaries d ON d.id = r.dictionary_id
+LEFT JOIN cdtrack.input_checks checked ON checked.input_id = d.input_id
+LEFT JOIN cdtrack.retractions retraction ON retraction.cell_id = g.cell_id
+LEFT JOIN cdtrack.task_results t ON t.cell_id = g.cell_id
+LEFT JOIN cdtrack.series_axes axes ON axes.series_id = g.series_id;
+
+COMMENT ON VIEW cdtrack.cell_results IS 'A row per study and finished cell, measured on the test split in the full model (for transfer, the last checkpoint).';
+COMMENT ON COLUMN cdtrack.cell_results.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.cell_results.cell_id IS 'The cell. Studies that overlap share it.';
+COMMENT ON COLUMN cdtrack.cell_results.model IS 'The model''s name in this study.';
+COMMENT ON COLUMN cdtrack.cell_results.checkpoint IS 'The checkpoint''s label in this study; for transfer, the source.';
+COMMENT ON COLUMN cdtrack.cell_results.layer IS 'The block, from 0.';
+COMMENT ON COLUMN cdtrack.cell_results.method IS 'How the dictionary was fitted.';
+COMMENT ON COLUMN cdtrack.cell_results.objective IS 'What the mask was fitted to preserve.';
+COMMENT ON COLUMN cdtrack.cell_results.penalty IS 'The weight λ of the sum of the gates.';
+COMMENT ON COLUMN cdtrack.cell_results.seed IS 'Drives the sampling and every fit.';
+COMMENT ON COLUMN cdtrack.cell_results.model_kind IS 'causal or masked.';
+COMMENT ON COLUMN cdtrack.cell_results.family IS 'The study''s name for a group of model sizes.';
+COMMENT ON COLUMN cdtrack.cell_results.parameters IS 'The model''s number of parameters.';
+COMMENT ON COLUMN cdtrack.cell_results.step IS 'The checkpoint''s training step, where known.';
+COMMENT ON COLUMN cdtrack.cell_results.checkpoint_rank IS 'The checkpoint''s place in training order, from 0.';
+COMMENT ON COLUMN cdtrack.cell_results.layer_rank IS 'The layer''s place among the model''s layers in this study, from 0.';
+COMMENT ON COLUMN cdtrack.cell_results.k IS 'The number of concepts.';
+COMMENT ON COLUMN cdtrack.cell_results.soft_occupancy IS 'The sum of the gates, over K.';
+COMMENT ON COLUMN cdtrack.cell_results.hard_occupancy IS 'The share of concepts whose gate is above 0.5.';
+COMMENT ON COLUMN cdtrack.cell_results.nmse IS 'Squared error of the masked reconstruction, over the activation''s variance; NULL if it does not vary.';
+COMMENT ON COLUMN cdtrack.cell_results.kl IS 'Mean KL from the untouched model to the model with the masked reconstruction, in nats.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_se IS 'Standard error of kl, clustered by document; NULL with fewer than 10 test documents.';
+COMMENT ON COLUMN cdtrack.cell_results.relative_kl IS 'kl over the mean entropy of the untouched model.';
+COMMENT ON COLUMN cdtrack.cell_results.delta_ce IS 'Rise in the cross-entropy of the gold label, in nats.';
+COMMENT ON COLUMN cdtrack.cell_results.accuracy_damage IS 'Fall in top-1 accuracy, in percentage points.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_hard IS 'KL with the 0/1 mask.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_full IS 'KL with all gates open: what the dictionary itself loses.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_centred IS 'KL when a closed gate keeps its concept''s train mean.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_shuffled IS 'kl_centred with the gates permuted; mean of 3 permutations.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_mean IS 'KL with the train mean in place of the activation: how much the site matters.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_zero IS 'KL with zero in place of the activation.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_recovered IS '1 - kl / kl_mean; NULL where kl_mean is below 1e-7.';
+COMMENT ON COLUMN cdtrack.cell_results.calibration_kl_recovered IS 'kl_recovered on the calibration split, for choosing among masks.';
+COMMENT ON COLUMN cdtrack.cell_results.entropy IS 'Mean entropy of the untouched model, in nats.';
+COMMENT ON COLUMN cdtrack.cell_results.cross_entropy IS 'Mean cross-entropy of the gold label in the untouched model, in nats.';
+COMMENT ON COLUMN cdtrack.cell_results.accuracy IS 'Top-1 accuracy of the untouched model, in percent.';
+COMMENT ON COLUMN cdtrack.cell_results.mlflow_run_id IS 'The cell''s MLflow run.';
+COMMENT ON COLUMN cdtrack.cell_results.replicate_of IS 'The model of which this one is another training run.';
+COMMENT ON COLUMN cdtrack.cell_results.dictionary_id IS 'The cell''s own (source) row of dictionaries.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_quadratic IS 'The second-order estimate of kl: the mean of ½ δᵀGδ, for the residual δ and the Fisher matrix G at the site. NULL if the model has an operation without a forward-mode derivative.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl; NULL with fewer than 10 test documents.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_mean_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl_mean; NULL with fewer than 10 test documents.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_mean_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_recovered_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl_recovered; NULL with fewer than 10 test documents.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_recovered_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.shuffle_gap_low IS 'Lower end of the 95% bootstrap interval, over test documents, of kl_shuffled - kl_centred, paired; NULL with fewer than 10 test documents.';
+COMMENT ON COLUMN cdtrack.cell_results.shuffle_gap_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.live_concepts IS 'The concepts whose atom is not zero. The others'' gates close at no cost, and count in both occupancies.';
+COMMENT ON COLUMN cdtrack.cell_results.leaked_examples IS 'Test examples whose token ids are also those of a train or calibration example; NULL until they are checked.';
+COMMENT ON COLUMN cdtrack.cell_results.retracted IS 'Why this result is known to be wrong; NULL if it is not.';
+COMMENT ON COLUMN cdtrack.cell_results.tokens_seen IS 'The checkpoint''s training tokens, where its name gives them.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff_clean IS 'Tasks: the mean of m, the answer''s logit less the foil''s, in the untouched model. Without a foil, m is the answer''s log-probability.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff IS 'The mean of m with the masked reconstruction.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff_full IS 'The mean of m with all gates open.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff_ablated IS 'The mean of m with the task''s train mean in place of the activation.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff_removed IS 'The mean of m with the activation itself, each selected concept moved to its train mean.';
+COMMENT ON COLUMN cdtrack.cell_results.task_accuracy IS 'The share of test prompts with m > 0 under the mask, from 0 to 1. Without a foil, the share whose likeliest token is the answer.';
+COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean IS 'The same in the untouched model.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness IS '(logit_diff - logit_diff_ablated) / (logit_diff_clean - logit_diff_ablated); NULL where the denominator cannot be told from zero.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness_low IS 'Lower end of the 95% interval, over test groups, of faithfulness; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness_random IS 'faithfulness_centred with the gates permuted among the live concepts; mean of 3 permutations.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness_random_low IS 'Lower end of the 95% interval, over test groups, of faithfulness_random; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness_random_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.necessity IS '(logit_diff_clean - logit_diff_removed) over the same denominator as faithfulness.';
+COMMENT ON COLUMN cdtrack.cell_results.necessity_low IS 'Lower end of the 95% interval, over test groups, of necessity; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.cell_results.necessity_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.necessity_random IS 'necessity of as many live concepts chosen at random; mean of 3 draws.';
+COMMENT ON COLUMN cdtrack.cell_results.necessity_random_low IS 'Lower end of the 95% interval, over test groups, of necessity_random; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.cell_results.necessity_random_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness_centred IS 'faithfulness when a closed gate keeps its concept''s train mean.';
+COMMENT ON COLUMN cdtrack.cell_results.calibration_faithfulness IS 'faithfulness on the calibration split, for choosing among masks.';
+COMMENT ON COLUMN cdtrack.cell_results.site_share IS 'The share of logit_diff_clean (without a foil, of the answer''s probability) that is lost with the mean in place of the activation; NULL where logit_diff_clean is not clearly above zero.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff_clean_low IS 'Lower end of the 95% interval, over test groups, of logit_diff_clean; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff_clean_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean_low IS 'Lower end of the 95% interval, over test groups, of task_accuracy_clean; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean_high IS 'Its upper end.';

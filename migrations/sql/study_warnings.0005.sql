@@ -1,0 +1,76 @@
+CREATE OR REPLACE VIEW cdtrack.study_warnings AS
+WITH inputs AS (
+    SELECT s.name AS study, g.model, g.series_id, c.input_id,
+           count(r.cell_id) AS done,
+           count(retraction.reason) AS retracted,
+           string_agg(DISTINCT retraction.reason, ' ') AS reasons,
+           count(r.cell_id) FILTER (WHERE r.kl_low IS NULL) AS without_interval,
+           count(r.cell_id) FILTER (WHERE r.kl_recovered IS NULL) AS without_effect,
+           count(*) FILTER (WHERE d.rank < d.k) AS padded,
+           min(d.rank) AS fewest_live,
+           min(d.k) AS k,
+           count(DISTINCT r.dictionary_id) FILTER (
+               WHERE wants_effects AND NOT EXISTS (SELECT FROM cdtrack.effect_sets WHERE dictionary_id = r.dictionary_id)
+           ) AS without_effects,
+           bool_or(task IS NOT NULL) AS is_task
+    FROM cdtrack.studies s
+    JOIN cdtrack.study_cells g ON g.study_id = s.id
+    JOIN cdtrack.cells c ON c.id = g.cell_id
+    JOIN cdtrack.series_axes axes ON axes.series_id = g.series_id
+    CROSS JOIN LATERAL (SELECT task IS NOT NULL OR s.definition @> '{"effects": true}' AS wants_effects) AS wish
+    LEFT JOIN cdtrack.results r ON r.cell_id = g.cell_id
+    LEFT JOIN cdtrack.dictionaries d ON d.id = r.dictionary_id
+    LEFT JOIN cdtrack.retractions retraction ON retraction.cell_id = r.cell_id
+    GROUP BY s.name, g.model, g.series_id, c.input_id
+), totals AS (
+    SELECT study, model, series_id, sum(done) AS done, sum(retracted) AS retracted, min(reasons) AS reasons,
+           sum(without_interval) AS without_interval, sum(without_effect) AS without_effect,
+           sum(padded) AS padded, min(fewest_live) AS fewest_live, min(k) AS k,
+           sum(examples) AS examples, sum(repeated) AS repeated,
+           sum(leaked_test) AS leaked_test, sum(leaked_calibration) AS leaked_calibration,
+           count(ids.input_id) - count(checked.input_id) AS unchecked,
+           sum(without_effects) AS without_effects, bool_or(is_task) AS is_task,
+           max((SELECT count(*) FROM cdtrack.task_examples e WHERE e.input_id = inputs.input_id AND left_out IS NOT NULL)) AS left_out
+    FROM inputs
+    LEFT JOIN cdtrack.token_ids ids ON ids.input_id = inputs.input_id
+    LEFT JOIN cdtrack.input_checks checked ON checked.input_id = inputs.input_id
+    GROUP BY study, model, series_id
+), warnings AS (
+    SELECT study, model, kind, n::bigint, message, series_id
+    FROM totals, LATERAL (VALUES
+        ('retracted', retracted, format('%s of its %s results are wrong. %s', retracted, done, reasons)),
+        ('unchecked', unchecked,
+         'An earlier release stored its token ids, and they have not been checked. Run `cdtrack doctor` as a submitter or a worker.'),
+        ('leak', leaked_test + leaked_calibration, format(
+            '%s test examples have the very token ids of a train or calibration example, and %s calibration examples those '
+            'of a train example. They are not held out, so its results may look too good. %s',
+            leaked_test, leaked_calibration,
+            CASE WHEN is_task THEN 'Give such rows one `group`.' ELSE 'Raise data.tokens, or use more varied text.' END)),
+        ('repeats', CASE WHEN 10 * repeated >= examples AND NOT is_task THEN repeated END, format(
+            '%s of its %s examples repeat the token ids of another in their split. Raise data.tokens, or use more varied text.',
+            repeated, examples)),
+        ('no_effect', without_effect, format(
+            'In %s of its %s results the site has no effect above the noise floor. Medians, comparisons and trends leave them out.',
+            without_effect, done)),
+        ('dead_concepts', padded, format(
+            'In %s of its %s results the activations span fewer than the %s concepts, and as few as %s. The gates of the others '
+            'close at no cost, which lowers occupancy and is no sparsity: see live_concepts in cell_results, or lower `concepts`.',
+            padded, done, k, fewest_live)),
+        ('few_documents', without_interval, format(
+            '%s of its %s results have no intervals and no kl_se, which need 10 test %s of like size.',
+            without_interval, done, CASE WHEN is_task THEN 'groups' ELSE 'documents' END)),
+        ('left_out', left_out, format('%s rows of the task are left out: see left_out in task_prompts.', left_out)),
+        ('effects_missing', without_effects, format(
+            '%s of its dictionaries have no effects yet. A worker that has their checkpoints measures them when it is idle.',
+            without_effects))
+    ) AS found (kind, n, message)
+    WHERE n > 0
+)
+SELECT warnings.*, {{ series_axes }} FROM warnings LEFT JOIN cdtrack.series_axes axes USING (series_id);
+
+COMMENT ON VIEW cdtrack.study_warnings IS 'A row per model and reason to doubt its results.';
+COMMENT ON COLUMN cdtrack.study_warnings.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.study_warnings.model IS 'The model''s name in this study.';
+COMMENT ON COLUMN cdtrack.study_warnings.kind IS 'retracted, unchecked, leak, repeats, no_effect, dead_concepts, few_documents, left_out or effects_missing.';
+COMMENT ON COLUMN cdtrack.study_warnings.n IS 'The cells concerned; for leak, repeats and left_out the examples, for unchecked the seeds, and for effects_missing the dictionaries.';
+COMMENT ON COLUMN cdtrack.study_warnings.message IS 'The cause, and what to do.';

@@ -1,0 +1,105 @@
+-- passes has an element for each checkpoint, in order: NULL where that is not known yet.
+CREATE FUNCTION cdtrack.onset_rank(passes boolean[])
+RETURNS integer LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT CASE WHEN latest IS NULL THEN 0 WHEN NOT passes[latest] THEN latest END
+    FROM (SELECT max(place) AS latest FROM generate_subscripts(passes, 1) AS place WHERE passes[place] IS NOT true) AS missed
+$$;
+
+COMMENT ON FUNCTION cdtrack.onset_rank IS 'The rank, from 0, from which every element is true: one beyond the last if that is false, and NULL if a NULL could change it.';
+
+CREATE FUNCTION cdtrack.task_onset_at(
+    study text, min_accuracy double precision, min_site_share double precision, min_faithfulness double precision,
+    max_occupancy double precision
+) RETURNS TABLE (
+    model text, layer integer, method text, seed integer, layer_rank integer,
+    behaviour_verdict text, behaviour_checkpoint text, behaviour_rank integer, behaviour_step bigint,
+    behaviour_previous_checkpoint text,
+    verdict text, checkpoint text, checkpoint_rank integer, step bigint, previous_checkpoint text,
+    transfer_verdict text, transfer_checkpoint text, transfer_rank integer, transfer_step bigint,
+    transfer_previous_checkpoint text,
+    cell_id bigint, site_share double precision, faithfulness double precision, necessity double precision,
+    series_id bigint, {{ series_types }}
+) LANGUAGE sql STABLE SET jit = off AS $$
+SELECT cdtrack.require_share('min_accuracy', min_accuracy), cdtrack.require_share('min_site_share', min_site_share),
+       cdtrack.require_share('min_faithfulness', min_faithfulness);
+
+WITH curves AS (
+    -- Arrays count from 1, so a checkpoint stands at its rank + 1.
+    SELECT series_id, array_agg(checkpoint ORDER BY checkpoint_rank) AS labels, array_agg(step ORDER BY checkpoint_rank) AS steps,
+           cdtrack.onset_rank(array_agg(
+               accuracy >= min_accuracy AND (has_foil AND accuracy_low <= 0.5) IS NOT true ORDER BY checkpoint_rank
+           )) AS behaviour
+    FROM cdtrack.task_curves c
+    WHERE c.study = task_onset_at.study
+    GROUP BY series_id
+), masks AS (
+    SELECT *, objective = 'transfer' AS is_transfer,
+           cdtrack.onset_rank(array_agg(
+               CASE WHEN finished THEN coalesce(site_share >= min_site_share AND faithfulness >= min_faithfulness, false) END
+           ) OVER (
+               PARTITION BY series_id, layer, method, seed, objective ORDER BY checkpoint_rank
+               ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
+           )) AS concepts
+    FROM cdtrack.task_masks(study, max_occupancy)
+), judged AS (
+    SELECT *, CASE WHEN behaviour = cardinality(labels) THEN 'no_behaviour'
+                   WHEN concepts IS NULL OR (behaviour IS NULL AND NOT is_transfer) THEN 'incomplete'
+                   WHEN concepts < cardinality(labels) THEN 'onset'
+                   WHEN ceiling IS NULL OR (site_share >= min_site_share) IS NOT true THEN 'no_effect'
+                   WHEN ceiling < min_faithfulness THEN 'dictionary_limited'
+                   ELSE 'never'
+              END AS verdict
+    FROM masks JOIN curves USING (series_id)
+    WHERE checkpoint_rank = cardinality(labels) - 1
+), onsets AS (
+    SELECT *, CASE WHEN verdict = 'onset' THEN concepts END AS onset FROM judged
+), stats AS (
+    SELECT model, layer, method, seed, layer_rank,
+           CASE WHEN behaviour IS NULL THEN 'incomplete' WHEN has IS NULL THEN 'never' ELSE 'onset' END,
+           labels[has + 1], has, steps[has + 1], labels[has],
+           own.verdict, labels[own.onset + 1], own.onset, steps[own.onset + 1], labels[own.onset],
+           moved.verdict, labels[moved.onset + 1], moved.onset, steps[moved.onset + 1], labels[moved.onset],
+           own.cell_id, coalesce(own.site_share, moved.site_share), own.faithfulness, own.necessity, series_id
+    FROM (SELECT series_id, model, layer, method, seed, layer_rank, verdict, onset, cell_id, site_share, faithfulness, necessity
+          FROM onsets WHERE NOT is_transfer) AS own
+    FULL JOIN (SELECT series_id, model, layer, method, seed, layer_rank, verdict, onset, site_share
+               FROM onsets WHERE is_transfer) AS moved USING (series_id, model, layer, method, seed, layer_rank)
+    JOIN (SELECT *, nullif(behaviour, cardinality(labels)) AS has FROM curves) AS curve USING (series_id)
+)
+SELECT stats.*, {{ series_axes }} FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id)
+ORDER BY model, series_id, layer, method, seed
+$$;
+
+COMMENT ON FUNCTION cdtrack.task_onset_at IS 'task_onset with thresholds of your own.';
+
+CREATE VIEW cdtrack.task_onset AS
+SELECT s.name AS study, found.*
+FROM cdtrack.studies s, cdtrack.task_onset_at(s.name, 0.75, 0.1, 0.5, 0.75) AS found
+WHERE EXISTS (SELECT FROM cdtrack.study_tasks WHERE study_id = s.id);
+
+COMMENT ON VIEW cdtrack.task_onset IS 'A row per model, task, layer, method and seed: from which checkpoint on the model has the behaviour (accuracy of 0.75), and from which the site''s concepts carry it (site_share of 0.1, and faithfulness of 0.5 within an occupancy of 0.75), in their own checkpoint and by transfer.';
+COMMENT ON COLUMN cdtrack.task_onset.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.task_onset.model IS 'The model''s name in this study.';
+COMMENT ON COLUMN cdtrack.task_onset.layer IS 'The block, from 0.';
+COMMENT ON COLUMN cdtrack.task_onset.method IS 'How the dictionary was fitted.';
+COMMENT ON COLUMN cdtrack.task_onset.seed IS 'Drives the sampling and every fit.';
+COMMENT ON COLUMN cdtrack.task_onset.layer_rank IS 'The layer''s place among the model''s layers in this study, from 0.';
+COMMENT ON COLUMN cdtrack.task_onset.behaviour_verdict IS 'onset, never or incomplete.';
+COMMENT ON COLUMN cdtrack.task_onset.behaviour_checkpoint IS 'The first checkpoint from which the model always has the behaviour.';
+COMMENT ON COLUMN cdtrack.task_onset.behaviour_rank IS 'Its place in training order, from 0.';
+COMMENT ON COLUMN cdtrack.task_onset.behaviour_step IS 'Its training step, where known.';
+COMMENT ON COLUMN cdtrack.task_onset.behaviour_previous_checkpoint IS 'The checkpoint before it; NULL at the first.';
+COMMENT ON COLUMN cdtrack.task_onset.verdict IS 'Of the concepts in their own checkpoint: onset, no_behaviour, no_effect, dictionary_limited, never or incomplete. NULL if the study has only transfer.';
+COMMENT ON COLUMN cdtrack.task_onset.checkpoint IS 'The first checkpoint from which the site''s concepts always carry the behaviour.';
+COMMENT ON COLUMN cdtrack.task_onset.checkpoint_rank IS 'Its place in training order, from 0.';
+COMMENT ON COLUMN cdtrack.task_onset.step IS 'Its training step, where known.';
+COMMENT ON COLUMN cdtrack.task_onset.previous_checkpoint IS 'The checkpoint before it; NULL at the first.';
+COMMENT ON COLUMN cdtrack.task_onset.transfer_verdict IS 'The same for transfer; NULL if the study has none.';
+COMMENT ON COLUMN cdtrack.task_onset.transfer_checkpoint IS 'The first checkpoint from which the site''s concepts always carry the last checkpoint''s behaviour.';
+COMMENT ON COLUMN cdtrack.task_onset.transfer_rank IS 'Its place in training order, from 0.';
+COMMENT ON COLUMN cdtrack.task_onset.transfer_step IS 'Its training step, where known.';
+COMMENT ON COLUMN cdtrack.task_onset.transfer_previous_checkpoint IS 'The checkpoint before it; NULL at the first.';
+COMMENT ON COLUMN cdtrack.task_onset.cell_id IS 'The last checkpoint''s mask, as in task_masks.';
+COMMENT ON COLUMN cdtrack.task_onset.site_share IS 'As in cell_results, at the last checkpoint.';
+COMMENT ON COLUMN cdtrack.task_onset.faithfulness IS 'That mask''s.';
+COMMENT ON COLUMN cdtrack.task_onset.necessity IS 'That mask''s.';

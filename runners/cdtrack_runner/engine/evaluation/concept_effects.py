@@ -1,0 +1,80 @@
+"""What each concept does alone: it moves to its train mean, and the rest of the activation stays."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
+from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.evaluation import intervals
+from cdtrack_runner.engine.evaluation.effects import Replacement, margins, survey
+from cdtrack_runner.engine.evaluation.replacements import removed
+from cdtrack_runner.engine.intervention.activations import Activations
+
+MEASURED = 32
+
+
+class ConceptEffect(NamedTuple):
+    concept: int
+    attribution: float | None
+    effect: float | None = None
+    effect_low: float | None = None
+    effect_high: float | None = None
+
+
+def measure(activations: Activations, layer: int, dictionary: Dictionary, seed: int) -> list[ConceptEffect]:
+    """Every concept. Those whose estimate is largest are measured: for a task the fall in m, for plain text the KL."""
+    decoder, test = Decoder.of(layer, dictionary), activations.examples["test"]
+    gradient = activations.once(("margin's gradient", layer), lambda: _gradient(activations, layer))
+    terms = first_order(decoder, gradient)
+    attribution = terms.mean(0)
+    # A KL has no first order. To the second it goes with the squared slope of a label's log-probability.
+    estimate = attribution.abs() if test.is_task else terms.square().mean(0)
+    chosen = estimate.argsort(descending=True, stable=True)[:MEASURED].tolist()
+
+    true = activations.activation("test", layer)
+    # A dead concept's effect is zero, where a pass would give rounding.
+    moved: dict[Hashable, Replacement] = {
+        concept: alone(decoder, true, concept) for concept in chosen if decoder.matrix[concept].any()
+    }
+    if test.is_task:
+        clean = activations.clean_margin("test").double()
+        found = {concept: clean - one for concept, one in margins(activations, "test", moved).items()}
+    else:
+        found = {concept: one.kl for concept, one in survey(activations, "test", moved).effects.items()}
+    values = [found.get(concept, torch.zeros_like(terms[:, 0])) for concept in chosen]
+    means = intervals.resampled(values, test.document, seed)
+
+    rows = [
+        ConceptEffect(concept, one if test.is_task else None)
+        for concept, one in enumerate(attribution.tolist())
+    ]
+    for place, concept in enumerate(chosen):
+        low, high = intervals.ends("effect", means[place] if means else None).values()
+        rows[concept] = rows[concept]._replace(
+            effect=float(values[place].mean()), effect_low=low, effect_high=high
+        )
+    return rows
+
+
+def alone(decoder: Decoder, true: Tensor, concept: int) -> Replacement:
+    return removed(decoder, true, torch.arange(len(decoder.matrix), device=true.device) == concept)
+
+
+def first_order(decoder: Decoder, gradient: Tensor) -> Tensor:
+    """(n, K): each test example's estimated fall in m, from m's gradient by its activation."""
+    deviations = decoder.codes["test"].double() - decoder.codes["train"].double().mean(0)
+    return deviations * (gradient.double() @ decoder.matrix.double().T)
+
+
+def _gradient(activations: Activations, layer: int) -> Tensor:
+    parts = []
+    for chunk in activations.chunks("test"):
+        true = activations.activation("test", layer)[chunk.rows, None].clone().requires_grad_()
+        with torch.enable_grad():
+            margin = activations.margin(chunk, activations.resume(chunk, layer, true))
+            parts.append(torch.autograd.grad(margin.sum(), true)[0][:, 0])
+    return require_finite(torch.cat(parts), "the gradient of the logit difference")

@@ -1,0 +1,66 @@
+"""What is put in place of an activation to measure a mask, or to control it."""
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.evaluation.effects import Replacement
+
+SHUFFLES = ("shuffled_0", "shuffled_1", "shuffled_2")
+RANDOM_MASKS = ("random_0", "random_1", "random_2")
+RANDOM_REMOVALS = ("removed_0", "removed_1", "removed_2")
+
+
+def constant(layer: int, activation: Tensor) -> Replacement:
+    return Replacement(layer, lambda rows: activation.expand(rows.stop - rows.start, -1))
+
+
+def gated(decoder: Decoder, split: str, gates: Tensor, keep_means: bool = False) -> Replacement:
+    kept = (1 - gates) * decoder.codes["train"].mean(0) if keep_means else 0
+    # Most 0/1 masks are another cell's too, and with all gates open every control is the mask itself.
+    values = tuple(gates.tolist())
+    same = decoder, values, keep_means and min(values) < 1
+    return Replacement(
+        decoder.layer, lambda rows: decoder.decode(gates * decoder.codes[split][rows] + kept), same
+    )
+
+
+def masked(decoder: Decoder, split: str, gates: Tensor, seed: int) -> dict[str, Replacement]:
+    """The replacements that depend on the mask."""
+    generator = torch.Generator().manual_seed(seed)
+    shuffled = {
+        name: gates[torch.randperm(len(gates), generator=generator).to(gates.device)] for name in SHUFFLES
+    }
+    return {
+        "soft": gated(decoder, split, gates),
+        "hard": gated(decoder, split, (gates > 0.5).to(gates)),
+        **{
+            name: gated(decoder, split, z, keep_means=True)
+            for name, z in {"centred": gates, **shuffled}.items()
+        },
+    }
+
+
+def removed(decoder: Decoder, true: Tensor, chosen: Tensor) -> Replacement:
+    """The test activations themselves, with the concepts `chosen` (K,) moved to their train means."""
+    concepts = chosen.nonzero()[:, 0]
+    deviations = decoder.codes["test"][:, concepts] - decoder.codes["train"][:, concepts].mean(0)
+    same = (decoder, tuple(concepts.tolist())) if len(concepts) else ("untouched", decoder.layer)
+    return Replacement(
+        decoder.layer, lambda rows: true[rows] - deviations[rows] @ decoder.matrix[concepts], same
+    )
+
+
+def of_task(decoder: Decoder, true: Tensor, gates: Tensor, seed: int) -> dict[str, Replacement]:
+    """A task's further ones. Its controls draw among the live concepts, since a dead one would be no rival."""
+    generator, live = torch.Generator().manual_seed(seed), decoder.matrix.any(1).nonzero()[:, 0]
+    made = {"removed": removed(decoder, true, gates > 0.5)}
+    for mask, removal in zip(RANDOM_MASKS, RANDOM_REMOVALS, strict=True):
+        drawn = gates.index_put(
+            (live,), gates[live[torch.randperm(len(live), generator=generator).to(live.device)]]
+        )
+        made |= {
+            mask: gated(decoder, "test", drawn, keep_means=True),
+            removal: removed(decoder, true, drawn > 0.5),
+        }
+    return made

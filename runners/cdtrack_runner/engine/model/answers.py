@@ -1,0 +1,34 @@
+"""What only transformers can tell `enqueue`: a line of JSON for each question on standard input."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from cdtrack_runner.engine.model import loading, tensors
+
+
+def _answer(about: str, **given: Any) -> dict[str, Any]:
+    if about == "tensors":
+        return asdict(tensors.dry_load(**given))
+    folder = Path(given["folder"])
+    return {
+        "tokenizer": loading.load_tokenizer(folder).backend_tokenizer.to_str(),
+        **loading.special_tokens(folder),
+    }
+
+
+def _answer_questions() -> None:
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        try:
+            found = _answer(**json.loads(line))
+        except Exception:
+            # A model's own code, say, or a pickle with more than tensors. The one who asks knows what to say.
+            found = None
+        print(json.dumps(found), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _answer_questions()

@@ -1,0 +1,142 @@
+"""Enqueueing, following and steering a study with tasks."""
+
+import shutil
+
+import pytest
+
+from cdtrack.study.follow import Follower
+from cdtrack_runner.worker import loop
+from tests import tiny
+
+ROWS = tiny.prompts()
+CELLS = "SELECT coalesce(task, ''), count(*) FROM cell_status GROUP BY 1 ORDER BY 1"
+
+
+@pytest.fixture
+def task(folder):
+    return lambda rows=ROWS, name="pairs", **keys: {
+        "name": name,
+        "path": tiny.write_rows(folder / f"{name}.jsonl", rows),
+        **keys,
+    }
+
+
+def test_a_dry_run_shows_rows_as_the_model_reads_them_and_what_is_left_out_and_writes_nothing(
+    enqueue, task, contents
+):
+    odd = [
+        ROWS[0] | {"foil": ROWS[0]["answer"]},
+        ROWS[1] | {"prompt": "ba zebra"},
+        ROWS[2] | {"prompt": "ba " * 11 + "be"},
+    ]
+    first = {"prompt": "ba be", "answer": "bi bo", "foil": "bu"}
+    before, printed = contents(), enqueue("--dry-run", tasks=[task([first, *odd, *ROWS], tokens=12)]).stdout
+    assert contents() == before
+    assert "97 of 100 rows are used" in printed
+    assert "one whole token in 98%" in printed
+    assert "[CLS]| ba| be  →  ' bi' against ' bu'" in printed
+    for line, cause in enumerate(
+        ("has no pair of tokens that differ", "has a token that the tokenizer does not know", "is too long"),
+        2,
+    ):
+        assert f"pairs.jsonl, line {line}, which {cause}." in printed
+    assert "on each task: methods svd; objectives task, downstream, transfer;" in printed
+    assert "tiny has 28 cells: 28 would be added" in printed
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "message"),
+    [
+        ([*ROWS, {"prompt": "ba", "answer": "", "foil": "be"}], {}, "line 97, column 'answer', is empty"),
+        (ROWS, {"tokens": 5}, "which is too long. The limit is 5 tokens"),
+        (
+            [row | {"group": number % 2} for number, row in enumerate(ROWS)],
+            {},
+            "its test split gets 0 usable rows",
+        ),
+        (ROWS[:20], {}, "`concepts` is 12, but its 10 train rows allow at most 10"),
+    ],
+)
+def test_a_task_that_cannot_be_used_enqueues_nothing(refused, task, rows, keys, message):
+    assert message in refused(
+        tasks=[task(rows, **keys)], models=[{"name": "tiny", "path": "run", "concepts": 12}]
+    )
+
+
+def test_what_would_mislead_gets_a_warning(enqueue, task):
+    rows = [{"prompt": f" {row['prompt']} [SEP]", "answer": "ba", "foil": "be"} for row in ROWS[:24]]
+    said = enqueue("--dry-run", tasks=[task(rows)]).stderr
+    for warning in (
+        "100% of the answers are 'ba'",
+        "weighs as 6.0 groups",
+        "spells the special token [SEP]",
+        "24 prompts begin with a space",
+    ):
+        assert warning in said
+    assert "Warning" not in enqueue("--dry-run", tasks=[task()]).stderr
+
+
+def test_tasks_and_text_come_and_go_without_changing_each_others_cells(enqueue, task, sql):
+    assert "16 added" in enqueue().stdout
+    assert "12 added" in enqueue(tasks=[task()]).stdout
+    assert sql(CELLS) == [("", 16), ("pairs", 12)]
+    assert " 0 added" in enqueue(tasks=[task(ROWS[::-1], "renamed")], data=False).stdout
+    assert sql(CELLS) == [("renamed", 12)]
+    assert " 0 added" in enqueue(tasks=[task()], effects=True).stdout
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"rows": ROWS[1:]}, {"bos": False}, {"splits": [0.4, 0.3, 0.3]}, {"fit_on": "data"}],
+    ids=lambda one: min(one),
+)
+def test_a_changed_task_needs_replace_and_only_its_own_cells_are_new(enqueue, refused, task, change):
+    enqueue(tasks=[task()])
+    assert "the task pairs has other rows, or other" in refused(tasks=[task(**change)])
+    assert "28 cells: 12 added" in enqueue("--replace", tasks=[task(**change)]).stdout
+
+
+def test_each_series_keeps_its_k_as_checkpoints_are_added(enqueue, task, train, sql):
+    study = {"tasks": [task(), task(ROWS[1:], "shared", fit_on="data")], "objectives": "task"}
+    budgets = "SELECT budget_id FROM series ORDER BY id"
+    enqueue(**study)
+    before = sql(budgets)
+    train(30)
+    assert "4 added" in enqueue(**study).stdout
+    assert sql(budgets) == before
+    assert len(set(before)) == 2
+
+
+def test_steering_picks_a_task_or_the_plain_text(enqueue, task, cdtrack, sql):
+    enqueue(tasks=[task(), task(ROWS[1:], "it's")])
+    assert "6 cells paused" in cdtrack("pause", "tiny", "--task", "it's", "--layer", 0).stdout
+    assert "16 cells cancelled" in cdtrack("cancel", "tiny", "--task", "").stdout
+    held = sql("SELECT DISTINCT state, task FROM cell_status WHERE state <> 'pending' ORDER BY 1")
+    assert held == [("cancelled", None), ("paused", "it's")]
+    assert (
+        "has no task 'pair'. It has: '', it's, pairs."
+        in cdtrack("pause", "tiny", "--task", "pair", status=1).stderr
+    )
+
+
+def test_a_followed_run_keeps_what_either_task_has_of_a_deleted_checkpoint(
+    database, folder, task, train, cdtrack, sql, monkeypatch
+):
+    monkeypatch.setattr("cdtrack_runner.engine.masks.objectives.transfer._STEPS", 2)
+    models = [{"name": "tiny", "path": "run", "layers": [1], "concepts": 4}]
+    tasks, objectives = [task(), task(ROWS[1:], "late")], ["task", "transfer"]
+    follower = Follower(
+        database, tiny.write_study(folder, data=False, tasks=tasks, models=models, objectives=objectives)
+    )
+    assert follower.poll().added == 4
+    cdtrack("pause", "tiny", "--task", "late", "--checkpoint", "checkpoint-10")
+    loop.work(database, loop.Options("cpu", drain=True))
+    shutil.rmtree(folder / "run/checkpoint-10")
+    train(30)
+    assert follower.end(0.01).models[0].missed == []
+    loop.work(database, loop.Options("cpu", drain=True))
+    curves = sql(
+        "SELECT task, array_agg(accuracy IS NOT NULL ORDER BY checkpoint_rank) FROM task_curves GROUP BY 1 ORDER BY 1"
+    )
+    assert curves == [("late", [False, True, True]), ("pairs", [True, True, True])]
+    assert sql(CELLS) == [("late", 4), ("pairs", 6)]

@@ -1,0 +1,191 @@
+"""Reading a task's file."""
+
+import csv
+import gzip
+import json
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.tasks import Row
+from cdtrack.study import spec
+from cdtrack.study.tasks import rows
+from tests import hub
+
+RECORDS = [
+    {"prompt": 'The keys, "near" the café', "answer": "are", "foil": "is", "suffix": "here.", "group": 7},
+    {"prompt": "Two and two\nmake", "answer": "4", "foil": "NA", "suffix": ".", "group": 8},
+]
+ROWS = [
+    Row('The keys, "near" the café', " are", " is", " here.", "7"),
+    Row("Two and two\nmake", " 4", " NA", ".", "8"),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="t.jsonl", **keys):
+        if not isinstance(content, str | bytes):
+            content = "".join(json.dumps(record) + "\n" for record in content)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return rows.read(spec.Task(name="t", path=str(tmp_path / name), **keys))
+
+    return run
+
+
+FRAME = pd.DataFrame(RECORDS)
+SAVED = {
+    "t.jsonl": FRAME.to_json(orient="records", lines=True),
+    "t.json": json.dumps(RECORDS, indent=2),
+    "t.csv": FRAME.to_csv(index=False),
+    "t.tsv": FRAME.to_csv(index=False, sep="\t"),
+    "t.parquet": FRAME.to_parquet(),
+    "t.csv.gz": gzip.compress(FRAME.to_csv().encode()),
+    "excel.csv": (
+        FRAME.rename(columns=str.upper).to_csv(index=False, lineterminator="\r\n") + ",,,,\r\n"
+    ).encode("utf-8-sig"),
+    "joined.csv": FRAME[:1].to_csv(index=False) + FRAME[1:].to_csv(index=False),
+    "spaced.csv": FRAME.to_csv(index=False, quoting=csv.QUOTE_ALL).replace('","', '", "'),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_format_gives_the_same_rows(read, name):
+    assert read(SAVED[name], name) == ROWS
+
+
+def test_a_data_set_on_the_hub_gives_the_same_rows(monkeypatch, tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.jsonl").write_text(SAVED["t.jsonl"])
+    with hub.serving(monkeypatch, tmp_path / "cache") as server:
+        server.publish("datasets/lab/pairs", tmp_path / "set")
+        assert rows.read(spec.Task(name="t", dataset="lab/pairs")) == ROWS
+
+
+def test_a_line_of_plain_text_ends_in_its_answer(read):
+    found = read("the authors beside the teacher are\n\nShe said it isn't.\n", "t.txt")
+    assert found == [
+        Row("the authors beside the teacher", " are", None),
+        Row("She said it", " isn't", None, "."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "separator", "text"),
+    [
+        ("The keys", "are", " ", "The keys are"),
+        ("The keys", " are", " ", "The keys are"),
+        ("The keys ", "are ", " ", "The keys are"),
+        ("The keys ", " are", " ", "The keys are"),
+        ("A:\n", "yes", " ", "A:\nyes"),
+        ("to 17", 45, "", "to 1745"),
+        ("A:", "yes", "\n", "A:\nyes"),
+        ("if x:\n    ", "pass", " ", "if x:\n    pass"),
+    ],
+)
+def test_the_separator_is_put_in_only_where_there_is_no_space(read, prompt, answer, separator, text):
+    (row,) = read([{"prompt": prompt, "answer": answer}], separator=separator)
+    assert row.text == text
+
+
+def test_a_space_that_begins_an_unquoted_field_is_kept(read):
+    assert read("prompt,answer,foil\nThe keys, are,is\n", "t.csv", separator="") == [
+        Row("The keys", " are", "is")
+    ]
+
+
+def test_files_in_the_shapes_of_blimp_and_feature_circuits_load_by_naming_their_columns(read):
+    record = {
+        "sentence_good": "Some cooks taught themselves.",
+        "sentence_bad": "Some cooks taught himself.",
+        "one_prefix_prefix": "Some cooks taught",
+        "one_prefix_word_good": "themselves",
+        "one_prefix_word_bad": "himself",
+        "clean_prefix": "Some cooks taught",
+        "clean_answer": " themselves",
+        "patch_answer": " himself",
+        "simple_LM_method": True,
+    }
+    expected = "Some cooks taught", " themselves", " himself"
+    assert read([record], good="sentence_good", bad="sentence_bad") == [Row(*expected, ".")]
+    for names in (list(record)[2:5], list(record)[5:8]):
+        assert read([record], "t.json", **dict(zip(("prompt", "answer", "foil"), names, strict=True))) == [
+            Row(*expected)
+        ]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "row"),
+    [
+        ("He has not left.", "He has left.", Row("He has", " not left", " left", ".")),
+        ("Dogs bark.", "Dog bark.", Row("", "Dogs", "Dog", " bark.")),
+        ("It isn't so", "It aren't so", Row("It", " isn't", " aren't", " so")),
+        (
+            "A cat often sleeps",
+            "A cats often sleep",
+            Row("A", " cat often sleeps", " cats often sleep", left_out="several_runs"),
+        ),
+    ],
+)
+def test_two_sentences_are_divided_where_they_differ(read, good, bad, row):
+    assert read([{"a": good, "b": bad}], good="a", bad="b") == [row]
+
+
+SENTENCES = (
+    st.lists(st.sampled_from(["a", "b", "it's", ",", "\n", "é.", "  "]), min_size=1, max_size=7)
+    .map(" ".join)
+    .map(str.strip)
+)
+
+
+@given(SENTENCES, SENTENCES)
+def test_dividing_two_sentences_loses_no_character(good, bad):
+    row = rows._pair(good, bad, None, "")
+    assert (row.text, row.prompt + row.foil + row.suffix) == (good, bad)
+
+
+GOOD = '{"prompt": "a b", "answer": "c", "foil": "d"}\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "keys", "message"),
+    [
+        (
+            GOOD + '\n{"prompt": "a", "foil": "d"}',
+            "t.jsonl",
+            {},
+            "line 3, has no column 'answer'; it has 'prompt', 'foil'. Set `answer`",
+        ),
+        (GOOD + GOOD.replace('"c"', "null"), "t.jsonl", {}, "line 2, column 'answer', is empty"),
+        (
+            GOOD.replace('"c"', '["c"]'),
+            "t.jsonl",
+            {},
+            "line 1, column 'answer', holds ['c'], which is no text",
+        ),
+        (GOOD.replace('"c"', "4.0"), "t.jsonl", {}, "column 'answer', holds 4.0"),
+        (f"[{GOOD}, {GOOD.replace('d', '')}]", "t.json", {}, "row 2, has no 'foil', though other rows do"),
+        (GOOD, "t.jsonl", {"foil": "wrong"}, "has no column 'wrong'"),
+        ('"just text"', "t.jsonl", {}, "line 1, is a str"),
+        ("prompt,answer\na,b\n,c\n", "t.csv", {}, "line 3, column 'prompt', is empty"),
+        ("prompt,answer\na, b,c\n", "t.csv", {}, "line 2: it has 3 fields"),
+        ("prompt;answer\na;b\n", "t.csv", {}, "Set `prompt`, or `delimiter`"),
+        ("prompt\tanswer\n", "t.txt", {}, "line 1, is read as plain text"),
+        ("prompt,answer\n", "t.csv", {}, "has no rows"),
+    ],
+)
+def test_a_bad_file_gets_a_message_with_its_row_and_column(read, content, name, keys, message):
+    with pytest.raises(CdtrackError) as raised:
+        read(content, name, **keys)
+    assert name in str(raised.value)
+    assert message in str(raised.value)
+
+
+def test_more_rows_than_the_limit_are_refused_unless_the_first_are_asked_for(read, monkeypatch):
+    monkeypatch.setattr(rows, "MOST_ROWS", 3)
+    with pytest.raises(CdtrackError, match="more than 3 rows"):
+        read(GOOD * 4)
+    assert len(read(GOOD * 4, max_documents=2)) == 2
