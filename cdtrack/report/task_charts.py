@@ -42,9 +42,10 @@ def through_training(masks: Result, thresholds: Thresholds) -> list[View]:
         if masks.where(is_transfer=is_transfer).rows
     ]
     caption = (
-        "Above, the untouched model with 95% intervals; its points are filled from where its accuracy stays at "
-        f"{level(thresholds.min_accuracy)} or more. A tile is the site's share times its best mask's faithfulness. It is outlined from "
-        f"where the share stays at {level(thresholds.min_site_share)} or more and faithfulness at {level(thresholds.min_faithfulness)}. "
+        "Above, the untouched model with 95% intervals; its points are filled from where it has the behaviour, at an accuracy of "
+        f"{level(thresholds.min_accuracy)} or more. A tile is what the best mask's concepts bring back when the layer is replaced by its mean, as a "
+        "share of the last checkpoint's logit difference. Tiles are outlined from where the concepts carry the behaviour: the site's share stays "
+        f"at {level(thresholds.min_site_share)} or more, and faithfulness at {level(thresholds.min_faithfulness)}. "
         "A grey tile has no clear behaviour or effect, no mask within the occupancy, or is not done. Transfer fits a linear map, so it can "
         "read from an early checkpoint what that checkpoint does not use."
     )
@@ -96,9 +97,6 @@ def _tiles(masks: Result, title: str, is_transfer: bool) -> Any:
     tile = (
         alt.Chart()
         .transform_filter(f"{'' if is_transfer else '!'}datum.is_transfer")
-        .transform_calculate(
-            carried="isValid(datum.site_share) && isValid(datum.faithfulness) ? datum.site_share * datum.faithfulness : null"
-        )
         .encode(
             x=x if is_lowest else x.axis(None),
             y=alt.Y("layer:O", title="Layer", sort="descending").axis(ticks=False, domain=False),

@@ -26,30 +26,32 @@ SELECT cdtrack.require_share('min_accuracy', min_accuracy), cdtrack.require_shar
 WITH curves AS (
     -- Arrays count from 1, so a checkpoint stands at its rank + 1.
     SELECT series_id, array_agg(checkpoint ORDER BY checkpoint_rank) AS labels, array_agg(step ORDER BY checkpoint_rank) AS steps,
-           cdtrack.onset_rank(array_agg(
-               accuracy >= min_accuracy AND (has_foil AND accuracy_low <= 0.5) IS NOT true ORDER BY checkpoint_rank
-           )) AS behaviour
-    FROM cdtrack.task_curves c
+           array_agg(passes ORDER BY checkpoint_rank) AS has_behaviour,
+           cdtrack.onset_rank(array_agg(passes ORDER BY checkpoint_rank)) AS behaviour
+    FROM cdtrack.task_curves c,
+         LATERAL (SELECT accuracy >= min_accuracy AND (has_foil AND accuracy_low <= 0.5) IS NOT true AS passes) AS judged
     WHERE c.study = task_onset_at.study
     GROUP BY series_id
 ), masks AS (
     SELECT *, objective = 'transfer' AS is_transfer,
            cdtrack.onset_rank(array_agg(
-               CASE WHEN finished THEN coalesce(site_share >= min_site_share AND faithfulness >= min_faithfulness, false) END
+               -- A logit difference of 0.01 can be significant, and wholly due to one site, long before it decides any prompt.
+               has_behaviour[CASE WHEN objective = 'transfer' THEN cardinality(labels) ELSE checkpoint_rank + 1 END]
+               AND CASE WHEN finished THEN coalesce(site_share >= min_site_share AND faithfulness >= min_faithfulness, false) END
            ) OVER (
                PARTITION BY series_id, layer, method, seed, objective ORDER BY checkpoint_rank
                ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
            )) AS concepts
-    FROM cdtrack.task_masks(study, max_occupancy)
+    FROM cdtrack.task_masks(study, max_occupancy) JOIN curves USING (series_id)
 ), judged AS (
     SELECT *, CASE WHEN behaviour = cardinality(labels) THEN 'no_behaviour'
-                   WHEN concepts IS NULL OR (behaviour IS NULL AND NOT is_transfer) THEN 'incomplete'
+                   WHEN concepts IS NULL THEN 'incomplete'
                    WHEN concepts < cardinality(labels) THEN 'onset'
                    WHEN ceiling IS NULL OR (site_share >= min_site_share) IS NOT true THEN 'no_effect'
                    WHEN ceiling < min_faithfulness THEN 'dictionary_limited'
                    ELSE 'never'
               END AS verdict
-    FROM masks JOIN curves USING (series_id)
+    FROM masks
     WHERE checkpoint_rank = cardinality(labels) - 1
 ), onsets AS (
     SELECT *, CASE WHEN verdict = 'onset' THEN concepts END AS onset FROM judged

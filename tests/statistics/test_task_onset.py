@@ -48,15 +48,9 @@ def test_a_curve_has_each_checkpoints_own_values_from_the_first_seed(db):
 def test_onsets_follow_their_definition(db):
     curves, cells, planned = db.view("task_curves"), db.view("cell_results"), db.view("planned_results")
     cells = planned[[*SITE, "objective", "checkpoint_rank", "cell_id"]].merge(cells, how="left")
-    has = {
-        model: onset(
-            [
-                bool(p.accuracy >= 0.75 and p.accuracy_low > 0.5)
-                for p in points.sort_values("checkpoint_rank").itertuples()
-            ]
-        )
-        for model, points in curves.groupby("model")
-    }
+    clear = curves.sort_values("checkpoint_rank").eval("accuracy >= 0.75 and accuracy_low > 0.5")
+    shows = {model: list(points) for model, points in clear.groupby(curves.model)}
+    has = {model: onset(points) for model, points in shows.items()}
 
     def passes(masks):
         if masks.kl.isna().any():
@@ -68,7 +62,13 @@ def test_onsets_follow_their_definition(db):
         return bool(best.site_share >= 0.1 and best.faithfulness >= 0.5)
 
     def verdict(model, masks):
-        found = onset([passes(one) for _, one in masks.groupby("checkpoint_rank")])
+        is_transfer = set(masks.objective) == {"transfer"}
+        found = onset(
+            [
+                shows[model][-1 if is_transfer else rank] and passes(one)
+                for rank, one in masks.groupby("checkpoint_rank")
+            ]
+        )
         last = masks[masks.checkpoint_rank == 3].iloc[0]
         if has[model] == "missed":
             return "no_behaviour"

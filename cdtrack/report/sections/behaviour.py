@@ -1,5 +1,6 @@
 """When a model has a task's behaviour, and which concepts carry it."""
 
+import math
 from itertools import groupby
 
 import sqlalchemy as sa
@@ -88,8 +89,6 @@ WARNINGS = """
 """
 
 COLUMNS = (
-    Column("task", "Task"),
-    Column("model", "Model"),
     Column("method", "Method"),
     Column("layer", "Layer", str),
     Column("own", "Carries it"),
@@ -166,7 +165,14 @@ def build(scope: Scope) -> list[Part]:
         Table(
             "Every layer at the last checkpoint",
             onsets.mapped(_written),
-            [*COLUMNS[:3], *[Column("seed", "Seed", str)] * several_seeds, *COLUMNS[3:]],
+            [
+                *(
+                    Column(name, name.capitalize())
+                    for name in ("task", "model", "seed")
+                    if len(onsets.distinct(name)) > 1
+                ),
+                *COLUMNS,
+            ],
             f"Each row has the mask within an occupancy of {level(scope.thresholds.max_occupancy)} that was most faithful on the "
             "calibration prompts. Brackets hold 95% intervals. “At random” is the same measure for as many concepts chosen at random.",
             folded=True,
@@ -184,12 +190,17 @@ def _with_curves(masks: Result, curves: Result, onsets: Result) -> Result:
         return tuple(row[name] for name in ("series_id", "layer", "method", "seed"))
 
     points = {(row["series_id"], row["checkpoint_rank"]): row for row in curves.rows}
+    last = {row["series_id"]: row for row in curves.rows}
     found = {site(row): row for row in onsets.rows}
 
     def joined(row: Row) -> Row:
         onset, is_transfer = found[site(row)], row["objective"] == "transfer"
         start = onset["transfer_rank" if is_transfer else "checkpoint_rank"]
-        return points[row["series_id"], row["checkpoint_rank"]] | {
+        point, final = points[row["series_id"], row["checkpoint_rank"]], last[row["series_id"]]
+        return point | {
+            "carried": _carried(row, final if is_transfer else point, final)
+            if onset["behaviour_verdict"] != "never"
+            else None,
             "is_transfer": is_transfer,
             "carries": start is not None and row["checkpoint_rank"] >= start,
             "has_behaviour": onset["behaviour_rank"] is not None
@@ -197,6 +208,16 @@ def _with_curves(masks: Result, curves: Result, onsets: Result) -> Result:
         }
 
     return masks.mapped(joined)
+
+
+def _carried(mask: Row, point: Row, final: Row) -> float | None:
+    """As a share of the last checkpoint's behaviour, so that all of a faint one is drawn as faint."""
+    if None in (mask["site_share"], mask["faithfulness"], point["logit_diff"], final["logit_diff"]):
+        return None
+    kept = mask["site_share"] * mask["faithfulness"]
+    if not point["has_foil"]:
+        return kept * math.exp(min(point["logit_diff"] - final["logit_diff"], 100))
+    return kept * point["logit_diff"] / final["logit_diff"] if final["logit_diff"] > 0 else None
 
 
 def _effect_text(row: Row) -> Row:

@@ -29,7 +29,7 @@ class Recipe:
 
 FULL = Recipe(
     "demo",
-    steps=(0, 100, 150, 200, 250, 400),
+    steps=(0, 100, 150, 200, 250, 320),
     width=64,
     stories=8000,
     prompts=640,

@@ -21,8 +21,9 @@ def _agreement(draw: random.Random) -> tuple[str, str]:
     """The verb goes with the first noun, whatever the number of the second."""
     (subject, other), (*forms, rest) = draw.sample(PEOPLE, 2), draw.choice(VERBS)
     plural, other_plural = draw.choices((0, 1), k=2)
-    where = f"{draw.choice(PREPOSITIONS)} the {other}{'s' * other_plural}"
-    return f"The {draw.choice(TRAITS)} {subject}{'s' * plural} {where}", f" {forms[plural]} {rest}."
+    # Sentences without a second noun teach the nouns' number, and so make the step at which the rest is learnt steadier.
+    where = f" {draw.choice(PREPOSITIONS)} the {other}{'s' * other_plural}" * (draw.random() < 0.75)
+    return f"The {draw.choice(TRAITS)} {subject}{'s' * plural}{where}", f" {forms[plural]} {rest}."
 
 
 def _work(draw: random.Random) -> tuple[str, str]:

@@ -15,7 +15,7 @@ _BATCH = 24
 _RATE = 3e-3
 _WARM_UP = 32
 # By block. At one rate the first MLP learns nearly all that an MLP has to do here, and the others hardly matter.
-_MLP_RATES = (0.2, 0.7, 2.0)
+_MLP_RATES = (0.2, 0.8, 1.6)
 
 
 def train(texts: Sequence[str], run: Path, steps: Sequence[int], width: int, tokens: int) -> None:
