@@ -5,13 +5,14 @@ Each is a context manager that leaves nothing running.
 
 import multiprocessing
 import os
+import runpy
 import signal
 import socket
-import subprocess
 import sys
 import time
 import urllib.request
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
@@ -42,6 +43,29 @@ class _Service:
         self.stop()
 
 
+def _fork(target, environment, log, *arguments):
+    """Calls `target` in a process of its own, which has spent no time on imports."""
+    log.touch()
+    forkserver.set_forkserver_preload(["tests.preloaded"])
+    # Before Python 3.12.8 the server does not get this process's sys.path.
+    with patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
+        forkserver.ensure_running()
+    process = multiprocessing.get_context("forkserver").Process(
+        target=_run, args=(target, os.environ | environment, log, *arguments), daemon=True
+    )
+    process.start()
+    return process
+
+
+def _run(target, environment, log, *arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    target(*arguments)
+
+
 class Worker(_Service):
     """`cdtrack work` on the CPU, in a process of its own with this one's environment.
 
@@ -50,16 +74,8 @@ class Worker(_Service):
 
     def __init__(self, log, *arguments, prelude=None, environment=None):
         self._log = Path(log)
-        self._log.touch()
-        forkserver.set_forkserver_preload(["tests.preloaded"])
-        # Before Python 3.12.8 the server does not get this process's sys.path.
-        with patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
-            forkserver.ensure_running()
         command = ["work", "--device", "cpu", *map(str, arguments)]
-        self._process = multiprocessing.get_context("forkserver").Process(
-            target=_run, args=(command, os.environ | (environment or {}), self._log, prelude), daemon=True
-        )
-        self._process.start()
+        self._process = _fork(_work, environment or {}, self._log, command, prelude)
         self.pid = self._process.pid
 
     @property
@@ -89,12 +105,7 @@ class Worker(_Service):
         self._process.join()
 
 
-def _run(command, environment, log, prelude):
-    os.environ.clear()
-    os.environ.update(environment)
-    with log.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+def _work(command, prelude):
     if prelude:
         prelude()
     main(command, "cdtrack")
@@ -119,39 +130,23 @@ class Mlflow(_Service):
         arguments = ["--host", "127.0.0.1", "--port", str(self._port), "--workers", "1"]
         settings = {"MLFLOW_BACKEND_STORE_URI": self._backend, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         log = self.folder / "log"
-        with log.open("a") as file:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "mlflow",
-                    "server",
-                    *arguments,
-                    "--artifacts-destination",
-                    self.artifacts,
-                ],
-                env=os.environ | artifacts.environment() | settings,
-                cwd=self.folder,
-                stdout=file,
-                stderr=file,
-                start_new_session=True,
-            )
+        arguments += ["--artifacts-destination", str(self.artifacts)]
+        self._process = _fork(_serve, artifacts.environment() | settings, log, self.folder, arguments)
         try:
-            wait_until(lambda: self._answers() or self._process.poll() is not None, log.read_text)
-            assert self._process.poll() is None, log.read_text()
+            wait_until(lambda: self._answers() or not self._process.is_alive(), log.read_text)
+            assert self._process.is_alive(), log.read_text()
         except BaseException:
             self.stop()
             raise
 
     def send(self, number):
-        os.killpg(self._process.pid, number)
+        os.kill(self._process.pid, number)
 
     def stop(self):
         """As in a crash."""
         if self._process:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+            self._process.kill()
+            self._process.join()
             self._process = None
             wait_until(lambda: not self._answers())
 
@@ -160,6 +155,22 @@ class Mlflow(_Service):
         with suppress(OSError), direct.open(f"{self.uri}/health", timeout=5):
             return True
         return False
+
+
+def _serve(folder, arguments):
+    """`mlflow server` would start uvicorn in a new interpreter, and import everything once more."""
+
+    def here(command, extra_env, **_):
+        os.environ.update(extra_env)
+        sys.argv = command[2:]
+        runpy.run_module("uvicorn", run_name="__main__")
+        sys.exit()
+
+    os.chdir(folder)
+    # MLflow's app sets up its checks of hosts and origins only if it finds this imported.
+    import_module("uvicorn")
+    with patch("mlflow.server._exec_cmd", here):
+        import_module("mlflow.cli").cli(["server", *arguments])
 
 
 class Postgres(_Service):
