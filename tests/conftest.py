@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from cdtrack.cli import main
 from cdtrack.db import connection, local, migrate
+from tests import fits
 
 # Tests run two at a time, on models too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -76,6 +77,12 @@ def database(server, monkeypatch):
     server.drop(url)
 
 
+@pytest.fixture
+def brief_fits(monkeypatch):
+    """For tests that run transfer or fixed_head cells in this process, and do not ask how good the fits are."""
+    fits.shorten(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def cdtrack():
     """Runs a command in this process, and checks its exit status."""
@@ -95,8 +102,7 @@ def demo(server, shared_home, cdtrack, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_DATABASE_URL", url)
         patch.chdir(folder)
-        for objective in ("transfer", "fixed_head"):
-            patch.setattr(f"cdtrack_runner.engine.masks.objectives.{objective}._STEPS", 4)
+        fits.shorten(patch)
         printed = cdtrack("demo", "--quick").stdout
     return SimpleNamespace(
         engine=connection.connect(url), url=url, study="demo-quick", printed=printed, folder=folder

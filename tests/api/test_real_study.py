@@ -11,6 +11,7 @@ from tests import tiny
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_the_manuals_notebook_runs_on_a_real_study(database, cdtrack, tmp_path, monkeypatch):
     tiny.write_study(tmp_path, "my-study", methods=["svd", "nmf"])
     monkeypatch.chdir(tmp_path)

@@ -95,6 +95,7 @@ def test_a_reader_reads_every_view_and_can_change_nothing(team, cdtrack):
     assert "db grant" in cdtrack("launch", status=1).stderr
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_a_study_is_enqueued_steered_and_run_by_roles_that_can_each_do_only_their_part(
     team, cdtrack, tmp_path
 ):
@@ -120,9 +121,9 @@ def test_a_study_is_enqueued_steered_and_run_by_roles_that_can_each_do_only_thei
 
     for table in tables.metadata.sorted_tables:
         assert "tr0ub" not in str([tuple(row) for row in execute(engine, sa.select(table))])
-    for url in (submitter, worker):
+    for member in map(connection.open_engine, (submitter, worker)):
         for table in (tables.results, tables.concept_scores, tables.dictionaries, tables.passages):
-            assert all(refused(connection.open_engine(url), one) for one in writes(table)[1])
+            assert all(refused(member, one) for one in writes(table)[1])
     assert refused(connection.open_engine(submitter), writes(tables.results)[0])
 
 

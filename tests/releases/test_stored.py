@@ -81,6 +81,7 @@ def test_its_artifacts_open_and_its_cells_verify_and_report(stored, upgraded, cd
     assert "How many concepts are enough?" in (stored.root / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_its_roles_go_on_with_their_work_and_may_do_no_more(stored, upgraded, cdtrack, monkeypatch):
     def act_as(kind):
         url = stored.url.update_query_dict({"options": f"-crole=released_{kind}"})
@@ -122,6 +123,7 @@ def test_enqueueing_the_same_files_adds_nothing(stored, upgraded):
     assert upgraded.view("cell_status").equals(before[1])
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_a_run_that_it_followed_is_taken_up_again(stored, upgraded, cdtrack):
     assert states(upgraded, "live") == {"done": 1, "pending": 1}
     follower = Follower(upgraded.engine, stored.root / "live.toml")

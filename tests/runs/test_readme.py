@@ -16,12 +16,13 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", README, re.S)
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_the_readmes_study_commands_and_query_work(database, cdtrack, monkeypatch, tmp_path):
-    """With a tiny model under the real one's name."""
+    """With a tiny model under the real one's name, and masks of a few steps."""
     (study,), (query,) = blocks("toml"), blocks("sql")
     (model,) = tomllib.loads(study)["models"]
     monkeypatch.chdir(tmp_path)
-    Path("study.toml").write_text(study)
+    Path("study.toml").write_text(study + "[mask]\nsteps = 16\n")
     Path("corpus.jsonl").write_text(
         "".join(json.dumps({"text": text}) + "\n" for text in tiny.documents(1500))
     )

@@ -80,6 +80,7 @@ def test_a_failure_at_the_last_statement_leaves_the_study_as_it_was(enqueue, con
     assert contents() == before
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_a_dry_run_shows_the_grid_and_what_is_done_and_writes_nothing(enqueue, contents, cdtrack):
     assert "16 would be added" in enqueue("--dry-run").stdout
     assert contents() == []
@@ -173,6 +174,7 @@ def test_a_new_generation_or_another_model_under_the_name_measures_k_again(enque
     assert sql("SELECT count(*), count(k) FROM budgets") == [(3, 2)]
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_a_smaller_grid_deletes_nothing_and_gets_its_cells_back(enqueue, cells, sql, cdtrack):
     enqueue()
     before = cells()

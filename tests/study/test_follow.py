@@ -17,7 +17,7 @@ from cdtrack.study import follow
 from cdtrack.study.follow import Follower
 from cdtrack.study.models import checkpoints
 from cdtrack.study.text import passages
-from tests import tiny
+from tests import fits, services, tiny
 from tests.worker.mishaps import disguised
 
 MODEL = {"name": "tiny", "path": "run", "layers": [0, 2], "concepts": 4}
@@ -147,6 +147,7 @@ def test_a_checkpoint_that_no_worker_read_is_missed_until_it_is_put_back(
     assert (len(grid()), sql(MISSED)) == (3, [])
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_what_is_left_of_deleted_checkpoints_survives_a_restart(
     start, train, delete, grid, sql, cdtrack, enqueue
 ):
@@ -280,7 +281,7 @@ def test_a_priority_that_is_set_while_following_stays(start, database, train, sq
 
 def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, grid):
     study = tiny.write_study(tmp_path, **STUDY)
-    children = []
+    children, workers = [], []
 
     def launch(*arguments):
         with (tmp_path / "log").open("a") as log:
@@ -293,6 +294,7 @@ def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, g
         deadline = time.monotonic() + 900
         while not condition():
             alive = all(child.poll() is None for child in children)
+            alive &= all(worker.status is None for worker in workers)
             assert alive and time.monotonic() < deadline, (tmp_path / "log").read_text()  # noqa: PT018
             time.sleep(0.2)
 
@@ -303,7 +305,7 @@ def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, g
             step = state.global_step
             wait_for(lambda: any(key[0] == step for key in grid()))
             if step == 6:
-                launch("work", "--study", "tiny")
+                workers.append(services.Worker(tmp_path / "log", "--study", "tiny", prelude=fits.shorten))
             if step >= 6:
                 wait_for(lambda: {key[2] for key in grid()} == {"done"})
             if step == 8:
@@ -343,6 +345,8 @@ def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, g
         for child in children:
             child.kill()
             child.wait()
+        for worker in workers:
+            worker.stop()
 
     assert sorted(path.name for path in tmp_path.glob("run/checkpoint-*")) == [
         "checkpoint-10",

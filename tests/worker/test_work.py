@@ -20,6 +20,7 @@ from tests.services import wait_until
 from tests.worker.mishaps import FIT, Gate
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_each_cell_has_one_run_with_its_coordinates_measures_curve_and_files(
     database, study, drain, tmp_path
 ):
@@ -224,6 +225,7 @@ def matched_steps(engine):
     return {(steps[a], steps[b]) for a, b in audit.rows(engine, "SELECT earlier_id, later_id FROM matchings")}
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_transfer_needs_no_weights_of_a_source_whose_dictionaries_are_stored(
     database, study, drain, tmp_path
 ):
