@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import shutil
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -47,8 +50,18 @@ class Server:
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    home = str(tmp_path_factory.mktemp("server"))
+def memory(tmp_path_factory):
+    """A folder where syncing costs nothing, if there is room for one: a container's /dev/shm may have 64 MB."""
+    if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 4e9:
+        with tempfile.TemporaryDirectory(prefix="cdtrack-", dir="/dev/shm") as folder:
+            yield Path(folder)
+    else:
+        yield tmp_path_factory.mktemp("memory")
+
+
+@pytest.fixture(scope="session")
+def server(memory):
+    home = str(memory / "server")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_HOME", home)
         url = local.start()
@@ -59,10 +72,10 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_home(tmp_path_factory):
+def shared_home(memory):
     """Keeps tests out of the user's home. They share one MLflow store, which takes seconds to create."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CDTRACK_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("CDTRACK_HOME", str(memory / "home"))
         yield
 
 
