@@ -1,5 +1,7 @@
 """One real PostgreSQL per test process, started by cdtrack's own code, and a fresh database per test."""
 
+import atexit
+import gc
 import itertools
 import os
 import shutil
@@ -7,6 +9,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 from click.testing import CliRunner
@@ -21,6 +24,10 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 for _name in ("CDTRACK_DATABASE_URL", "MLFLOW_TRACKING_URI"):
     os.environ.pop(_name, None)
+
+# At the default of 700, the libraries' million objects are searched for garbage again and again, and at exit.
+gc.set_threshold(20_000)
+atexit.register(gc.freeze)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -64,6 +71,10 @@ def server(memory):
     home = str(memory / "server")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_HOME", home)
+        # A command that runs in this process leaves its connection open until the garbage is collected.
+        with psycopg.connect(connection.shown(local.start()), autocommit=True) as admin:
+            admin.execute("ALTER SYSTEM SET max_connections = 300")
+        local.stop()
         url = local.start()
     yield Server(url)
     with pytest.MonkeyPatch.context() as patch:

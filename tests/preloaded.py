@@ -8,6 +8,7 @@ import sqlalchemy.orm
 
 from cdtrack.tracking import artifacts
 
+gc.set_threshold(20_000)
 os.environ.update(artifacts.environment(), TRANSFORMERS_VERBOSITY="error")
 for _name in (
     "cdtrack.cli",
@@ -17,6 +18,7 @@ for _name in (
     "cdtrack.db.status",
     "mlflow.store.tracking.sqlalchemy_store",
     "sqlalchemy.dialects.postgresql.psycopg",
+    "torch._decomp.decompositions_for_jvp",
     "torch._dynamo",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
