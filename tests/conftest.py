@@ -33,6 +33,34 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+# Each process that runs a test with one of these pays seconds to build it. Longest first, so that none ends the run.
+GROUPS = {
+    "processes": {"worker", "running_server"},
+    "demo": {"demo", "browser"},
+    "statistics": {"awkward"},
+    "finished": {"finished"},
+    "local": {"started_twice_at_once"},
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps the tests that share a costly fixture in one process, and leaves the others to even out the end."""
+
+    def group(item):
+        if marker := item.get_closest_marker("xdist_group"):
+            return marker.args[0]
+        if item.path.parent.name == "statistics":
+            return "statistics"
+        return next((name for name, fixtures in GROUPS.items() if fixtures & set(item.fixturenames)), None)
+
+    order = [*GROUPS, None]
+    items.sort(key=lambda item: order.index(group(item)))
+    for item in items:
+        if name := group(item):
+            item.add_marker(pytest.mark.xdist_group(name))
+
+
 class Server:
     def __init__(self, url):
         self.url = url

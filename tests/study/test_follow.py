@@ -279,6 +279,7 @@ def test_a_priority_that_is_set_while_following_stays(start, database, train, sq
     assert sql("SELECT priority, count(*) FROM cells GROUP BY 1") == [(7, 6)]
 
 
+@pytest.mark.xdist_group("processes")
 def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, grid):
     study = tiny.write_study(tmp_path, **STUDY)
     children, workers = [], []
