@@ -7,7 +7,18 @@ import subprocess
 import sys
 
 STUDY = [*sys.argv[1:2], "--hook"] if sys.argv[1:] else []
-PARTS = ("step", "dictionaries", "precision", "scaling", "study", "startup", "claims", "sources", "views")
+PARTS = (
+    "step",
+    "dictionaries",
+    "precision",
+    "scaling",
+    "study",
+    "tasks",
+    "startup",
+    "claims",
+    "sources",
+    "views",
+)
 
 failed = []
 for part in PARTS:

@@ -15,6 +15,7 @@ import click
 import torch
 import transformers
 
+from cdtrack_runner.engine import kernels
 from cdtrack_runner.engine.examples import Batch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -69,8 +70,8 @@ def seconds(call: Callable[[], Any], repeats: int = 1) -> float:
 def matmul_rate() -> float:
     """Float32 operations a second on large square matrices, by the quicker of torch's kernel and ours."""
     square = torch.randn((2048 if DEVICE.type == "cpu" else 8192,) * 2, device=DEVICE)
-    kernels = (lambda: square @ square, lambda: kernels.linear(square, square))
-    return 2 * len(square) ** 3 / min(seconds(kernel, 8) for kernel in kernels)
+    products = (lambda: square @ square, lambda: kernels.linear(square, square))
+    return 2 * len(square) ** 3 / min(seconds(product, 8) for product in products)
 
 
 def describe() -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from cdtrack.domain.catalogue import OBJECTIVES
+from cdtrack_runner.engine import run
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.evaluation import concept_effects, intervals, measures, replacements, task_measures
 from cdtrack_runner.engine.evaluation.effects import Effect
@@ -213,3 +214,20 @@ def test_another_device_gives_the_cpus_task_cells_and_effects(device, monkeypatc
 
     for here, there in zip(everything("cpu"), everything(device), strict=True):
         assert there == pytest.approx(here, rel=2e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "bert"])
+def test_layers_and_objectives_that_share_a_pass_get_the_masks_that_they_get_alone(family, monkeypatch):
+    monkeypatch.setattr(transfer, "_STEPS", 2)
+    monkeypatch.setattr(run, "_LARGE_HEAD", 0)
+    model, settings = tiny.model(family).double(), replace(SETTINGS, steps=3)
+    subject = Activations(model, tiny.kind(family), task_of(model, family), [0, 1, 2], 4 * 2**30)
+    wanted = {2: ("task", "transfer"), 0: ("transfer", "reconstruction", "task"), 1: ("downstream",)}
+    cells = [
+        cell(fitted(subject, layer), name, layer, 0.01) for layer, names in wanted.items() for name in names
+    ]
+    waves = list(run.run(subject, cells, settings, 0))
+    assert len(waves) == {"gpt_neox": 1, "bert": 3}[family]
+    for together in (outcome for wave in waves for outcome in wave):
+        (alone,) = outcomes(subject, [together.cell], settings)
+        torch.testing.assert_close(together.artifacts, alone.artifacts, atol=1e-9, rtol=0)

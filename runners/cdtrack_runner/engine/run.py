@@ -12,20 +12,30 @@ from cdtrack_runner.engine.evaluation.measures import measure
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks import fitting
 
+# With fewer examples x masks, a product with a large unembedding waits for its weights.
+_BUSY_ROWS = 384
+_LARGE_HEAD = 2**20
+
 
 def run(
     activations: Activations, cells: Sequence[CellRequest], settings: MaskSettings, seed: int
 ) -> Iterator[list[Outcome]]:
     """The outcomes, in waves.
 
-    Where the recordings can all be kept, each layer is a wave, so that results arrive early. Otherwise one
-    wave holds every layer, since each wave would have to record again.
+    Where the recordings can all be kept, a wave is as few layers as keep the products busy, so that results arrive
+    early. Otherwise one wave holds every layer, since each wave would have to record again.
     """
     settings = replace(settings, precision=activations.usable_precision(settings.precision))
     ordered = sorted(cells, key=lambda cell: (cell.layer, cell.objective))
     decoders = _decoders(activations, ordered, settings.precision)
-    for _, wave in groupby(ordered, lambda cell: cell.layer if activations.keeps_recordings else None):
-        yield _wave(activations, {cell: decoders[cell] for cell in wave}, settings, seed)
+    is_bound_by_weights = activations.network.kind == "causal" and activations.head.size >= _LARGE_HEAD
+    fewest = _BUSY_ROWS // settings.batch_size if is_bound_by_weights else 1
+    wave: list[CellRequest] = []
+    for _, of_layer in groupby(ordered, lambda cell: cell.layer):
+        wave += of_layer
+        if wave[-1] is ordered[-1] or (activations.keeps_recordings and len(wave) >= fewest):
+            yield _wave(activations, {cell: decoders[cell] for cell in wave}, settings, seed)
+            wave = []
 
 
 def _wave(

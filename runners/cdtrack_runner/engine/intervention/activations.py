@@ -1,6 +1,6 @@
 """One checkpoint reading one set of examples, and all that its cells share."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.examples import Examples
 from cdtrack_runner.engine.intervention import memory, network
 from cdtrack_runner.engine.intervention.network import Recording
+from cdtrack_runner.engine.intervention.replay import CausalRecording
 from cdtrack_runner.engine.model.head import Anchor
 
 T = TypeVar("T")
@@ -131,6 +132,13 @@ class Activations:
     def resume(self, chunk: Chunk, layer: int, variants: Tensor) -> Tensor:
         """The last block's output with each of `variants` (n, m, d) at the site."""
         return self._recording(chunk).resume(layer, variants)
+
+    def resume_together(self, chunk: Chunk, variants: Mapping[int, Tensor]) -> Tensor:
+        """The same for several layers, side by side from the lowest to the highest."""
+        recording = self._recording(chunk)
+        if isinstance(recording, CausalRecording):
+            return recording.resume_together(variants)
+        return torch.cat([recording.resume(layer, variants[layer]) for layer in sorted(variants)], 1)
 
     def chunks(self, split: str, batch_size: int = BATCH_SIZE, among: int | None = None) -> list[Chunk]:
         """Covers the split, or its first examples. The size divides the batch's, so that no work is wasted."""

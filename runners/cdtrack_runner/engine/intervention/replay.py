@@ -1,7 +1,7 @@
 """Replay: record a batch once, then run only what an intervention can change."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -160,10 +160,17 @@ class CausalRecording(_Recording):
         self.nbytes += key.nbytes + value.nbytes
 
     def resume(self, layer: int, variants: Tensor) -> Tensor:
-        stream = self._leave_site(layer, variants)
-        for later in range(layer + 1, self._last + 1):
+        return self.resume_together({layer: variants})
+
+    def resume_together(self, variants: Mapping[int, Tensor]) -> Tensor:
+        """Each layer's variants join the others as further query tokens, so that every block runs once."""
+        first = min(variants)
+        stream = self._leave_site(first, variants[first])
+        for later in range(first + 1, self._last + 1):
             with handled(self._prefixes[later].attend):
                 stream = self._on_target[later](stream)
+            if later in variants:
+                stream = torch.cat([stream, self._leave_site(later, variants[later])], 1)
         return stream
 
 

@@ -1,5 +1,6 @@
 """Fitting masks: Adam on `loss(z) + λ Σ z`, with z = sigmoid(α / t) and a falling temperature t."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -16,6 +17,18 @@ FINAL_TEMPERATURE = 0.1
 
 # From a chunk of the calibration split and variants of its activations (n, m, d) to their losses (n, m).
 Loss = Callable[[Chunk, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class ThroughNetwork:
+    """A loss of the last block's output. All such losses share one pass, whatever their layers."""
+
+    activations: Activations
+    layer: int
+    of_final: Callable[[Activations, Chunk, Tensor], Tensor]
+
+    def __call__(self, chunk: Chunk, variants: Tensor) -> Tensor:
+        return self.of_final(self.activations, chunk, self.activations.resume(chunk, self.layer, variants))
 
 
 @dataclass(frozen=True)
@@ -37,26 +50,37 @@ def fit(activations: Activations, problems: Sequence[Problem], settings: MaskSet
 
     The losses are summed and Adam acts on each number alone, so no mask affects another.
     """
+    order = sorted(range(len(problems)), key=lambda i: _place(problems[i].loss))
+    fitted = dict(zip(order, _fit(activations, [problems[i] for i in order], settings), strict=True))
+    return [fitted[i] for i in range(len(problems))]
+
+
+def _place(loss: Loss) -> int:
+    return loss.layer if isinstance(loss, ThroughNetwork) else -1
+
+
+def _fit(activations: Activations, problems: Sequence[Problem], settings: MaskSettings) -> list[Mask]:
     like = problems[0].decoder.matrix
     logits = like.new_zeros(len(problems), len(like), requires_grad=True)
     optimizer = torch.optim.Adam([logits], lr=settings.learning_rate)
     penalties = like.new_tensor([problem.penalty for problem in problems])[:, None]
     losses, occupancies = like.new_zeros(2, len(problems), settings.steps)
     chunks = activations.chunks("calibration", settings.batch_size)
-    together = [
-        (loss, list(rows)) for loss, rows in groupby(range(len(problems)), lambda i: problems[i].loss)
-    ]
+    alike = [None if isinstance(problem.loss, ThroughNetwork) else problem.loss for problem in problems]
+    together = [list(rows) for _, rows in groupby(range(len(problems)), lambda i: alike[i])]
 
     for step in range(settings.steps):
         activations.progress("fitting masks", step, settings.steps)
         gates = torch.sigmoid(logits / FINAL_TEMPERATURE ** (step / max(1, settings.steps - 1)))
         gradient = penalties.expand_as(gates).clone()
         for chunk, weights in batch(activations, chunks, settings.batch_size, step):
-            for loss, members in together:
+            for members in together:
                 for portion in activations.portions(members, chunk):
                     rows = slice(portion[0], portion[-1] + 1)
                     tried = gates[rows].detach().requires_grad_()
-                    values = weights.to(like) @ loss(chunk, _variants(problems[rows], chunk, tried))
+                    values = weights.to(like) @ _losses(
+                        problems[rows], chunk, _variants(problems[rows], chunk, tried)
+                    )
                     gradient[rows] += torch.autograd.grad(values.sum(), tried)[0]
                     losses[rows, step] += values.detach()
         occupancies[:, step] = gates.detach().mean(1)
@@ -69,6 +93,21 @@ def fit(activations: Activations, problems: Sequence[Problem], settings: MaskSet
         Mask(*parts)
         for parts in zip(gates, require_finite(losses, "a mask's loss"), occupancies, strict=True)
     ]
+
+
+def _losses(problems: Sequence[Problem], chunk: Chunk, variants: Tensor) -> Tensor:
+    """(n, m). A few masks at each layer are too few rows to pay for reading the unembedding, so the layers go together."""
+    through = [problem.loss for problem in problems if isinstance(problem.loss, ThroughNetwork)]
+    if len(set(through)) <= 1:
+        return problems[0].loss(chunk, variants)
+    activations, layers = through[0].activations, Counter(loss.layer for loss in through)
+    by_layer = dict(zip(layers, variants.split(list(layers.values()), 1), strict=True))
+    finals, losses = activations.resume_together(chunk, by_layer).unbind(1), {}
+    for of_final in dict.fromkeys(loss.of_final for loss in through):
+        columns = [column for column, loss in enumerate(through) if loss.of_final is of_final]
+        values = of_final(activations, chunk, torch.stack([finals[column] for column in columns], 1))
+        losses.update(zip(columns, values.unbind(1), strict=True))
+    return torch.stack([losses[column] for column in range(len(through))], 1)
 
 
 def _variants(problems: Sequence[Problem], chunk: Chunk, gates: Tensor) -> Tensor:

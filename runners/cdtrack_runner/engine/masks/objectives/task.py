@@ -1,24 +1,19 @@
 """Keep the task's logit difference, through the rest of the network."""
 
-from dataclasses import dataclass
-
 from torch import Tensor, nn
 
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
-from cdtrack_runner.engine.masks.fitting import Loss
+from cdtrack_runner.engine.masks.fitting import Loss, ThroughNetwork
 
 
-@dataclass(frozen=True)
-class _Task:
-    activations: Activations
-    layer: int
-
-    def __call__(self, chunk: Chunk, variants: Tensor) -> Tensor:
-        margin = self.activations.margin(chunk, self.activations.resume(chunk, self.layer, variants))
-        clean = self.activations.clean_margin("calibration")[chunk.rows, None]
-        return nn.functional.huber_loss(margin, clean.expand_as(margin), reduction="none", delta=1.0)
+def _huber(activations: Activations, chunk: Chunk, final: Tensor) -> Tensor:
+    margin, clean = (
+        activations.margin(chunk, final),
+        activations.clean_margin("calibration")[chunk.rows, None],
+    )
+    return nn.functional.huber_loss(margin, clean.expand_as(margin), reduction="none", delta=1.0)
 
 
 def loss(activations: Activations, decoder: Decoder) -> Loss:
@@ -26,4 +21,4 @@ def loss(activations: Activations, decoder: Decoder) -> Loss:
         raise EngineError("The objective 'task' needs a task, and this is plain text.")
     # Now, since the fit may run in lower precision.
     activations.clean_margin("calibration")
-    return _Task(activations, decoder.layer)
+    return ThroughNetwork(activations, decoder.layer, _huber)

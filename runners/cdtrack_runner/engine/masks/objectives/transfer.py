@@ -57,24 +57,27 @@ def _refine(activations: Activations, aligned: list[tuple[CellRequest, Alignment
     """The second stage: Adam on KL(q ‖ p), the reverse of the mask's direction."""
     optimizer = torch.optim.Adam([part for _, a in aligned for part in (a.weight, a.bias)], lr=_RATE)
     chunks = activations.chunks("train", among=min(ALIGNMENT_EXAMPLES, activations.size("train")))
-    by_layer = [(layer, list(group)) for layer, group in groupby(aligned, lambda pair: pair[0].layer)]
     for step in range(_STEPS):
         activations.progress("fitting alignments", step, _STEPS)
         optimizer.zero_grad()
         for chunk, weights in batch(activations, chunks, BATCH_SIZE, step):
             log_p = activations.head.log_probabilities(activations.final("train")[chunk.rows])
-            for layer, group in by_layer:
-                for portion in activations.portions(group, chunk):
-                    losses = activations.head.reverse_kl(log_p, _final(activations, chunk, layer, portion))
-                    (weights.to(losses) @ losses).sum().backward()
+            for portion in activations.portions(aligned, chunk):
+                losses = activations.head.reverse_kl(log_p, _final(activations, chunk, portion))
+                (weights.to(losses) @ losses).sum().backward()
         optimizer.step()
 
 
 def _final(
-    activations: Activations, chunk: Chunk, layer: int, aligned: Sequence[tuple[CellRequest, Alignment]]
+    activations: Activations, chunk: Chunk, aligned: Sequence[tuple[CellRequest, Alignment]]
 ) -> Tensor:
-    variants = [a.on_train(chunk.rows) @ cell.target.atoms + cell.target.offset for cell, a in aligned]
-    return activations.resume(chunk, layer, torch.stack(variants, 1))
+    variants = {
+        layer: torch.stack(
+            [a.on_train(chunk.rows) @ cell.target.atoms + cell.target.offset for cell, a in pairs], 1
+        )
+        for layer, pairs in groupby(aligned, lambda pair: pair[0].layer)
+    }
+    return activations.resume_together(chunk, variants)
 
 
 def _decoder(cell: CellRequest, alignment: Alignment) -> Decoder:
