@@ -96,7 +96,9 @@ def test_a_real_studys_excerpts_come_from_its_passages_and_end_at_the_target(dem
     monkeypatch.setenv("CDTRACK_DATABASE_URL", demo.url)
     rows = [row for row in listed(cdtrack, demo.study) if row["place"] is not None]
     texts = dict(
-        query.run(demo.engine, "SELECT position, text FROM study_passages WHERE split = 'train'").rows
+        query.run(
+            demo.engine, "SELECT position, text FROM study_passages WHERE split = 'train' AND task IS NULL"
+        ).rows
     )
     assert len(rows) >= 5
     for row in rows:

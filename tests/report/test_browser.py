@@ -30,9 +30,9 @@ def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp
     assert reader.page.locator("section:not(#paper, #frontiers):not(:has(.figure))").count() == 0
     assert reader.page.locator(".excerpts:visible mark").count() >= 3
     reader.check_every_chart()
-    (cells,) = query.run(demo.engine, "SELECT count(*) FROM cell_status WHERE study = %s", [demo.study]).rows[
-        0
-    ]
+    (cells,) = query.run(
+        demo.engine, "SELECT count(*) FROM cell_status WHERE study = %s AND task IS NULL", [demo.study]
+    ).rows[0]
     assert len(reader.marks(reader.figure("Occupancy against KL"))) == cells
 
 

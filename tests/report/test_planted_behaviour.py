@@ -1,5 +1,8 @@
 """From a study file to the report, on a model whose behaviour was put in by hand."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -124,3 +127,13 @@ def test_the_report_leads_with_the_behaviour_and_its_menu_switches_the_rest(db, 
         drawn = {mark["cell_id"] for mark in reader.marks(reader.figure("Occupancy against KL"))}
         assert drawn == set(db.view("cell_results", task=task).cell_id)
     assert reader.complaints == []
+
+
+def test_the_queries_of_the_page_on_tasks_answer(db):
+    statements = re.findall(
+        r"```sql\n(.*?)```", (Path(__file__).parents[2] / "docs/tasks.md").read_text(), re.S
+    )
+    ours = {"'demo'": "'planted'", "'agreement'": f"'{NAME}'", "0.001": "0.01"}
+    assert [
+        len(db.query(re.sub("|".join(ours), lambda found: ours[found[0]], one))) for one in statements
+    ] == [5, 6]

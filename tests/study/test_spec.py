@@ -157,7 +157,11 @@ def test_the_manual_states_the_limits():
 
 def test_the_manuals_examples_are_valid(load):
     examples = re.findall(
-        r"(?s)```toml\n(.*?)```", MANUAL + (Path(__file__).parents[2] / "docs/live-runs.md").read_text()
+        r"(?s)```toml\n(.*?)```",
+        MANUAL
+        + "".join(
+            (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("live-runs", "tasks")
+        ),
     )
     assert len(examples) >= 3
     for example in examples:
