@@ -13,6 +13,7 @@ from cdtrack_runner.engine.evaluation import concept_effects, intervals, measure
 from cdtrack_runner.engine.evaluation.effects import Effect
 from cdtrack_runner.engine.examples import NO_FOIL
 from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.masks import batches
 from cdtrack_runner.engine.masks.fitting import Mask
 from cdtrack_runner.engine.masks.objectives import fixed_head, task, transfer
 from tests import tiny
@@ -231,3 +232,13 @@ def test_layers_and_objectives_that_share_a_pass_get_the_masks_that_they_get_alo
     for together in (outcome for wave in waves for outcome in wave):
         (alone,) = outcomes(subject, [together.cell], settings)
         torch.testing.assert_close(together.artifacts, alone.artifacts, atol=1e-9, rtol=0)
+
+
+def test_a_tasks_batches_compute_no_example_in_vain_and_a_pass_weighs_all_alike():
+    subject = Activations(tiny.model(), "causal", task_of(tiny.model(), "gpt_neox"), [1], 4 * 2**30)
+    chunks = subject.chunks("calibration", 8)
+    steps = [list(batches.batch(subject, chunks, 8, step)) for step in range(6)]
+    assert [[chunk.start for chunk, _ in step] for step in steps] == [[0], [8], [16]] * 2
+    assert torch.cat([weights for step in steps[3:] for _, weights in step]).tolist() == pytest.approx(
+        [3 / 20] * 20
+    )

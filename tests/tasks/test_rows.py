@@ -189,3 +189,25 @@ def test_more_rows_than_the_limit_are_refused_unless_the_first_are_asked_for(rea
     with pytest.raises(CdtrackError, match="more than 3 rows"):
         read(GOOD * 4)
     assert len(read(GOOD * 4, max_documents=2)) == 2
+
+
+def test_a_group_is_the_same_however_its_number_is_written_and_nan_is_none(read):
+    groups = [1, 1.0, "1.0", " １", float("nan"), None, "1.05"]
+    found = read([{"prompt": "a", "answer": "b", "group": group} for group in groups])
+    assert [row.group for row in found] == ["1", "1", "1", "1", None, None, "1.05"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "warning"),
+    [
+        ("The\xa0keys", "a no-break space"),
+        ("keys\u200b", "invisible"),
+        ("keys   ", "several before the answer"),
+        (None, "an empty prompt"),
+    ],
+)
+def test_what_changes_the_tokens_and_is_hard_to_see_gets_a_warning(read, caplog, prompt, warning):
+    read([RECORDS[0], RECORDS[0] | {"prompt": prompt}])
+    (message,) = caplog.messages
+    assert warning in message
+    assert message.endswith("t.jsonl, line 2.")

@@ -3,8 +3,10 @@
 import difflib
 import itertools
 import logging
+import math
 import re
-from collections.abc import Iterator, Mapping
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -22,6 +24,7 @@ _OPTIONAL = ("foil", "suffix", "group")
 # A word or a mark, with the space before it.
 _WORD = re.compile(r"\s*(?:\w+(?:['’-]\w+)*|\S)")
 _LAST_WORD = re.compile(r"(.*\S)(\s+\w+(?:['’-]\w+)*)(\W*)", re.DOTALL)
+_HIDDEN = re.compile("[\x1b\xa0\xad\u2007\u200b\u202f\u2060\ufeff]")
 _CLOSING = tuple(".,;:!?)]}%…’”'")
 
 
@@ -44,15 +47,26 @@ def read(task: Task) -> list[Row]:
         log.info(
             "%s has no foils (column %r), so the answer's log-probability is measured.", task.label, task.foil
         )
-    if padded := [
-        row for row in rows if row.prompt[:1].isspace() or re.search(r"\S  +\Z", _up_to_answer(row))
-    ]:
-        log.warning(
-            "%d prompts begin with a space or have several before the answer, and the model will read those. See %s.",
-            len(padded),
-            padded[0].place,
-        )
+    _warn_of_slips(task, rows)
     return rows
+
+
+def _warn_of_slips(task: Task, rows: list[Row]) -> None:
+    """Each may be meant, so the text stays as it is. But each changes the tokens, and is hard to see in a file."""
+    slips: dict[str, Callable[[Row], object]] = {
+        "prompts begin with a space or have several before the answer, and the model will read those": lambda row: (
+            row.prompt[:1].isspace() or re.search(r"\S  +\Z", _up_to_answer(row))
+        ),
+        "rows hold a no-break space or an invisible character, which a tokenizer does not read as a space": lambda row: (
+            _HIDDEN.search(row.text + (row.foil or ""))
+        ),
+        "rows have an empty prompt, so that they begin with the answer": lambda row: (
+            not (row.prompt or task.good)
+        ),
+    }
+    for slip, has in slips.items():
+        if found := list(filter(has, rows)):
+            log.warning("%d %s. See %s.", len(found), slip, found[0].place)
 
 
 def _up_to_answer(row: Row) -> str:
@@ -108,7 +122,7 @@ def _parsed(task: Task, origin: object, records: formats.Rows) -> Iterator[Row]:
             raise CdtrackError(
                 f"{place}, column {columns[empty[0]]!r}, is empty. Fill it in, or remove the row."
             )
-        group = values.get("group", "").strip() or None
+        group = values.get("group") or None
         if task.good:
             yield _pair(values["good"].strip(), values["bad"].strip(), group, place)
         else:
@@ -116,9 +130,14 @@ def _parsed(task: Task, origin: object, records: formats.Rows) -> Iterator[Row]:
 
 
 def _text(value: Any, place: str, key: str) -> str:
-    if value is None:
+    # pandas writes a missing value as NaN, and whole numbers in a column that has one as 1.0.
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    if type(value) is int or (key == "group" and isinstance(value, float | Decimal | bool)):
+    if key == "group" and isinstance(value, str | float | Decimal | bool):
+        return re.sub(
+            r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFKC", sources.cleaned(str(value), place)).strip()
+        )
+    if type(value) is int:
         return str(value)
     if not isinstance(value, str):
         raise CdtrackError(f"{place} holds {str(value)[:40]}, which is no text. Save it as a string.")
