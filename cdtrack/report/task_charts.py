@@ -50,7 +50,7 @@ def through_training(masks: Result, thresholds: Thresholds) -> list[View]:
         "read from an early checkpoint what that checkpoint does not use."
     )
     if not all(masks.values("has_foil")):
-        caption += " Without foils, accuracy is the share of likeliest tokens, and the logit difference is the answer's log-probability."
+        caption += " Without foils, accuracy is the share of likeliest tokens, the logit difference is the answer's log-probability, and a tile is a share of its probability."
     return [
         View(
             alt.vconcat(_curve(masks, measure), *tiles, data=charts.ROWS, spacing=12),

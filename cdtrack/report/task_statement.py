@@ -1,38 +1,36 @@
 """What a study found of one model and task, in one sentence."""
 
+import math
 from collections.abc import Sequence
 
 from cdtrack.domain.thresholds import Thresholds
 from cdtrack.report.snapshot import Row
-from cdtrack.report.words import level, percent
+from cdtrack.report.words import level, number, percent
 
 
 def leading_site(onsets: Sequence[Row]) -> Row:
-    """The layer that matters most among those whose concepts carry the behaviour; of its methods, the first."""
-    return max(
-        onsets,
-        key=lambda row: (
-            (row["verdict"] or row["transfer_verdict"]) == "onset",
-            round(row["site_share"] or 0, 3),
-        ),
-    )
+    """The layer that matters most, among those whose concepts carry the behaviour if any do; of its methods, the first."""
+
+    def merit(row: Row) -> tuple[bool, bool, float]:
+        verdict = row["verdict"] or row["transfer_verdict"]
+        return verdict == "onset", verdict != "no_effect", round(row["site_share"] or 0, 3)
+
+    return max(onsets, key=merit)
 
 
 def sentence(curve: Sequence[Row], onsets: Sequence[Row], thresholds: Thresholds) -> str:
     site, last = leading_site(onsets), curve[-1]
-    model, task = site["model"], site["task"]
-    if site["behaviour_verdict"] == "incomplete":
+    model, task, has_only_transfer = site["model"], site["task"], site["verdict"] is None
+    if last["accuracy"] is None or (site["behaviour_verdict"] == "incomplete" and not has_only_transfer):
         known = sum(point["accuracy"] is not None for point in curve)
         return f"It is not known yet when {model} has {task}: {known} of its {len(curve)} checkpoints are measured."
     score = f"{percent(last['accuracy'])} of {last['n']:,} test prompts"
+    if site["behaviour_verdict"] == "never" and last["accuracy"] >= thresholds.min_accuracy:
+        return f"{model} is right on {score} of {task} at {last['checkpoint']}, which are too few to tell that from chance."
     if site["behaviour_verdict"] == "never":
-        why = (
-            "too few to tell from chance"
-            if last["accuracy"] >= thresholds.min_accuracy
-            else f"where {level(thresholds.min_accuracy)} are needed"
-        )
-        return f"{model} does not have {task} at {last['checkpoint']}: it is right on {score}, {why}."
-    if len(curve) == 1:
+        needed = level(thresholds.min_accuracy)
+        return f"{model} does not have {task} at {last['checkpoint']}: it is right on {score}, where {needed} are needed."
+    if len(curve) == 1 or has_only_transfer:
         opening = f"{model} has {task} at {last['checkpoint']}, right on {score}"
     elif site["behaviour_previous_checkpoint"] is None:
         opening = f"{model} has {task} from its first checkpoint on, and ends right on {score}"
@@ -44,29 +42,38 @@ def sentence(curve: Sequence[Row], onsets: Sequence[Row], thresholds: Thresholds
 
 def _of_concepts(site: Row, onsets: Sequence[Row], thresholds: Thresholds, is_timed: bool) -> str:
     verdicts = {row["verdict"] or row["transfer_verdict"] for row in onsets}
-    layer, whole = (
-        f"layer {site['layer']}",
-        "the logit difference" if site["has_foil"] else "the answer's probability",
-    )
-    accounts = f"accounts for {percent(site['site_share'])} of {whole}"
+    layer, so_far = f"layer {site['layer']}", "of the layers finished so far, " * ("incomplete" in verdicts)
     if site["verdict"] == "onset":
         since = f" from {site['checkpoint']} on" * is_timed
-        kept = (
-            f"a mask that selects {site['selected']} of its {site['k']} {site['method']} concepts keeps "
-            f"{percent(site['faithfulness'])} of that"
+        return (
+            f"{so_far}the concepts of {layer} carry it{since}: {'in the end ' * is_timed}that layer {_part(site)}, and a "
+            f"mask that selects {site['selected']} of its {site['k']} {site['method']} concepts keeps "
+            f"{percent(site['faithfulness'])} of that ({percent(site['faithfulness_random'])} with as many at random)"
         )
-        so_far = "of the layers finished so far, " * ("incomplete" in verdicts)
-        return f"{so_far}the concepts of {layer} carry it{since}: {'in the end ' * is_timed}that layer {accounts}, and {kept}"
     if site["verdict"] is None and site["transfer_verdict"] == "onset":
-        return f"the concepts of {layer}, which {accounts}, carry it by transfer from {site['transfer_checkpoint']} on"
+        return f"{so_far}the concepts of {layer} carry it by transfer from {site['transfer_checkpoint']} on"
     if "incomplete" in verdicts:
         return "the masks that will show where it lies are not all done"
     if verdicts == {"no_effect"}:
-        return (
-            f"no single site of this study clearly accounts for {level(thresholds.min_site_share)} of {whole}"
-        )
+        return f"no single site of this study clearly accounts for {level(thresholds.min_site_share)} of it"
     remedy = "more concepts or another method" if "never" not in verdicts else "more penalties"
-    return (
-        f"{layer} {accounts}, but no mask within an occupancy of {level(thresholds.max_occupancy)} keeps "
-        f"{level(thresholds.min_faithfulness)} of that, so try {remedy}"
-    )
+    lack = f"its best mask keeps only {percent(site['faithfulness'])} of that"
+    if site["verdict"] is None:
+        lack = "transfer's masks keep too little of that"
+    elif site["faithfulness"] is None:
+        lack = (
+            f"none of its {site['method']} masks is within an occupancy of {level(thresholds.max_occupancy)}"
+        )
+    return f"{layer} {_part(site)}, but {lack}, so try {remedy}"
+
+
+def _part(site: Row) -> str:
+    """In the unit that faithfulness is a share of."""
+    if site["has_foil"]:
+        return f"accounts for {percent(site['site_share'])} of the logit difference"
+    return f"adds {number(lost_nats(site['site_share']))} nats to the answer's log-probability"
+
+
+def lost_nats(site_share: float) -> float:
+    """Without foils: the fall in the answer's log-probability that this share of its probability stands for."""
+    return -math.log(max(1 - site_share, 1e-16))

@@ -74,8 +74,8 @@ class Texts:
     tasks: list[Task]
 
     @staticmethod
-    def of(study: spec.Study, warn: Warn) -> "Texts":
-        tasks = task_plans.read_all(study, warn)
+    def of(study: spec.Study) -> "Texts":
+        tasks = task_plans.read_all(study)
         return Texts(passages.sample(study.data, study.seeds) if study.data else Sample({}, []), tasks)
 
 
@@ -86,7 +86,7 @@ def enqueue(database: sa.Engine, path: Path, *, dry_run: bool = False, replace: 
     limit(path, study, sum(len(model.checkpoints or [0]) for model in study.models))
     found = [pinning.find(path, study, model, log.warning) for model in study.models]
     limit(path, study, sum(len(one.candidates) * len(one.layers) for one in found))
-    texts = Texts.of(study, log.warning)
+    texts = Texts.of(study)
     pinned = [one.pin() for one in found]
     return write(database, study, texts, pinned, log.warning, dry_run=dry_run, replace=replace)
 

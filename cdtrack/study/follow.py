@@ -33,7 +33,7 @@ class Follower:
             for model in study.models
             if model.name not in self._runs
         }
-        self._texts = enqueue.Texts.of(study, self._warn)
+        self._texts = enqueue.Texts.of(study)
         self._listing: list[dict[Path, Stamps]] | None = None
         self._in_use: set[str] = set()
         self._has_written = False

@@ -83,10 +83,18 @@ class ModelPlan:
         model, first = self.model, inputs[self.study.seeds[0]]
         if model.concepts:
             return Budget(k=model.concepts)
-        # A task that is fitted on the text has the text's budget, also where the text has no cells.
+        # Under another name too: a task may be renamed, and one that is fitted on the text holds the text's budget.
         held = self.earlier.budgets if self.earlier else {}
         for other in sorted(held, key=lambda other: other != condition):
-            if replace(other, task=condition.task) == condition and self._keeps(held[other], first):
+            pinned = held[other].input
+            is_ours = other == condition or (
+                pinned and (not pinned.reading or pinned.dataset_id == first.dataset_id)
+            )
+            if (
+                is_ours
+                and replace(other, task=condition.task) == condition
+                and self._keeps(held[other], first)
+            ):
                 return held[other].budget
         last = next(one for one in reversed(model.checkpoints) if one.files)
         return Budget(first.id, last.id, model.layers)

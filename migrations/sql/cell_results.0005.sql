@@ -105,5 +105,5 @@ COMMENT ON COLUMN cdtrack.cell_results.calibration_faithfulness IS 'faithfulness
 COMMENT ON COLUMN cdtrack.cell_results.site_share IS 'The share of logit_diff_clean (without a foil, of the answer''s probability) that is lost with the mean in place of the activation; NULL where logit_diff_clean is not clearly above zero.';
 COMMENT ON COLUMN cdtrack.cell_results.logit_diff_clean_low IS 'Lower end of the 95% interval, over test groups, of logit_diff_clean; NULL with fewer than 10.';
 COMMENT ON COLUMN cdtrack.cell_results.logit_diff_clean_high IS 'Its upper end.';
-COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean_low IS 'Lower end of the 95% interval, over test groups, of task_accuracy_clean; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean_low IS 'Lower end of the 95% interval, over test groups, of task_accuracy_clean.';
 COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean_high IS 'Its upper end.';

@@ -31,7 +31,7 @@ COMMENT ON COLUMN cdtrack.task_curves.logit_diff IS 'The mean of m, the answer''
 COMMENT ON COLUMN cdtrack.task_curves.logit_diff_low IS 'Lower end of the 95% interval, over test groups, of logit_diff; NULL with fewer than 10.';
 COMMENT ON COLUMN cdtrack.task_curves.logit_diff_high IS 'Its upper end.';
 COMMENT ON COLUMN cdtrack.task_curves.accuracy IS 'The share of prompts with m > 0, from 0 to 1. Without a foil, the share whose likeliest token is the answer.';
-COMMENT ON COLUMN cdtrack.task_curves.accuracy_low IS 'Lower end of the 95% interval, over test groups, of accuracy; NULL with fewer than 10.';
+COMMENT ON COLUMN cdtrack.task_curves.accuracy_low IS 'Lower end of the 95% interval, over test groups, of accuracy.';
 COMMENT ON COLUMN cdtrack.task_curves.accuracy_high IS 'Its upper end.';
 COMMENT ON COLUMN cdtrack.task_curves.n IS 'Test prompts; 0 until a cell is done.';
 COMMENT ON COLUMN cdtrack.task_curves.has_foil IS 'Whether the task has foils.';

@@ -11,21 +11,16 @@ RETURNS TABLE (
 ) LANGUAGE sql STABLE SET jit = off AS $$
 SELECT cdtrack.require_study(study), cdtrack.require_share('max_occupancy', max_occupancy);
 
-WITH planned AS (
-    SELECT *, min(array_position(ARRAY['task', 'downstream', 'fixed_head', 'reconstruction'], objective))
-                  OVER (PARTITION BY series_id) AS preferred
-    FROM cdtrack.planned_results p
-    WHERE p.study = task_masks.study AND task IS NOT NULL
-), ranked AS (
+WITH ranked AS (
     SELECT *, count(kl) OVER site = count(*) OVER site AS finished,
            row_number() OVER (
                -- Above 1 is no better: the mask then leaves out concepts that work against the behaviour.
-               site ORDER BY soft_occupancy <= max_occupancy DESC NULLS LAST,
-                             abs(1 - calibration_faithfulness), soft_occupancy, penalty
+               site ORDER BY soft_occupancy <= max_occupancy DESC NULLS LAST, objective = 'task' DESC,
+                             abs(1 - calibration_faithfulness), soft_occupancy, objective, penalty
            ) AS place
-    FROM planned LEFT JOIN cdtrack.task_results USING (cell_id)
-    WHERE objective IN ('transfer', (ARRAY['task', 'downstream', 'fixed_head', 'reconstruction'])[preferred])
-    WINDOW site AS (PARTITION BY checkpoint_rank, layer_rank, seed, series_id, method, objective)
+    FROM cdtrack.planned_results p LEFT JOIN cdtrack.task_results USING (cell_id)
+    WHERE p.study = task_masks.study AND task IS NOT NULL
+    WINDOW site AS (PARTITION BY checkpoint_rank, layer_rank, seed, series_id, method, objective = 'transfer')
 ), stats AS (
     SELECT model, layer, method, seed, objective, layer_rank, checkpoint, checkpoint_rank, step, finished, chosen.*, site_share,
            CASE WHEN ranked.faithfulness IS NOT NULL
@@ -42,4 +37,4 @@ WITH planned AS (
 SELECT stats.*, {{ series_axes }} FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id)
 $$;
 
-COMMENT ON FUNCTION cdtrack.task_masks IS 'A row per model, task, layer, method, seed and checkpoint, for transfer and for one objective in the checkpoint itself: task, or failing that downstream, fixed_head or reconstruction. Of the masks within that soft occupancy, it has the one whose calibration_faithfulness is nearest to 1 (then the sparsest), with its test figures. The mask''s columns are NULL if there is none, or until every penalty is finished. ceiling is faithfulness with all gates open.';
+COMMENT ON FUNCTION cdtrack.task_masks IS 'A row per model, task, layer, method, seed and checkpoint, one for transfer and one for the other objectives. Of the masks within that soft occupancy, those of the objective task if there are any, it has the one whose calibration_faithfulness is nearest to 1 (then the sparsest), with its test figures. The mask''s columns are NULL if there is none, or until all are finished. ceiling is faithfulness with all gates open.';

@@ -29,7 +29,7 @@ WITH curves AS (
            array_agg(passes ORDER BY checkpoint_rank) AS has_behaviour,
            cdtrack.onset_rank(array_agg(passes ORDER BY checkpoint_rank)) AS behaviour
     FROM cdtrack.task_curves c,
-         LATERAL (SELECT accuracy >= min_accuracy AND (has_foil AND accuracy_low <= 0.5) IS NOT true AS passes) AS judged
+         LATERAL (SELECT accuracy >= min_accuracy AND (accuracy_low > 0.5 OR NOT has_foil) AS passes) AS judged
     WHERE c.study = task_onset_at.study
     GROUP BY series_id
 ), masks AS (
@@ -39,7 +39,7 @@ WITH curves AS (
                has_behaviour[CASE WHEN objective = 'transfer' THEN cardinality(labels) ELSE checkpoint_rank + 1 END]
                AND CASE WHEN finished THEN coalesce(site_share >= min_site_share AND faithfulness >= min_faithfulness, false) END
            ) OVER (
-               PARTITION BY series_id, layer, method, seed, objective ORDER BY checkpoint_rank
+               PARTITION BY series_id, layer, method, seed, objective = 'transfer' ORDER BY checkpoint_rank
                ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING
            )) AS concepts
     FROM cdtrack.task_masks(study, max_occupancy) JOIN curves USING (series_id)

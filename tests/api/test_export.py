@@ -58,6 +58,8 @@ def test_parquet_holds_the_studys_rows_exactly(loaded, cdtrack, tmp_path, monkey
         "checkpoint_overlaps",
     ):
         assert set(files.pop(name)["study"].to_pylist()) == {NAME}
+    for name in ("task_masks", "task_onset_at", "effect_lineage"):
+        assert files.pop(name).num_rows == 0
     assert set(calls) <= set(files)
     for name, table in files.items():
         source = f"({calls[name]}) AS call" if name in calls else name

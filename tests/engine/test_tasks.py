@@ -192,7 +192,13 @@ def test_the_interval_of_an_accuracy_covers_it_though_groups_go_together(share):
     generator, groups = torch.Generator().manual_seed(0), torch.arange(120) // 4
     drawn = (torch.rand(400, 30, generator=generator) < share).double()[:, groups]
     found = [intervals.share_interval("a", hits, groups) for hits in drawn]
-    assert 0.92 < sum(one["a_low"] <= share <= one["a_high"] for one in found) / 400 < 0.995
+    assert sum(one["a_low"] <= share <= one["a_high"] for one in found) / 400 > 0.92
+    assert sum(one["a_high"] - one["a_low"] for one in found) / 400 < 0.4
+
+
+def test_with_few_groups_an_accuracy_has_the_exact_binomial_interval_of_that_many_draws():
+    found = intervals.share_interval("a", torch.ones(16).double(), torch.arange(16) // 4)
+    assert found == pytest.approx({"a_low": 0.025 ** (1 / 4), "a_high": 1})
 
 
 @pytest.mark.parametrize("device", ["meta", GPU])

@@ -30,6 +30,9 @@ def test_no_view_gains_a_column_that_would_make_a_join_with_another_ambiguous(re
 
 
 def is_relaxed(was, now):
+    # A default that is a dataclass may gain fields.
+    if was.endswith(")") and (now or "").startswith(was.removesuffix(")") + ", "):
+        return True
     return was.endswith("required") and (now or "").startswith(was.removesuffix("required") + "default")
 
 

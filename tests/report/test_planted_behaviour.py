@@ -12,6 +12,8 @@ from cdtrack.report import page
 from cdtrack.report.sections import behaviour
 from tests import planted, tiny
 
+pytestmark = pytest.mark.xdist_group("demo")
+
 NAME = "the <i>class"
 ONSET = f"checkpoint-{planted.ONSET}"
 
@@ -55,7 +57,7 @@ def test_the_checkpoint_the_layer_and_the_direction_are_found(db):
     )
     assert [found.site_share, found.faithfulness, found.necessity] == pytest.approx([1, 1, 1], abs=0.1)
 
-    concepts = db.view("concept_results", cell_id=int(found.cell_id))
+    concepts = db.view("concept_results", cell_id=int(found.cell_id), step=40)
     strongest = concepts.loc[concepts.effect.idxmax()]
     assert strongest.selected
     assert strongest.concept > 0

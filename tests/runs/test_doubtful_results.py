@@ -135,5 +135,9 @@ def test_a_leak_is_counted_and_stated_wherever_results_are_shown(db, cdtrack, tm
 def test_few_documents_give_a_warning_at_enqueue_and_no_interval(db, finished):
     assert re.search(r"only [12] documents. Intervals and `kl_se` need 10", finished[1]["long"])
     assert "Warning" not in finished[1]["sound"]
-    cells = db.view("cell_results", ["long", "sound"]).set_index("study").filter(regex="_(low|high|se)$")
+    cells = (
+        db.view("cell_results", ["long", "sound"])
+        .set_index("study")
+        .filter(regex="^(kl|shuffle).*_(low|high|se)$")
+    )
     assert cells.isna().sum(axis=1).to_dict() == {"long": 9, "sound": 0}

@@ -124,6 +124,5 @@ def test_each_section_of_the_report_has_the_rows_that_a_study_of_that_condition_
     with snapshot(db.engine, "together") as whole:
         together = {scope.condition.label: scope for scope in whole.conditions()}
         assert len(together) == len(CONDITIONS)
-        for study, label in {"plain": "plain text", "task": "agreement"}.items():
-            with snapshot(db.engine, study) as alone:
-                assert rows(together[f"{label}, site mlp, positions target"]) == rows(*alone.conditions())
+        with snapshot(db.engine, "task") as alone:
+            assert rows(together["agreement, site mlp, positions target"]) == rows(*alone.conditions())

@@ -20,8 +20,8 @@ SITE = ["model", "layer", "method", "seed"]
 def db(server):
     url = server.create()
     engine = connection.open_engine(url)
-    grid = MODELS, ("svd", "nmf"), ("downstream", "reconstruction", "transfer"), (1e-5, 0.01), (0, 1)
-    synthetic.load(engine, Study("s", *grid, pending=0.04), checked=False)
+    grid = MODELS, ("svd", "nmf"), ("downstream", "task", "transfer"), (1e-5, 0.01), (0, 1)
+    synthetic.load(engine, Study("s", *grid, pending=0.02), checked=False)
     with cdtrack.Database(engine) as opened:
         yield opened
     server.drop(url)
@@ -56,6 +56,7 @@ def test_onsets_follow_their_definition(db):
         if masks.kl.isna().any():
             return None
         within = masks[masks.soft_occupancy <= 0.75]
+        within = within[within.objective == "task"] if "task" in set(within.objective) else within
         if within.calibration_faithfulness.isna().all():
             return False
         best = within.loc[(1 - within.calibration_faithfulness).abs().idxmin()]
@@ -89,7 +90,7 @@ def test_onsets_follow_their_definition(db):
             has[key[0]], has[key[0]]
         )
         assert shown(row.verdict, row.checkpoint_rank) == verdict(
-            key[0], masks[masks.objective == "downstream"]
+            key[0], masks[masks.objective != "transfer"]
         )
         assert shown(row.transfer_verdict, row.transfer_rank) == verdict(
             key[0], masks[masks.objective == "transfer"]

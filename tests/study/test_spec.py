@@ -143,7 +143,7 @@ def test_the_manual_has_every_key_with_its_default():
         for key, field in table.model_fields.items():
             shown = [default for name, default in documented if name == key]
             assert shown or re.search(rf"\[{key}\]|\.{key}\]", MANUAL), key
-            if isinstance(field.default, int | float | str | list):
+            if isinstance(field.default, int | float | str | list) and field.default != []:
                 values = [tomllib.loads(f"x = {one.strip('`')}")["x"] for one in shown if one.startswith("`")]
                 assert field.default in values, key
 

@@ -67,7 +67,7 @@ def test_what_would_mislead_gets_a_warning(enqueue, task):
     rows = [{"prompt": f" {row['prompt']} [SEP]", "answer": "ba", "foil": "be"} for row in ROWS[:24]]
     said = enqueue("--dry-run", tasks=[task(rows)]).stderr
     for warning in (
-        "100% of the answers are 'ba'",
+        "ignores the prompt is right on 100%",
         "weighs as 6.0 groups",
         "spells the special token [SEP]",
         "24 prompts begin with a space",
@@ -140,3 +140,31 @@ def test_a_followed_run_keeps_what_either_task_has_of_a_deleted_checkpoint(
     )
     assert curves == [("late", [False, True, True]), ("pairs", [True, True, True])]
     assert sql(CELLS) == [("late", 4), ("pairs", 6)]
+
+
+def test_a_task_is_judged_as_the_model_reads_it(enqueue, task):
+    def said(rows, **keys):
+        return enqueue("--dry-run", tasks=[task(rows, **keys)], data=False).stderr
+
+    one, other = {"answer": "ba", "foil": "be"}, {"answer": "be", "foil": "ba"}
+    balanced = [row | pair for row, pair in zip(ROWS, [one, other] * 48, strict=True)]
+    assert "Warning" not in said(balanced)
+    unknown = [
+        row | {"prompt": f"zebra {row['prompt']}"} if row["answer"] == "be" else row for row in balanced
+    ]
+    assert "ignores the prompt is right on 100%" in said(unknown)
+    pairs = [
+        {"a": f"{word} {x} {x} {x}", "b": f"{word} {y} {x} {x}"}
+        for word in tiny.WORDS
+        for x, y in (("ba", "be"), ("be", "ba"))
+    ]
+    undecided = said(pairs, good="a", bad="b")
+    assert "120 rows give the model the same input" in undecided
+    assert "a causal model reads none of those" in undecided
+
+
+def test_a_task_that_comes_later_has_the_cells_that_it_has_alone(enqueue, task):
+    small = task(name="small", splits=[0.2, 0.4, 0.4])
+    enqueue(name="alone", tasks=[small], data=False)
+    enqueue(tasks=[task()], data=False)
+    assert "24 cells: 0 added" in enqueue(tasks=[task(), small], data=False).stdout

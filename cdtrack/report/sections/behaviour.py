@@ -214,9 +214,11 @@ def _carried(mask: Row, point: Row, final: Row) -> float | None:
     """As a share of the last checkpoint's behaviour, so that all of a faint one is drawn as faint."""
     if None in (mask["site_share"], mask["faithfulness"], point["logit_diff"], final["logit_diff"]):
         return None
-    kept = mask["site_share"] * mask["faithfulness"]
     if not point["has_foil"]:
-        return kept * math.exp(min(point["logit_diff"] - final["logit_diff"], 100))
+        lost = task_statement.lost_nats(mask["site_share"])
+        ablated = point["logit_diff"] - final["logit_diff"] - lost
+        return math.exp(min(ablated + mask["faithfulness"] * lost, 100)) - math.exp(min(ablated, 100))
+    kept = mask["site_share"] * mask["faithfulness"]
     return kept * point["logit_diff"] / final["logit_diff"] if final["logit_diff"] > 0 else None
 
 

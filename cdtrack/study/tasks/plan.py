@@ -1,18 +1,17 @@
 """A study's tasks, read and divided once, and then tokenised and checked for each model."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from cdtrack.domain.catalogue import CENTRED_METHODS, FEWEST_DOCUMENTS, SPLITS
+from cdtrack.domain.catalogue import CENTRED_METHODS, SPLITS
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.identity import digest
-from cdtrack.domain.plan import Dataset, Model, PlannedTask, Tokenizer
+from cdtrack.domain.plan import Model, PlannedTask, Tokenizer
 from cdtrack.domain.tasks import CAUSES, Reading
 from cdtrack.study import spec
 from cdtrack.study.models.checkpoints import Warn
-from cdtrack.study.tasks import contrasts, rows, splits, vocabulary
+from cdtrack.study.tasks import contrasts, doubts, rows, splits, vocabulary
 from cdtrack.study.tasks.contrasts import Vocabulary
 
 _FEWEST = {"train": 4, "calibration": 2, "test": 2}
@@ -49,16 +48,10 @@ class TaskSummary:
 
 
 class Task:
-    def __init__(self, given: spec.Task, seeds: Sequence[int], warn: Warn) -> None:
+    def __init__(self, given: spec.Task, seeds: Sequence[int]) -> None:
         self.spec, self._seeds = given, seeds
         self.rows = rows.read(given)
         self._readings: dict[tuple[str, str, int], tuple[Vocabulary, Reading]] = {}
-        answer, count = Counter(row.answer for row in self.rows).most_common(1)[0]
-        if 4 * count >= 3 * len(self.rows):
-            warn(
-                f"In {given.name}, {count / len(self.rows):.0%} of the answers are {answer.strip()!r}, so a model that "
-                "ignores the prompt can seem to have the behaviour. Add rows in which that is the wrong word."
-            )
 
     @cached_property
     def planned(self) -> PlannedTask:
@@ -85,7 +78,8 @@ class Task:
         place = f"In {given.name}, for {model.name},"
         if left_out:
             warn(f"{place} {_sentences(left_out, len(self.rows))}")
-        self._warn_of_doubts(place, known, reading, warn)
+        for doubt in doubts.of_task(list(self.planned.datasets.values()), reading, known, kind):
+            warn(f"{place} {doubt}")
         return reading, self._summary(model, known, reading, left_out)
 
     def _left_out(self, reading: Reading) -> list[LeftOut]:
@@ -109,7 +103,7 @@ class Task:
                 "Set `tokens` to leave the longest rows out, or `max_documents`."
             )
         for dataset in self.planned.datasets.values():
-            sizes = {split: groups.total() for split, groups in _usable(dataset, reading).items()}
+            sizes = {split: groups.total() for split, groups in doubts.usable(dataset, reading).items()}
             if short := [split for split in SPLITS if sizes[split] < _FEWEST[split]]:
                 raise CdtrackError(
                     f"its {short[0]} split gets {sizes[short[0]]} usable rows, and needs {_FEWEST[short[0]]}. Rows with one "
@@ -122,22 +116,6 @@ class Task:
                     f"`concepts` is {model.concepts}, but its {sizes['train']} train rows allow at most {most}. "
                     'Lower it, add rows, or set fit_on = "data".'
                 )
-
-    def _warn_of_doubts(self, place: str, known: Vocabulary, reading: Reading, warn: Warn) -> None:
-        tested = [_usable(dataset, reading)["test"] for dataset in self.planned.datasets.values()]
-        like_sized = min(sizes.total() ** 2 / sum(size**2 for size in sizes.values()) for sizes in tested)
-        if like_sized < FEWEST_DOCUMENTS:
-            warn(
-                f"{place} the test split weighs as {like_sized:.1f} groups of equal size. Intervals need "
-                f"{FEWEST_DOCUMENTS}, and will be NULL. Add rows, or make the groups smaller."
-            )
-        special = [one.content for one in known.tokenizer.get_added_tokens_decoder().values() if one.special]
-        texts = "\n".join(row.text for row in self.rows)
-        if spelled := [token for token in special if token in texts]:
-            warn(
-                f"{place} a row spells the special token {spelled[0]}, which is read as plain text. "
-                "cdtrack puts the mask token in by itself, and `bos` sets the first token."
-            )
 
     def _summary(
         self, model: Model, known: Vocabulary, reading: Reading, left_out: list[LeftOut]
@@ -156,23 +134,14 @@ class Task:
             )
             for one in (usable[place * (len(usable) - 1) // (_SHOWN - 1)] for place in range(_SHOWN))
         ]
-        first = _usable(self.planned.datasets[self._seeds[0]], reading)
+        first = doubts.usable(self.planned.datasets[self._seeds[0]], reading)
         sizes = {split: groups.total() for split, groups in first.items()}
         whole = sum(one.whole_token for one in usable) / len(usable)
         return TaskSummary(self.spec.name, model.name, len(self.rows), sizes, whole, left_out, shown)
 
 
-def read_all(study: spec.Study, warn: Warn) -> list[Task]:
-    return [Task(given, study.seeds, warn) for given in study.tasks]
-
-
-def _usable(dataset: Dataset, reading: Reading) -> dict[str, Counter[int]]:
-    """By split: how many rows each group has left."""
-    found: dict[str, Counter[int]] = {split: Counter() for split in SPLITS}
-    for passage, row in zip(dataset.passages, dataset.rows, strict=True):
-        if not reading.examples[row].left_out:
-            found[passage.split][passage.document] += 1
-    return found
+def read_all(study: spec.Study) -> list[Task]:
+    return [Task(given, study.seeds) for given in study.tasks]
 
 
 def _sentences(left_out: list[LeftOut], rows: int) -> str:

@@ -45,7 +45,9 @@ def read(task: Task) -> list[Row]:
         )
     if without:
         log.info(
-            "%s has no foils (column %r), so the answer's log-probability is measured.", task.label, task.foil
+            "%s has no foils (column %r), so the answer's log-probability is measured. If another column has them, set `foil`.",
+            task.label,
+            task.foil,
         )
     _warn_of_slips(task, rows)
     return rows

@@ -1,10 +1,9 @@
 """How far a mean over test examples can be trusted. Documents are the independent units."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
-from scipy.special import ndtri, stdtrit
+from scipy.special import betaincinv, stdtrit
 from torch import Tensor
 
 # Rounding alone gives an unchanged activation of Pythia half this KL, so a share of less means nothing.
@@ -70,23 +69,26 @@ def intervals(kls: Mapping[str, Tensor], documents: Tensor, seed: int) -> dict[s
 
 
 def share_interval(name: str, hits: Tensor, documents: Tensor) -> dict[str, float | None]:
-    """Wilson's, at the size that the documents' spread shows. A bootstrap would give a share of 100% no width."""
-    if (error := clustered_error(hits, documents)) is None:
-        return ends(name, None)
-    share, z = float(hits.mean()), float(ndtri(_QUANTILES["high"]))
-    size = min(len(hits), share * (1 - share) / error**2) if error > 1e-9 else len(documents.unique())
-    centre, half = (
-        share + z**2 / (2 * size),
-        z * math.sqrt(share * (1 - share) / size + (z / (2 * size)) ** 2),
-    )
-    low, high = ((centre + sign * half) / (1 + z**2 / size) for sign in (-1, 1))
-    return {f"{name}_low": min(max(low, 0), share), f"{name}_high": max(min(high, 1), share)}
+    """Clopper and Pearson's, at the size that the documents' spread shows. A bootstrap would give 100% no width.
+
+    Where there is no spread, or too few documents to show it, each document counts as one draw. So there always is one.
+    """
+    share, error = float(hits.mean()), clustered_error(hits, documents) or 0
+    size = min(len(hits), share * (1 - share) / error**2) if error > 1e-9 else _like_sized(documents)
+    right, wrong = share * size, (1 - share) * size
+    return {
+        f"{name}_low": float(betaincinv(right, wrong + 1, _QUANTILES["low"])) if right else 0.0,
+        f"{name}_high": float(betaincinv(right + 1, wrong, _QUANTILES["high"])) if wrong else 1.0,
+    }
+
+
+def _like_sized(documents: Tensor) -> float:
+    """Kish's effective number, since a few long documents outweigh many short ones."""
+    return len(documents) ** 2 / int(documents.unique(return_counts=True)[1].square().sum())
 
 
 def _are_enough(documents: Tensor) -> bool:
-    """By Kish's effective number, since a few long documents outweigh many short ones."""
-    sizes = documents.unique(return_counts=True)[1]
-    return len(documents) ** 2 >= FEWEST_DOCUMENTS * int(sizes.square().sum())
+    return _like_sized(documents) >= FEWEST_DOCUMENTS
 
 
 def _by_document(values: Tensor, documents: Tensor) -> Tensor:

@@ -102,7 +102,7 @@ def _losses(problems: Sequence[Problem], chunk: Chunk, variants: Tensor) -> Tens
         return problems[0].loss(chunk, variants)
     activations, layers = through[0].activations, Counter(loss.layer for loss in through)
     by_layer = dict(zip(layers, variants.split(list(layers.values()), 1), strict=True))
-    finals, losses = activations.resume_together(chunk, by_layer).unbind(1), {}
+    finals, losses = activations.resume_together(chunk, by_layer).unbind(1), dict[int, Tensor]()
     for of_final in dict.fromkeys(loss.of_final for loss in through):
         columns = [column for column, loss in enumerate(through) if loss.of_final is of_final]
         values = of_final(activations, chunk, torch.stack([finals[column] for column in columns], 1))
