@@ -57,7 +57,7 @@ def test_the_checkpoint_the_layer_and_the_direction_are_found(db):
     )
     assert [found.site_share, found.faithfulness, found.necessity] == pytest.approx([1, 1, 1], abs=0.1)
 
-    concepts = db.view("concept_results", cell_id=int(found.cell_id), step=40)
+    concepts = db.view("concept_results", cell_id=int(found.cell_id), checkpoint="checkpoint-40")
     strongest = concepts.loc[concepts.effect.idxmax()]
     assert strongest.selected
     assert strongest.concept > 0
