@@ -1,6 +1,6 @@
 """Built-in tasks on real models, through the queue, against a few lines of plain hook code.
 
-python -m scripts.check_tasks
+python -m scripts.check_tasks [MODEL ...]
 """
 
 import sys
@@ -82,7 +82,8 @@ def main():
     worst, published = 0, True
     with private_database() as engine, tempfile.TemporaryDirectory() as folder:
         db, path = cdtrack.Database(engine), Path(folder, "study.toml")
-        for name, (repo, task, layer, _, bos) in CASES.items():
+        for name in sys.argv[1:] or CASES:
+            repo, task, layer, _, bos = CASES[name]
             path.write_text(f"""name = "{name}"\nmethods = "svd"\nobjectives = "task"
 tasks = {{ builtin = "{task}", rows = 400{", bos = true" * bool(bos)} }}
 models = {{ name = "{name}", repo = "{repo}", layers = [{layer}], concepts = 32 }}""")

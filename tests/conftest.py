@@ -39,6 +39,7 @@ GROUPS = {
     "demo": {"demo", "browser"},
     "statistics": {"awkward"},
     "finished": {"finished"},
+    "sites": {"sites_finished"},
     "local": {"started_twice_at_once"},
 }
 

@@ -40,6 +40,47 @@ MASKED = {
 }
 FAMILIES = [*CAUSAL, *MASKED]
 
+_HEADS = {**_GROUPED, "head_dim": 8}
+_DEBERTA = {**_SIZES, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
+_EYES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+_TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
+# The rest of the manual's table.
+CAUSAL |= {
+    "gemma2": {**_HEADS, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "sliding_window": 4},
+    "gpt_neo": {
+        "hidden_size": WIDTH, "num_layers": 3, "num_heads": 4, "window_size": 4, "max_position_embeddings": 64,
+        "attention_types": [[["global", "local", "local"], 1]],
+    },
+    "opt": {**_SIZES, "ffn_dim": 64, "word_embed_proj_dim": WIDTH, "max_position_embeddings": 64},
+    "bloom": {"hidden_size": WIDTH, "n_layer": 3, "n_head": 4},
+    "falcon": {"hidden_size": WIDTH, "num_hidden_layers": 3, "num_attention_heads": 4},
+    "mpt": {"d_model": WIDTH, "n_layers": 3, "n_heads": 4, "max_seq_len": 64},
+    "mixtral": {**_GROUPED, "num_local_experts": 3},
+    "gemma3": {
+        "text_config": {**_HEADS, **_TOKENS, "sliding_window": 4},
+        "vision_config": {**_EYES, "image_size": 8, "patch_size": 4},
+        "mm_tokens_per_image": 4,
+    },
+    "qwen3_5": {
+        "text_config": {
+            **_HEADS, **_TOKENS, "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2,
+        },
+        "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": WIDTH},
+    },
+    "mamba": {"hidden_size": WIDTH, "num_hidden_layers": 3, "state_size": 4},
+    "jamba": {
+        **_GROUPED, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 4,
+        "use_mamba_kernels": False,
+    },
+}  # fmt: skip
+MASKED |= {
+    "albert": {**_SIZES, "embedding_size": 16},
+    "electra": {**_SIZES, "embedding_size": 16},
+    "deberta": _DEBERTA,
+    "deberta-v2": {**_DEBERTA, "position_buckets": 8},
+}
+
 
 def kind(family):
     return "masked" if family in MASKED else "causal"
@@ -48,8 +89,7 @@ def kind(family):
 def model(family="gpt_neox", seed=0, **settings):
     """Random, with weights large enough for every site and every attention head to matter."""
     sizes = (CAUSAL | MASKED).get(family, _SIZES)
-    tokens = {"vocab_size": VOCABULARY, "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
-    config = transformers.AutoConfig.for_model(family, **{**sizes, **tokens, **settings})
+    config = transformers.AutoConfig.for_model(family, **{**sizes, **_TOKENS, **settings})
     auto = transformers.AutoModelForMaskedLM if family in MASKED else transformers.AutoModelForCausalLM
     made = auto.from_config(config).eval()
     generator = torch.Generator().manual_seed(seed)

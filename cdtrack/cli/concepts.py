@@ -19,6 +19,9 @@ _INTEGER = click.IntRange(0, 2**31 - 1)
 @click.argument("subject", metavar="STUDY|ID")
 @click.option("--model")
 @click.option("--task", help="'' is the plain text.  [default: the plain text, or else the first task]")
+@click.option("--site", help="[default: the study's first]")
+@click.option("--positions", help="[default: the study's first]")
+@click.option("--k", type=_INTEGER, help="The number of concepts.  [default: the smallest]")
 @click.option("--checkpoint", help="[default: the last that is done]")
 @click.option("--layer", type=_INTEGER, help="[default: the deepest]")
 @click.option("--method", help="[default: svd]")
@@ -70,6 +73,7 @@ def concepts(
     else:
         where = ", ".join(f"{name} {value}" for name, value in cell.place.items() if name != "cell_id")
         where += f", task {cell.task}" if cell.task else ""
+        where += "".join(f", {words}" for words in cell.axes)
         output.show(
             output.plain(f"Cell {cell.place['cell_id']}: {where}"),
             output.plain(

@@ -116,6 +116,7 @@ def _show_grid(study: "Study", summary: "Summary") -> None:
     from rich.filesize import decimal
 
     from cdtrack.cli import output
+    from cdtrack.domain.plan import Condition
 
     rows = [
         (
@@ -142,6 +143,12 @@ def _show_grid(study: "Study", summary: "Summary") -> None:
         listed = "; ".join(f"{name} {', '.join(map(str, values))}" for name, values in axes.items())
         which = ", on each task" if task else ", on the plain text" * bool(study.tasks)
         click.echo(f"At each checkpoint and layer{which}: {listed}.")
+    for given in study.models:
+        if given.conditions() != [Condition()]:
+            ks = f"; K {', '.join(map(str, given.concepts))}" if isinstance(given.concepts, list) else ""
+            click.echo(
+                f"{given.name} has the sites {', '.join(given.sites)}; positions {', '.join(given.positions)}{ks}."
+            )
     for model in summary.models:
         if model.missed:
             click.echo(f"{model.name} missed {_abridged(model.missed)}: deleted before a worker read them.")

@@ -20,14 +20,20 @@ _FILTERS = {
     "seed": (int, "N"),
     "cell": (int, "ID"),
     "task": (str, "NAME"),
+    "site": (str, "NAME"),
+    "positions": (str, "target|all"),
+    "k": (int, "N"),
 }
+_CALLED = {"positions": "these positions", "k": "this number of concepts"}
 _LARGEST_PRIORITY = 2**31 - 1
 
 
 def _steers(function: Callable[..., None]) -> click.Command:
     function = click.option("--dry-run", is_flag=True, help="Count the cells, and change nothing.")(function)
     for name, (kind, metavar) in reversed(_FILTERS.items()):
-        about = f"Only this {name}; repeat for more." + " '' is the plain text." * (name == "task")
+        about = f"Only {_CALLED.get(name, 'this ' + name)}; repeat for more." + " '' is the plain text." * (
+            name == "task"
+        )
         function = click.option(f"--{name}", type=kind, metavar=metavar, multiple=True, help=about)(function)
     return main.command()(click.argument("study")(function))
 

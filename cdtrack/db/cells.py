@@ -9,6 +9,9 @@ from cdtrack.db.results import TASK_MEASURES
 from cdtrack.db.statement import execute
 from cdtrack.domain.errors import CdtrackError
 
+# A cell has these coordinates only where they are not at their defaults.
+_AXES = ("task", "site", "positions", "swept_k")
+
 
 def places(database: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, Any]]:
     """Each cell's coordinates, under the names of the oldest study that has it; by hash if none has it any more."""
@@ -16,20 +19,22 @@ def places(database: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, 
         database,
         """SELECT c.id AS cell_id, named.study, coalesce(named.model, '(no study)') AS model,
                   coalesce(named.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
-                  c.layer, c.method, c.objective, c.penalty, i.seed, named.task
+                  c.layer, c.method, c.objective, c.penalty, i.seed, named.task,
+                  c.settings ->> 'site' AS site, c.settings ->> 'positions' AS positions, named.swept_k
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
            LEFT JOIN LATERAL (
-               SELECT s.name AS study, g.model, g.checkpoint, axes.task
+               SELECT s.name AS study, g.model, g.checkpoint, axes.task, swept.k AS swept_k
                FROM cdtrack.study_cells g JOIN cdtrack.studies s ON s.id = g.study_id
                JOIN cdtrack.series_axes axes ON axes.series_id = g.series_id
+               JOIN cdtrack.conditions swept ON swept.id = axes.condition_id
                WHERE g.cell_id = c.id ORDER BY s.id, g.series_id, g.checkpoint_rank LIMIT 1
            ) AS named ON true
            WHERE c.id = ANY(:ids)""",
         ids=list(cell_ids),
     )
     return {
-        row.cell_id: {name: value for name, value in row._asdict().items() if name != "task" or value}
+        row.cell_id: {name: value for name, value in row._asdict().items() if name not in _AXES or value}
         for row in rows
     }
 
@@ -65,6 +70,7 @@ def result(database: sa.Engine, cell_id: int) -> sa.Row | None:
     found = execute(
         database,
         f"""SELECT r.*, {", ".join(TASK_MEASURES)}, c.checkpoint_id, c.target_id, c.layer, c.method, i.kind, i.seed, s.module AS site, s.twonn,
+                  s.site AS site_kind, s.positions, c.settings,
                   d.rank, d.iterations, d.converged, d.train_nmse, d.artifact_id AS dictionary_artifact_id,
                   target.artifact_id AS target_dictionary_artifact_id, ids.artifact_id AS token_ids_artifact_id
            FROM cdtrack.results r
@@ -74,7 +80,8 @@ def result(database: sa.Engine, cell_id: int) -> sa.Row | None:
            LEFT JOIN cdtrack.token_ids ids ON ids.input_id = c.input_id
            JOIN cdtrack.dictionaries d ON d.id = r.dictionary_id
            JOIN cdtrack.dictionaries target ON target.id = r.target_dictionary_id
-           JOIN cdtrack.sites s ON (s.input_id, s.checkpoint_id, s.layer) = (d.input_id, d.checkpoint_id, d.layer)
+           JOIN cdtrack.sites s ON (s.input_id, s.checkpoint_id, s.layer, s.site, s.positions)
+                                 = (d.input_id, d.checkpoint_id, d.layer, d.site, d.positions)
            WHERE r.cell_id = :id""",
         id=cell_id,
     )

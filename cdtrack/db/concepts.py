@@ -11,14 +11,15 @@ import sqlalchemy as sa
 
 from cdtrack.db import query, views
 from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.plan import unusual_axes
 
 _PLACE = ("study", "cell_id", "model", "checkpoint", "layer", "method", "objective", "penalty", "seed")
 _SCORES = ("concept", "gate", "selected", "energy", "tau", "omega")
 _PASSAGE = ("place", "code", "position", "token", "marked")
-COLUMNS = (*_SCORES, *_PASSAGE, "task", "effect", "attribution")
+COLUMNS = (*_SCORES, *_PASSAGE, "task", "effect", "attribution", "site", "positions", "series_k")
 
 _CELLS = f"""
-    SELECT {", ".join(_PLACE)}, k, series_id, coalesce(task, '') AS task
+    SELECT {", ".join(_PLACE)}, k IS NOT NULL AS done, series_k AS k, series_id, coalesce(task, '') AS task, site, positions
     FROM planned_results
     WHERE study = %(study)s AND cell_id IS NOT NULL OR cell_id = %(id)s
     ORDER BY model, series_id, checkpoint_rank DESC, objective = 'task' DESC, objective = 'downstream' DESC, objective,
@@ -45,6 +46,7 @@ class FoundCell:
     k: int
     series_id: int
     task: str | None
+    axes: list[str]  # in words, if they are not the paper's
 
 
 def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> FoundCell:
@@ -64,9 +66,9 @@ def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> F
             )
         cells = [cell for cell in cells if cell[name] == value]
     for cell in cells:
-        if k := cell.pop("k"):
-            series_id, task = cell.pop("series_id"), cell.pop("task")
-            return FoundCell(cell, k, series_id, task or None)
+        if cell["done"]:
+            place = {name: cell[name] for name in _PLACE}
+            return FoundCell(place, cell["k"], cell["series_id"], cell["task"] or None, unusual_axes(cell))
     raise CdtrackError("No such cell is done yet. `cdtrack status` shows the progress.")
 
 

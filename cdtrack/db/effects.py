@@ -42,7 +42,7 @@ def missing(database: sa.Engine, study_id: int | None) -> Sequence[sa.Row]:
             WHERE s.id = coalesce(:study_id, s.id) AND (c.task IS NOT NULL OR {_ASKS})
               AND r.cell_id NOT IN (SELECT cell_id FROM cdtrack.retractions)
         )
-        ORDER BY md5(d.checkpoint_id || now()), d.input_id, d.id""",
+        ORDER BY md5(d.checkpoint_id || now()), d.input_id, d.site, d.positions, d.id""",
         study_id=study_id,
     )
 

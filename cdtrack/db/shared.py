@@ -13,12 +13,27 @@ from cdtrack.domain.store import Artifact
 
 
 @dataclass(frozen=True)
+class SiteKey:
+    input_id: str
+    checkpoint_id: str
+    layer: int
+    site: str
+    positions: str
+
+
+@dataclass(frozen=True)
 class DictionaryKey:
     input_id: str
     checkpoint_id: str
     layer: int
     method: str
     k: int
+    site: str
+    positions: str
+
+    @property
+    def of_site(self) -> SiteKey:
+        return SiteKey(self.input_id, self.checkpoint_id, self.layer, self.site, self.positions)
 
 
 def row(database: sa.Engine, table: sa.Table, row_id: Any) -> sa.Row:
@@ -83,25 +98,12 @@ def add_token_ids(database: sa.Engine, input_id: str, file: Artifact) -> None:
     _add(database, t.token_ids, input_id=input_id, as_saved=True, artifact_id=_add_artifact(database, file))
 
 
-def site(database: sa.Engine, input_id: str, checkpoint_id: str, layer: int) -> sa.Row | None:
-    found = execute(
-        database, sa.select(t.sites).filter_by(input_id=input_id, checkpoint_id=checkpoint_id, layer=layer)
-    )
-    return next(iter(found), None)
+def site(database: sa.Engine, key: SiteKey) -> sa.Row | None:
+    return next(iter(execute(database, sa.select(t.sites).filter_by(**asdict(key)))), None)
 
 
-def add_site(
-    database: sa.Engine, input_id: str, checkpoint_id: str, layer: int, module: str, twonn: float | None
-) -> None:
-    _add(
-        database,
-        t.sites,
-        input_id=input_id,
-        checkpoint_id=checkpoint_id,
-        layer=layer,
-        module=module,
-        twonn=twonn,
-    )
+def add_site(database: sa.Engine, key: SiteKey, module: str, twonn: float | None) -> None:
+    _add(database, t.sites, **asdict(key), module=module, twonn=twonn)
 
 
 def settle_budget(database: sa.Engine, budget_id: str, k: int, low: int, high: int) -> int:

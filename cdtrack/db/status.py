@@ -112,7 +112,8 @@ def _workers(connection: sa.Connection) -> Rows:
             FROM cdtrack.workers w LEFT JOIN held ON held.worker_id = w.id WHERE {ALIVE} OR held.cells > 0
         )
         SELECT id AS worker, host, pid, device, alive, coalesce(cells, 0) AS running, coalesce(done, 0) AS done,
-               (SELECT concat_ws(', ', model, task, CASE WHEN objective = 'transfer' THEN objective ELSE checkpoint END)
+               (SELECT concat_ws(', ', model, task, nullif(site, 'mlp'), nullif(positions, 'target') || ' positions',
+                                 CASE WHEN objective = 'transfer' THEN objective ELSE checkpoint END)
                 FROM cdtrack.study_cells JOIN cdtrack.series_axes USING (series_id)
                 WHERE cell_id = first ORDER BY study_id LIMIT 1) AS working_on,
                round(extract(epoch FROM clock_timestamp() - seen_at))::integer AS seconds_silent

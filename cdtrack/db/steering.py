@@ -21,6 +21,10 @@ FILTERS = {
     "cell": "g.cell_id",
     # No task has an empty name, so that stands for the plain text.
     "task": "(SELECT coalesce(task, '') FROM cdtrack.series_axes WHERE series_id = g.series_id)",
+    **{
+        name: f"(SELECT {column} FROM cdtrack.series_axes WHERE series_id = g.series_id)"
+        for name, column in (("site", "site"), ("positions", "positions"), ("k", "series_k"))
+    },
 }
 Filters = Mapping[str, Sequence[Any]]
 

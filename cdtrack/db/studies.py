@@ -88,7 +88,9 @@ def _earlier_budget(connection: sa.Connection, budget_id: str) -> EarlierBudget:
     columns = [t.inputs.c[field.name] for field in fields(Input)]
     pinned = connection.execute(sa.select(*columns).where(t.inputs.c.id == budget.input_id)).first()
     return EarlierBudget(
-        Budget(budget.input_id, budget.checkpoint_id, budget.layers) if pinned else Budget(k=budget.k),
+        Budget(budget.input_id, budget.checkpoint_id, budget.layers, None, budget.site, budget.positions)
+        if pinned
+        else Budget(k=budget.k),
         Input(*pinned) if pinned else None,
         budget.k is not None,
     )
@@ -112,9 +114,9 @@ def remains(connection: sa.Connection, budget: Budget, checkpoint_ids: set[str])
         cells.state == "done", cells.budget_id == budget.id, cells.target_id.in_(checkpoint_ids)
     )
     k = budget.k or sa.select(t.budgets.c.k).where(t.budgets.c.id == budget.id).scalar_subquery()
-    dictionaries = sa.select(fitted.input_id, fitted.checkpoint_id, fitted.layer, fitted.method).where(
-        fitted.k == k, fitted.checkpoint_id.in_(checkpoint_ids)
-    )
+    dictionaries = sa.select(
+        fitted.input_id, fitted.checkpoint_id, fitted.layer, fitted.method, fitted.site, fitted.positions
+    ).where(fitted.k == k, fitted.checkpoint_id.in_(checkpoint_ids))
     return Remains(set(connection.scalars(done)), set(map(tuple, connection.execute(dictionaries))), running)
 
 

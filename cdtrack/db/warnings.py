@@ -6,11 +6,14 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from cdtrack.db import cells
+from cdtrack.domain.plan import unusual_axes
 
 log = logging.getLogger(__name__)
 
 # These are stated wherever results are shown.
 SERIOUS = ("retracted", "unchecked", "leak")
+# These are the same at every site.
+_OF_EXAMPLES = ("unchecked", "leak", "repeats", "left_out")
 _ANY_SERIOUS = """
     SELECT EXISTS (SELECT FROM cdtrack.retractions) OR EXISTS (
         SELECT FROM cdtrack.token_ids LEFT JOIN cdtrack.input_checks USING (input_id)
@@ -27,13 +30,19 @@ def of_studies(
         *["kind = ANY(:kinds)"] * bool(kinds),
     ]
     rows = connection.execute(
-        sa.text(f"""SELECT DISTINCT study, model, task, kind, message FROM cdtrack.study_warnings
-                    WHERE {" AND ".join(filters)} ORDER BY 1, 2, 3 NULLS FIRST, 4, 5"""),
-        {"studies": list(studies or ()), "kinds": list(kinds or ())},
+        sa.text(f"""SELECT DISTINCT study, model, w.task, kind, message, coalesce(c.site, 'mlp') AS site,
+                           coalesce(c.positions, 'target') AS positions, c.k AS swept_k
+                    FROM cdtrack.study_warnings w
+                    LEFT JOIN cdtrack.conditions c ON c.id = w.condition_id AND kind <> ALL(:of_examples)
+                    WHERE {" AND ".join(filters)} ORDER BY 1, 2, 3 NULLS FIRST, 4, 6, 7, 8, 5"""),
+        {"studies": list(studies or ()), "kinds": list(kinds or ()), "of_examples": list(_OF_EXAMPLES)},
     )
-    return [
-        f"In {row.study}, {row.model}{f' on {row.task}' if row.task else ''}: {row.message}" for row in rows
-    ]
+    return [f"In {row.study}, {_series(row)}: {row.message}" for row in rows]
+
+
+def _series(row: sa.Row) -> str:
+    axes = ", ".join(unusual_axes(row._asdict()))
+    return row.model + f" on {row.task}" * bool(row.task) + f" ({axes})" * bool(axes)
 
 
 def log_serious(database: sa.Engine, studies: Collection[str] | None) -> None:

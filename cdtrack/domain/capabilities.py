@@ -16,6 +16,9 @@ OWN: Capabilities = {
     "batch_size": None,
     "learning_rate": None,
     "precision": catalogue.PRECISIONS,
+    "keep_error": None,
+    "site": catalogue.SITES,
+    "positions": catalogue.POSITIONS,
 }
 
 

@@ -18,6 +18,10 @@ TASK = "task"
 DEFAULT_TASK_OBJECTIVES = (TASK, "downstream", TRANSFER)
 OBJECTIVES = (*DEFAULT_OBJECTIVES, TASK)
 
+SITES = ("mlp", "attention", "residual")
+ALL = "all"
+POSITIONS = ("target", ALL)
+
 BUILTIN_TASKS = ("agreement", "induction", "ioi", "greater_than")
 
 PRECISIONS = ("float32", "tf32", "bfloat16")

@@ -1,5 +1,6 @@
 """What a study file comes to: the values that `study` works out and `db` stores."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ class Model:
     path: str | None
     family: str | None
     replicate_of: str | None
-    concepts: int | None
+    concepts: int | None  # the largest, of a list
     shape: Shape
     layers: list[int]
     checkpoints: list[Checkpoint]
@@ -118,6 +119,8 @@ class Budget:
     checkpoint_id: str | None = None
     layers: list[int] | None = None
     k: int | None = None
+    site: str = "mlp"
+    positions: str = "target"
 
     @property
     def id(self) -> str:
@@ -132,6 +135,16 @@ class Condition:
     site: str = "mlp"
     positions: str = "target"
     k: int | None = None  # where K is an axis of the grid, rather than each model's own
+
+
+def unusual_axes(row: Mapping[str, Any]) -> list[str]:
+    """Words for a series' `site`, `positions` and `swept_k`, where they are not the paper's."""
+    site, positions, k = row.get("site", "mlp"), row.get("positions", "target"), row.get("swept_k")
+    return (
+        [site] * (site != "mlp")
+        + [f"{positions} positions"] * (positions != "target")
+        + [f"K = {k}"] * bool(k)
+    )
 
 
 @dataclass(frozen=True)
@@ -203,7 +216,9 @@ class PlannedCell(NamedTuple):
 @dataclass(frozen=True)
 class Remains:
     done: set[str]  # identities of cells
-    dictionaries: set[tuple[str, str, int, str]]  # input, checkpoint, layer, method
+    dictionaries: set[
+        tuple[str, str, int, str, str, str]
+    ]  # input, checkpoint, layer, method, site, positions
     in_use: set[str]  # checkpoints on which a worker runs cells, and so may hold in memory
 
 

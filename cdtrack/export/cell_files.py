@@ -59,6 +59,8 @@ def export(database: sa.Engine, cell_id: int) -> Exported:
     tensors |= {name: source[name] for name in ("atoms", "offset", "encoder", "basis") if name in source}
     tensors |= {"gates": own["gates"], "codes": source["codes.test"], "kl": own["kl"]}
     tensors |= {"train_mean": own["train_mean"], "code_means": source["codes.train"].mean(0)}
+    if "changed.test" in source:
+        tensors["changed"] = source["changed.test"]
     if "test.foil" in files["token_ids"]:
         tensors["foil"] = files["token_ids"]["test.foil"]
         tensors |= {name: values for name, values in own.items() if name.startswith("logit_diff")}
@@ -68,9 +70,9 @@ def export(database: sa.Engine, cell_id: int) -> Exported:
     if "alignment" in own:
         tensors |= {name: own[name] for name in ("alignment", "alignment_bias")}
         tensors |= {"target_atoms": target["atoms"], "target_offset": target["offset"]}
-    described = (
-        cells.coordinates(database, cell_id) | cells.provenance(database, cell_id) | {"site": stored.row.site}
-    )
+    described = cells.coordinates(database, cell_id) | cells.provenance(database, cell_id)
+    described |= {name: stored.row._mapping[name] for name in ("site", "site_kind", "positions")}
+    described["keep_error"] = stored.row.settings.get("keep_error", False)
     metadata = {
         name: str(value) for name, value in described.items() if value is not None and name != "state"
     }

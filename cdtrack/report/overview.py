@@ -41,7 +41,7 @@ WARNINGS = """
 """
 
 EFFECTS = """
-    SELECT count(kl_recovered) AS with_effect
+    SELECT count(kl_recovered) AS with_effect, count(kl_closed) AS with_error
     FROM cdtrack.cell_results
     WHERE {scope}
 """
@@ -56,6 +56,7 @@ class Grid:
     queries: list[str]
     warnings: list[str]
     has_effect: bool  # whether any site has one above the noise floor
+    keeps_error: bool
 
     @property
     def planned(self) -> int:
@@ -83,6 +84,7 @@ def read(scope: Scope) -> Grid:
         [result.sql for result in (states, models, doubts, effects) if result.rows],
         [f"{row['model']}: {row['message']}" for row in doubts.rows],
         bool(effects.rows[0]["with_effect"]),
+        bool(effects.rows[0]["with_error"]),
     )
 
 

@@ -20,7 +20,7 @@ from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 from cdtrack.report import charts, overview, words
 from cdtrack.report.parts import Excerpts, Figure, Finding, Note, Part, Section
-from cdtrack.report.sections import LEAD, SECTIONS
+from cdtrack.report.sections import SECTIONS, leading
 from cdtrack.report.snapshot import Condition, Row, Scope, snapshot
 
 _TEMPLATES = jinja2.Environment(
@@ -71,14 +71,14 @@ def render(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> 
         conditions = whole.conditions()
         grids = [overview.read(scope) for one in conditions for scope in one.penalties() or [one]]
         sections = [(section, _panels(section, conditions)) for section in SECTIONS]
-        lead = _panels(LEAD, [whole]) if any(one.condition.task for one in conditions) else []
+        leads = [(one, _panels(one, [whole])) for one in leading([one.condition for one in conditions])]
     return _TEMPLATES.get_template("page.html.j2").render(
         study=study,
         taken_at=whole.taken_at.astimezone(UTC),
         version=version("cdtrack"),
         grids=grids,
         conditions=[one.condition for one in conditions],
-        lead=(LEAD, lead),
+        leads=leads,
         sections=sections,
         theme=charts.THEME,
         packed=_packed,

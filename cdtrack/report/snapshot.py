@@ -15,6 +15,7 @@ from psycopg import sql
 from psycopg.rows import dict_row
 
 from cdtrack.db import steering
+from cdtrack.domain.catalogue import ALL
 from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 
 Row = dict[str, Any]
@@ -51,13 +52,19 @@ class Condition:
     id: int | None  # None where it is the study's only one, and no query needs to name it
     task: str | None
     label: str
+    site: str = "mlp"
+    positions: str = "target"
+    k: int | None = None  # where it is an axis
+    axes: str = ""  # the label without the task
 
 
+_USUAL = {"site": "mlp", "positions": "target", "k": None}
 _CONDITIONS = """
-    SELECT DISTINCT condition_id, task, site, positions, c.k
+    SELECT condition_id, task, site, positions, c.k
     FROM cdtrack.cell_status JOIN (SELECT id AS condition_id, k FROM cdtrack.conditions) AS c USING (condition_id)
     WHERE {scope}
-    ORDER BY task NULLS FIRST, site, positions, k NULLS FIRST
+    GROUP BY condition_id, task, site, positions, c.k
+    ORDER BY task NULLS FIRST, site = 'mlp' DESC, site, positions = 'target' DESC, k NULLS FIRST
 """
 
 
@@ -103,13 +110,22 @@ class Scope:
     def conditions(self) -> list["Scope"]:
         """The sections tell rows apart by model, so each sees one condition at a time."""
         found = self.query(_CONDITIONS)
-        varied = [name for name in ("site", "positions", "k") if len({row[name] for row in found.rows}) > 1]
+        unusual = {name for row in found.rows for name, usual in _USUAL.items() if row[name] != usual}
 
         def condition(row: Row) -> Condition:
-            label = ", ".join(
-                [row["task"] or "plain text", *(f"{name} {row[name]}" for name in varied if row[name])]
+            said = {
+                "site": row["site"],
+                "positions": "all positions" if row["positions"] == ALL else "the target",
+                "k": row["k"] and f"K = {row['k']}",
+            }
+            axes = [text for name, text in said.items() if text and name in unusual]
+            return Condition(
+                row["condition_id"] if len(found.rows) > 1 else None,
+                row["task"],
+                ", ".join([row["task"] or "plain text", *axes]),
+                *(row[name] for name in _USUAL),
+                ", ".join(axes),
             )
-            return Condition(row["condition_id"] if len(found.rows) > 1 else None, row["task"], label)
 
         return [replace(self, condition=condition(row)) for row in found.rows] or [self]
 

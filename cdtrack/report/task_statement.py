@@ -3,9 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from cdtrack.domain.catalogue import ALL
 from cdtrack.domain.thresholds import Thresholds
 from cdtrack.report.snapshot import Row
 from cdtrack.report.words import level, number, percent
+
+_SITES = {"mlp": "MLP", "attention": "attention", "residual": "residual stream"}
 
 
 def leading_site(onsets: Sequence[Row]) -> Row:
@@ -16,6 +19,16 @@ def leading_site(onsets: Sequence[Row]) -> Row:
         return verdict == "onset", verdict != "no_effect", round(row["site_share"] or 0, 3)
 
     return max(onsets, key=merit)
+
+
+def one_for_each_site(leading: Sequence[Row]) -> list[Row]:
+    """Of a sweep, the smallest K whose concepts carry the behaviour, or else the largest."""
+    best: dict[tuple[str, ...], Row] = {}
+    for row in sorted(leading, key=lambda row: row["series_k"] or 0):
+        key = tuple(row[name] for name in ("task", "model", "site", "positions"))
+        if key not in best or (best[key]["verdict"] or best[key]["transfer_verdict"]) != "onset":
+            best[key] = row
+    return list(best.values())
 
 
 def sentence(curve: Sequence[Row], onsets: Sequence[Row], thresholds: Thresholds) -> str:
@@ -42,11 +55,14 @@ def sentence(curve: Sequence[Row], onsets: Sequence[Row], thresholds: Thresholds
 
 def _of_concepts(site: Row, onsets: Sequence[Row], thresholds: Thresholds, is_timed: bool) -> str:
     verdicts = {row["verdict"] or row["transfer_verdict"] for row in onsets}
-    layer, so_far = f"layer {site['layer']}", "of the layers finished so far, " * ("incomplete" in verdicts)
+    layer = f"layer {site['layer']}'s {_SITES[site['site']]}" + " at all positions" * (
+        site["positions"] == ALL
+    )
+    so_far = "of the layers finished so far, " * ("incomplete" in verdicts)
     if site["verdict"] == "onset":
         since = f" from {site['checkpoint']} on" * is_timed
         return (
-            f"{so_far}the concepts of {layer} carry it{since}: {'in the end ' * is_timed}that layer {_part(site)}, and a "
+            f"{so_far}the concepts of {layer} carry it{since}: {'in the end ' * is_timed}that site {_part(site)}, and a "
             f"mask that selects {site['selected']} of its {site['k']} {site['method']} concepts keeps "
             f"{percent(site['faithfulness'])} of that ({percent(site['faithfulness_random'])} with as many at random)"
         )
@@ -55,7 +71,7 @@ def _of_concepts(site: Row, onsets: Sequence[Row], thresholds: Thresholds, is_ti
     if "incomplete" in verdicts:
         return "the masks that will show where it lies are not all done"
     if verdicts == {"no_effect"}:
-        return f"no single site of this study clearly accounts for {level(thresholds.min_site_share)} of it"
+        return f"no single layer's {_SITES[site['site']]} clearly accounts for {level(thresholds.min_site_share)} of it"
     remedy = "more concepts or another method" if "never" not in verdicts else "more penalties"
     lack = f"its best mask keeps only {percent(site['faithfulness'])} of that"
     if site["verdict"] is None:
@@ -69,9 +85,10 @@ def _of_concepts(site: Row, onsets: Sequence[Row], thresholds: Thresholds, is_ti
 
 def _part(site: Row) -> str:
     """In the unit that faithfulness is a share of."""
+    through = " through its concepts" * site["keeps_error"]
     if site["has_foil"]:
-        return f"accounts for {percent(site['site_share'])} of the logit difference"
-    return f"adds {number(lost_nats(site['site_share']))} nats to the answer's log-probability"
+        return f"accounts{through} for {percent(site['site_share'])} of the logit difference"
+    return f"adds{through} {number(lost_nats(site['site_share']))} nats to the answer's log-probability"
 
 
 def lost_nats(site_share: float) -> float:

@@ -50,7 +50,8 @@ def settle(
     def is_possible(cell: PlannedCell) -> bool:
         if cell.target_id in gone:
             return cell.identity in left[cell.budget_id].done
-        needed = (cell.input_id, cell.checkpoint_id, cell.layer, cell.method)
+        at = cell.axes.condition
+        needed = (cell.input_id, cell.checkpoint_id, cell.layer, cell.method, at.site, at.positions)
         return cell.checkpoint_id not in gone or needed in left[cell.budget_id].dictionaries
 
     missed: list[Checkpoint] = []

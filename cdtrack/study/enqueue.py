@@ -21,7 +21,6 @@ from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import (
     Axes,
-    Condition,
     EarlierBudget,
     EarlierModel,
     Model,
@@ -83,9 +82,9 @@ def enqueue(database: sa.Engine, path: Path, *, dry_run: bool = False, replace: 
     """All that is slow or can be wrong happens first, the quickest checks foremost."""
     study = spec.load(path)
     # What the file alone tells, before any request to the hub.
-    limit(path, study, sum(len(model.checkpoints or [0]) for model in study.models))
+    limit(path, study, sum(len(model.checkpoints or [0]) * len(model.conditions()) for model in study.models))
     found = [pinning.find(path, study, model, log.warning) for model in study.models]
-    limit(path, study, sum(len(one.candidates) * len(one.layers) for one in found))
+    limit(path, study, sum(one.sites for one in found))
     texts = Texts.of(study)
     pinned = [one.pin() for one in found]
     return write(database, study, texts, pinned, log.warning, dry_run=dry_run, replace=replace)
@@ -131,11 +130,16 @@ def write(
             plan = grid.ModelPlan(
                 study, whole, grid.choose_tokenizer(whole, earlier, warn), earlier, wrong_inputs
             )
-            series = [plan.text_series(Axes(), texts.sample)] if None in study.measured else []
+            conditions = study.model(model.name).conditions
+            series = [
+                plan.text_series(Axes(one), texts.sample) for one in conditions() if None in study.measured
+            ]
             for task in texts.tasks:
                 reading, summary = task.read(study, whole, plan.tokenizer, warn)
-                axes = Axes(Condition(task=task.spec.name))
-                series.append(plan.task_series(axes, task.planned, reading, texts.sample))
+                series += [
+                    plan.task_series(Axes(one), task.planned, reading, texts.sample)
+                    for one in conditions(task.spec.name)
+                ]
                 readings.append(summary)
             series, own = deleted.settle(study, series, partial(studies.remains, connection), warn)
             planned += series

@@ -95,7 +95,10 @@ class Follower:
                 if run is None:
                     raise
                 self._say(logging.INFO, f"{run.folder} has no checkpoint-N folder with a {WRITTEN_LAST} yet.")
-        enqueue.limit(self._path, study, sum(len(one.checkpoints) * len(one.layers) for one in pinned))
+        sites = (
+            len(one.checkpoints) * len(one.layers) * len(study.model(one.name).conditions()) for one in pinned
+        )
+        enqueue.limit(self._path, study, sum(sites))
         summary = enqueue.write(
             self._database,
             study,

@@ -82,7 +82,7 @@ class ModelPlan:
     def _budget(self, inputs: Mapping[int, Input], condition: Condition) -> Budget:
         model, first = self.model, inputs[self.study.seeds[0]]
         if model.concepts:
-            return Budget(k=model.concepts)
+            return Budget(k=condition.k or model.concepts)
         # Under another name too: a task may be renamed, and one that is fitted on the text holds the text's budget.
         held = self.earlier.budgets if self.earlier else {}
         for other in sorted(held, key=lambda other: other != condition):
@@ -97,7 +97,7 @@ class ModelPlan:
             ):
                 return held[other].budget
         last = next(one for one in reversed(model.checkpoints) if one.files)
-        return Budget(first.id, last.id, model.layers)
+        return Budget(first.id, last.id, model.layers, site=condition.site, positions=condition.positions)
 
     def _keeps(self, held: EarlierBudget, first: Input) -> bool:
         """K survives a change of grid, but not a change of model, tokenizer or generation."""

@@ -5,6 +5,7 @@ import os
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -13,6 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from cdtrack.domain import catalogue
 from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.plan import Condition
 
 MOST_CELLS = 1_000_000
 MOST_EXAMPLES = 100_000
@@ -200,6 +202,7 @@ class Mask(_Table):
     batch_size: Annotated[int, Field(ge=1, le=MOST_EXAMPLES)] = 32
     learning_rate: Annotated[float, Field(gt=0, le=100)] = 0.1
     precision: Annotated[str, _choice(*catalogue.PRECISIONS)] = "float32"
+    keep_error: bool = False
 
 
 _Weights = Annotated[str, _choice("safetensors", "bin")]
@@ -229,6 +232,11 @@ _Layers = Annotated[
     Annotated[Annotated[int, Field(ge=1)], Tag("")] | Annotated[Several[Count], Tag(" ")],
     Discriminator(lambda value: " " if isinstance(value, list) else ""),
 ]
+_K = Annotated[int, Field(ge=1, le=MOST_CONCEPTS)]
+_Concepts = Annotated[
+    Annotated[_K, Tag("")] | Annotated[Several[_K], Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, list) else ""),
+]
 
 
 class Model(_Table):
@@ -240,7 +248,9 @@ class Model(_Table):
     family: Name | None = None
     replicate_of: Name | None = None
     tokenizer: Text | None = None
-    concepts: Annotated[int, Field(ge=1, le=MOST_CONCEPTS)] | None = None
+    concepts: _Concepts | None = None
+    sites: Several[Annotated[str, _choice(*catalogue.SITES)]] = ["mlp"]
+    positions: Several[Annotated[str, _choice(*catalogue.POSITIONS)]] = ["target"]
     kind: Annotated[Literal["causal", "masked"], _choice("causal", "masked")] | None = None
     weights: _Weights | None = None
 
@@ -250,6 +260,15 @@ class Model(_Table):
         if (self.repo and self.path) or not (self.repo or self.path or all(placed)):
             raise ValueError("needs either `repo` or `path`.")
         return self
+
+    @property
+    def largest_k(self) -> int | None:
+        return max(self.concepts) if isinstance(self.concepts, list) else self.concepts
+
+    def conditions(self, task: str | None = None) -> list[Condition]:
+        """Only a list makes K an axis."""
+        swept = sorted(self.concepts) if isinstance(self.concepts, list) else [None]
+        return [Condition(task, *axes) for axes in product(self.sites, self.positions, swept)]
 
 
 class Study(_Table):
@@ -273,6 +292,9 @@ class Study(_Table):
         return (
             self.objectives if "objectives" in self.model_fields_set else [*catalogue.DEFAULT_TASK_OBJECTIVES]
         )
+
+    def model(self, name: str) -> Model:
+        return next(model for model in self.models if model.name == name)
 
     @property
     def measured(self) -> list[str | None]:

@@ -14,8 +14,8 @@ down_revision = "0004"
 SCHEMA = "cdtrack"
 # Each after those that it reads.
 FILES = (
-    "cell_results", "concept_results", "task_prompts", "task_curves", "task_masks", "task_onset", "effect_lineage",
-    "strongest_prompts", "study_warnings", "axis_comments",
+    "concept_results", "task_prompts", "task_curves", "task_masks", "task_onset", "effect_lineage",
+    "strongest_prompts", "axis_comments",
 )  # fmt: skip
 
 

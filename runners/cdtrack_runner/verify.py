@@ -11,14 +11,17 @@ from torch import Tensor
 
 from cdtrack.db import audits
 from cdtrack.db.results import SCORES, TASK_MEASURES
+from cdtrack.domain.catalogue import ALL
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.export import cell_files
-from cdtrack_runner.engine import examples
+from cdtrack_runner.engine import examples, positions
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.dictionaries import dictionary
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.evaluation import remeasure
 from cdtrack_runner.engine.examples import Batch
+from cdtrack_runner.engine.intervention.network import freeze
+from cdtrack_runner.engine.model.families import Anatomy
 from cdtrack_runner.engine.model.loading import SurplusTensors, Trust
 from cdtrack_runner.worker import device, weights
 
@@ -56,21 +59,32 @@ def verify(
     )
     source, target = Dictionary.unpack(source_file), Dictionary.unpack(target_file)
     splits = examples.unpack(files["token_ids"])
+    if cell.positions == ALL:
+        splits = {
+            split: positions.changed_at(batch, cell.kind, files["dictionary"][f"changed.{split}"])
+            for split, batch in splits.items()
+        }
     test = splits["test"]
 
-    model = _in_float64(_load(database, cell, where, trust or Trust()))
-    activations = remeasure.activations(model, test, cell.layer)
+    anatomy = freeze(_in_float64(_load(database, cell, where, trust or Trust())), cell.site_kind)
+    activations = remeasure.activations(anatomy, test, cell.layer)
     codes = dict(source.codes)
     if cell.checkpoint_id == cell.target_id:
         codes["test"] = dictionary.encode(cell.method, source, activations)
     matrix, offset = target.atoms, target.offset
     if "alignment" in own:
         matrix, offset = own["alignment"] @ matrix, own["alignment_bias"] @ matrix + offset
-    decoder, mask = Decoder(cell.layer, codes, matrix, offset), (own["gates"], own["train_mean"])
+    true = None
+    if cell.settings.get("keep_error"):
+        true = {
+            "test": activations,
+            "calibration": remeasure.activations(anatomy, splits["calibration"], cell.layer),
+        }
+    decoder, mask = Decoder(cell.layer, codes, matrix, offset, true=true), (own["gates"], own["train_mean"])
 
-    again, scores = remeasure.remeasure(model, test, decoder, activations, *mask, cell.seed)
-    again["nmse"] = dictionary.nmse(activations, decoder.decode(own["gates"] * codes["test"]))
-    again |= remeasure.on_calibration(model, splits["calibration"], decoder, *mask)
+    again, scores = remeasure.remeasure(anatomy, test, decoder, activations, *mask, cell.seed)
+    again["nmse"] = dictionary.nmse(activations, decoder.gated("test", slice(None), own["gates"]))
+    again |= remeasure.on_calibration(anatomy, splits["calibration"], decoder, *mask)
     # A NULL claims nothing. The worker may have lacked a derivative, or been on the other side of a threshold.
     again = {name: value for name, value in again.items() if getattr(cell, name) is not None}
     checks = [
@@ -84,21 +98,21 @@ def verify(
     # Effects are of the dictionary's own checkpoint, which for transfer is not the one that is loaded.
     if stored.effects and cell.checkpoint_id == cell.target_id:
         own_decoder = Decoder(cell.layer, codes, source.atoms, source.offset)
-        checks += _effects(stored.effects, model, test, own_decoder, activations)
+        checks += _effects(stored.effects, anatomy, test, own_decoder, activations)
     return checks
 
 
 def _effects(
-    stored: Sequence[sa.Row], model: Any, test: Batch, decoder: Decoder, true: Tensor
+    stored: Sequence[sa.Row], anatomy: Anatomy, test: Batch, decoder: Decoder, true: Tensor
 ) -> list[Check]:
     largest = sorted((row for row in stored if row.effect is not None), key=lambda row: -abs(row.effect))[
         :_EFFECTS
     ]
-    again, attributions = remeasure.effects(model, test, decoder, true, [row.concept for row in largest])
+    again, attributions = remeasure.effects(anatomy, test, decoder, true, [row.concept for row in largest])
     tolerance = _of_margin if test.is_task else _of_kl
     checks = [
         Check(f"effect[{row.concept}]", row.effect, value, tolerance(row.effect))
-        for row, value in zip(largest, again.tolist(), strict=True)
+        for row, value in zip(largest, again, strict=True)
     ]
     if test.is_task:
         estimates = [row.attribution for row in stored]
@@ -142,7 +156,17 @@ def _tolerance(name: str, cell: sa.Row, examples: int) -> float:
         # A near tie may fall the other way for one example.
         return 100 / examples + 1e-9
     if "kl_recovered" in name:
-        return 2 * _tolerance("kl", cell, examples) / max(cell.kl_mean, 1e-9)
+        return (
+            2
+            * _tolerance("kl", cell, examples)
+            / max(cell.kl_mean if cell.kl_closed is None else cell.kl_closed, 1e-9)
+        )
+    if name.startswith("ce_recovered"):
+        # Its denominator is not stored, and is at least 0.001 nats.
+        return (1 + value) * (_RELATIVE + 2e-4 / max(cell.kl_zero / 4, 1e-3))
+    if name == "l0":
+        # A code of non-negative least squares may be zero on one side only.
+        return 0.01 * value + 1 / examples
     if name.startswith("shuffle_gap"):
         return _tolerance("kl_shuffled", cell, examples) + _tolerance("kl_centred", cell, examples)
     if name == "delta_ce":
@@ -164,7 +188,8 @@ def _task_tolerance(name: str, value: float, cell: sa.Row, examples: int) -> flo
     if name.startswith("task_accuracy"):
         # A near tie may fall the other way for one example, which moves an interval's end further.
         return (4 if name.endswith(("_low", "_high")) else 1) / examples + 1e-9
-    denominator = cell.logit_diff_clean - (0 if name == "site_share" else cell.logit_diff_ablated)
+    baseline = cell.logit_diff_ablated if cell.logit_diff_closed is None else cell.logit_diff_closed
+    denominator = cell.logit_diff_clean - (0 if name == "site_share" else baseline)
     return (1 + value) * (_RELATIVE + _MARGIN / max(abs(denominator), _MARGIN))
 
 

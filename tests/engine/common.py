@@ -1,3 +1,5 @@
+import pytest
+
 from cdtrack_runner.engine import run
 from cdtrack_runner.engine.cells import CellRequest, MaskSettings
 from cdtrack_runner.engine.dictionaries import dictionary
@@ -17,7 +19,9 @@ def subject(family="gpt_neox", seed=0, model=None, **sizes):
 
 
 def fitted(subject, layer=1, method="svd", k=8):
-    return dictionary.fit(method, {split: subject.activation(split, layer) for split in SPLITS}, k, 0)[0]
+    return dictionary.fit(
+        method, {split: subject.activation(split, layer) for split in SPLITS}, k, 0, subject.all_positions
+    )[0]
 
 
 def cell(concepts, objective, layer=1, penalty=0.001, source=None):
@@ -27,3 +31,10 @@ def cell(concepts, objective, layer=1, penalty=0.001, source=None):
 def outcomes(subject, cells, settings=SETTINGS):
     found = {outcome.cell: outcome for wave in run.run(subject, cells, settings, 0) for outcome in wave}
     return [found[one] for one in cells]
+
+
+def near(values, **tolerances):
+    """`pytest.approx` for measures, of which some may be None."""
+    return {
+        name: value if value is None else pytest.approx(value, **tolerances) for name, value in values.items()
+    }

@@ -10,7 +10,7 @@ from cdtrack_runner.engine.evaluation import concepts
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks.objectives import fixed_head, transfer
 from tests import tiny
-from tests.engine.common import SETTINGS, cell, fitted, outcomes
+from tests.engine.common import SETTINGS, cell, fitted, near, outcomes
 from tests.engine.elsewhere import DEVICE, elsewhere
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
@@ -50,7 +50,7 @@ def test_another_device_gives_the_cpus_cells(family, device):
     for here, there in zip(
         everything("cpu", family, settings), everything(device, family, settings), strict=True
     ):
-        assert there[0] == pytest.approx(here[0], rel=2e-3, abs=1e-5)
+        assert there[0] == near(here[0], rel=2e-3, abs=1e-5)
         torch.testing.assert_close(there[1], here[1], rtol=2e-3, atol=1e-4)
 
 

@@ -9,7 +9,7 @@ from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.examples import SPLITS
 from cdtrack_runner.engine.intervention import hook
 from tests import tiny
-from tests.engine.common import cell, fitted, outcomes, subject
+from tests.engine.common import cell, fitted, near, outcomes, subject
 
 
 def test_reconstruction_gates_match_the_closed_form():
@@ -91,7 +91,7 @@ def test_a_cell_depends_neither_on_its_neighbours_nor_on_chunks_or_kept_recordin
     for one, beside in zip(wanted, together, strict=False):
         (alone,) = outcomes(tight, [one])
         torch.testing.assert_close(alone.scores, beside.scores, atol=1e-6, rtol=1e-5)
-        assert alone.measures == pytest.approx(beside.measures, rel=1e-5, abs=1e-8)
+        assert alone.measures == near(beside.measures, rel=1e-5, abs=1e-8)
 
 
 @pytest.mark.parametrize("method", DEFAULT_METHODS)

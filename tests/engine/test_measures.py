@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
 
 from cdtrack_runner.engine.cells import Decoder
@@ -72,10 +73,21 @@ def test_every_measure_and_control_equals_its_definition_through_the_hook(case):
         "entropy": entropy,
         "cross_entropy": case.cross_entropy().mean(),
         "accuracy": accuracy(),
+        "l0": (c != 0).sum() / 20,
     }
     slope = (case.log_q(a + 1e-5 * (soft - a)) - case.log_q(a - 1e-5 * (soft - a))) / 2e-5
     expected["kl_quadratic"] = (case.log_q().exp() * slope**2).sum(-1).mean() / 2
     points = {name: v for name, v in case.outcome.measures.items() if not name.endswith(("_low", "_high"))}
+    assert points.pop("kl_closed") is None
+    whole = case.cross_entropy(0 * mean) - case.cross_entropy()
+    for name, rebuilt in {"ce_recovered": soft, "ce_recovered_full": c @ atoms}.items():
+        # Where zero does no clear harm, there is nothing to recover.
+        if scipy.stats.ttest_1samp(whole.view(10, 2).mean(1), 0, alternative="greater").pvalue > 0.025:
+            assert points.pop(name) is None
+        else:
+            expected[name] = (
+                case.cross_entropy(0 * mean) - case.cross_entropy(rebuilt)
+            ).mean() / whole.mean()
     assert points == pytest.approx({name: float(value) for name, value in expected.items()}, rel=1e-5)
 
 
@@ -108,11 +120,9 @@ def finite_differences(case):
 def test_gate_gradients_equal_finite_differences_and_give_tau_and_omega(case):
     decoder, g, scores = Decoder.of(1, case.concepts), finite_differences(case), case.outcome.scores
     survey = effects.survey(
-        case.subject, "test", {}, {"open": measures.gated(decoder, "test", torch.ones(8))}
+        case.subject, "test", {}, {decoder: measures.gated(decoder, "test", torch.ones(8))}
     )
-    torch.testing.assert_close(
-        measures.gate_gradients(decoder, survey.gradients["open"]), g, atol=1e-6, rtol=0
-    )
+    torch.testing.assert_close(survey.gradients[decoder], g, atol=1e-6, rtol=0)
     torch.testing.assert_close(scores["tau"], g.square().mean(0), atol=1e-7, rtol=1e-4)
     torch.testing.assert_close(scores["omega"], g.mean(0).square(), atol=1e-7, rtol=1e-4)
     torch.testing.assert_close(scores["energy"], case.concepts.codes["test"].square().mean(0))

@@ -89,7 +89,7 @@ def test_a_narrowed_fixed_head_gives_the_whole_heads_kl_and_gradient(family, nar
     one = subject(family)
     first, second = (Decoder.of(1, fitted(one, method=method)) for method in ("ica", "nmf"))
     loss, translator = fixed_head.loss(one, first), fit_translator(one, 1)
-    assert (loss is not fixed_head.loss(one, second)) == narrows
+    assert (loss != fixed_head.loss(one, second)) == narrows
 
     gates = torch.rand(3, 8, generator=torch.Generator().manual_seed(0)).double().requires_grad_()
     variants = first.decode(gates * first.codes["calibration"][:, None])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.intervention import hook, network, replay
+from cdtrack_runner.engine.intervention import blocks, hook, network, replay
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -63,56 +63,31 @@ def test_putting_back_the_true_activation_gives_zero_kl(family):
         assert kl.abs().max() < 1e-9
 
 
-@pytest.mark.parametrize(
-    ("family", "site"),
-    [
-        ("gpt_neox", "gpt_neox.layers.1.mlp"),
-        ("olmo2", "model.layers.1.mlp"),
-        ("gpt2", "transformer.h.1.mlp"),
-        ("modernbert", "model.layers.1.mlp"),
-        ("bert", "bert.encoder.layer.1.output.dense"),
-        ("roberta", "roberta.encoder.layer.1.output.dense"),
-    ],
-)
-def test_the_site_is_the_mlps_output_before_any_norm_or_residual_sum(family, site):
-    assert prepared(family)[0].anatomy.site_path(1) == site
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        (
-            "gemma2",
-            {
-                "head_dim": 8,
-                "num_key_value_heads": 2,
-                "attn_logit_softcapping": 0.5,
-                "final_logit_softcapping": 2.0,
-            },
-        ),
-        ("bert", {"attn_implementation": "eager"}),
-    ],
-)
-def test_a_design_that_replay_does_not_match_uses_the_hook_and_says_so(family, settings, caplog):
-    made, batch = prepared(family, **settings)
-    assert made.intervention == "hook"
-    assert "Using the hook" in caplog.text
-    assert_equals_the_hook(made, batch, tiny.model(family, **settings).double())
-
-
-def test_the_check_notices_a_replay_that_runs_but_is_wrong():
+def test_the_check_notices_a_token_replay_that_runs_but_is_wrong():
     model = tiny.model("llama")
     # Mixes positions outside attention, as a convolution would.
     model.model.layers[1].input_layernorm.register_forward_hook(
         lambda _, __, output: output + 0.1 * output.cumsum(1)
     )
-    assert network.prepare(model, "causal", tiny.batch("causal", 6)).intervention == "hook"
+    assert network.prepare(model, "causal", tiny.batch("causal", 6)).recorder is blocks.BlockRecording
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_design_that_no_replay_matches_uses_the_hook_and_says_so(caplog):
+    # Its convolution lies between two blocks.
+    made, batch = prepared("deberta-v2", conv_kernel_size=3)
+    assert made.intervention == "hook"
+    assert "Using the hook" in caplog.text
+    assert_equals_the_hook(made, batch, tiny.model("deberta-v2", conv_kernel_size=3).double())
 
 
 def test_the_check_notices_a_replay_that_gives_nan(monkeypatch):
     resume = replay.CausalRecording.resume
     monkeypatch.setattr(replay.CausalRecording, "resume", lambda *given: resume(*given) * torch.nan)
-    assert network.prepare(tiny.model("llama"), "causal", tiny.batch("causal", 6)).intervention == "hook"
+    assert (
+        network.prepare(tiny.model("llama"), "causal", tiny.batch("causal", 6)).recorder
+        is blocks.BlockRecording
+    )
 
 
 GEMMA_4 = {
@@ -143,11 +118,6 @@ def test_experts_beside_the_mlp_are_refused_and_those_within_it_or_a_later_stage
         ),
     ):
         assert network.prepare(model, "causal", examples).anatomy.site_path(1) == "model.layers.1.mlp"
-
-
-def test_an_mlp_that_adds_the_residual_itself_is_refused():
-    with pytest.raises(EngineError, match=r"bloom.*FAMILIES"):
-        prepared("bloom")
 
 
 def test_the_tiled_kl_equals_the_table_in_value_and_gradient():

@@ -17,7 +17,7 @@ from cdtrack_runner.engine.masks import batches
 from cdtrack_runner.engine.masks.fitting import Mask
 from cdtrack_runner.engine.masks.objectives import fixed_head, task, transfer
 from tests import tiny
-from tests.engine.common import SETTINGS, cell, fitted, outcomes
+from tests.engine.common import SETTINGS, cell, fitted, near, outcomes
 from tests.engine.test_devices import GPU, within
 
 SITES = {
@@ -54,11 +54,8 @@ def task_of(model, family, has_foil=True):
 )
 def case(request):
     family, has_foil = request.param
-    sizes = (
-        {"head_dim": 8, "num_key_value_heads": 2, "final_logit_softcapping": 2.0}
-        if family == "gemma2"
-        else {}
-    )
+    # In float64, transformers gives NaN where padding is longer than the window.
+    sizes = {"sliding_window": 64} if family == "gemma2" else {}
     plain, engines = (tiny.model(family, **sizes).double() for _ in range(2))
     splits = task_of(plain, family, has_foil)
     subject = Activations(engines, tiny.kind(family), splits, [1], 4 * 2**30)
@@ -178,7 +175,7 @@ def test_faithfulness_is_null_where_its_denominator_cannot_be_told_from_zero():
     def noise():
         return torch.randn(20, generator=generator).double()[groups]
 
-    by_chance = [task_measures._is_clear(noise(), groups) for _ in range(400)]
+    by_chance = [task_measures.intervals.is_clear(noise(), groups) for _ in range(400)]
     assert 0.02 < sum(by_chance) / 400 < 0.08
     steady_rounding = summary(clean, clean - 1e-5, groups)
     assert [
@@ -220,7 +217,7 @@ def test_another_device_gives_the_cpus_task_cells_and_effects(device, monkeypatc
             ]
 
     for here, there in zip(everything("cpu"), everything(device), strict=True):
-        assert there == pytest.approx(here, rel=2e-3, abs=1e-4)
+        assert there == near(here, rel=2e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "bert"])

@@ -11,6 +11,7 @@ from cdtrack.report.sections import behaviour
 CURVE = [{"checkpoint": "a", "accuracy": 0.5, "n": 40}, {"checkpoint": "b", "accuracy": 0.9, "n": 40}]
 SITE = {
     "model": "m", "task": "t", "has_foil": True, "layer": 1, "method": "svd", "selected": 2, "k": 8,
+    "site": "mlp", "positions": "target", "keeps_error": False,
     "behaviour_verdict": "onset", "behaviour_checkpoint": "b", "behaviour_previous_checkpoint": "a",
     "verdict": "onset", "checkpoint": "b", "transfer_verdict": "onset", "transfer_checkpoint": "a",
     "site_share": 0.5, "faithfulness": 0.6, "faithfulness_random": 0.1,
@@ -23,10 +24,12 @@ SITE = {
         ({}, "50.0% of the logit difference, and a mask that selects 2 of its 8 svd concepts keeps 60.0% of that (10.0% with"),
         ({"has_foil": False, "site_share": 1 - math.exp(-12)}, "adds 12.0 nats to the answer's log-probability, and a mask"),
         ({"behaviour_verdict": "incomplete"}, "It is not known yet when m has t"),
-        ({"behaviour_verdict": "incomplete", "verdict": None}, "m has t at b, right on 90.0% of 40 test prompts; the concepts of layer 1 carry it by transfer from a on."),
+        ({"behaviour_verdict": "incomplete", "verdict": None}, "m has t at b, right on 90.0% of 40 test prompts; the concepts of layer 1's MLP carry it by transfer from a on."),
         ({"behaviour_verdict": "never", "verdict": "no_behaviour"}, "too few to tell that from chance"),
+        ({"site": "attention", "positions": "all"}, "the concepts of layer 1's attention at all positions carry it"),
+        ({"keeps_error": True}, "accounts through its concepts for 50.0%"),
         ({"verdict": "incomplete"}, "are not all done"),
-        ({"verdict": "no_effect"}, "no single site of this study clearly accounts for 10% of it"),
+        ({"verdict": "no_effect"}, "no single layer's MLP clearly accounts for 10% of it"),
         ({"verdict": "never", "faithfulness": None}, "none of its svd masks is within an occupancy of 75%, so try more penalties"),
         ({"verdict": "dictionary_limited", "faithfulness": 0.2}, "its best mask keeps only 20.0% of that, so try more concepts"),
     ],

@@ -39,6 +39,13 @@ def stamp(name: str) -> sa.Column:
     return required(name, Time, server_default=sa.text("clock_timestamp()"))
 
 
+def site_columns(**options: Any) -> list[sa.Column]:
+    return [
+        required("site", sa.Text, server_default="mlp", **options),
+        required("positions", sa.Text, server_default="target", **options),
+    ]
+
+
 def one_of(column: str, *values: str) -> sa.CheckConstraint:
     return sa.CheckConstraint(f"{column} IN {values}", name=f"{column}_known")
 

@@ -36,6 +36,10 @@ MEASURES = (
     number("kl_recovered_high", high=1, nullable=True),
     number("shuffle_gap_low", nullable=True),
     number("shuffle_gap_high", nullable=True),
+    number("kl_closed", 0, nullable=True),
+    number("ce_recovered", nullable=True),
+    number("ce_recovered_full", nullable=True),
+    number("l0", 0, nullable=True),
 )
 
 results = sa.Table(

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from cdtrack.db.tables.columns import Time, metadata, number, one_of, refers, required, serial
+from cdtrack.db.tables.columns import Time, metadata, number, one_of, refers, required, serial, site_columns
 from cdtrack.db.tables.definitions import (
     checkpoints,
     inputs,
@@ -29,7 +29,8 @@ sites = sa.Table(
     sa.Column("layer", sa.Integer, primary_key=True, autoincrement=False),
     required("module", sa.Text),
     number("twonn", 0, nullable=True),
-    comment="One block's MLP output at one checkpoint, with its TwoNN dimension.",
+    *site_columns(primary_key=True),
+    comment="One part of a block at one checkpoint, with its TwoNN dimension.",
 )
 
 dictionaries = sa.Table(
@@ -46,8 +47,11 @@ dictionaries = sa.Table(
     required("converged", sa.Boolean),
     number("train_nmse", 0, nullable=True),
     refers("artifact_id", artifacts),
-    sa.ForeignKeyConstraint(["input_id", "checkpoint_id", "layer"], list(sites.primary_key)),
-    sa.UniqueConstraint("input_id", "checkpoint_id", "layer", "method", "k"),
+    *site_columns(),
+    sa.ForeignKeyConstraint(
+        ["input_id", "checkpoint_id", "layer", "site", "positions"], list(sites.primary_key)
+    ),
+    sa.UniqueConstraint("input_id", "checkpoint_id", "layer", "method", "k", "site", "positions"),
     sa.CheckConstraint("rank BETWEEN 0 AND k", name="rank_within_k"),
     comment="A site's atoms and codes under one method.",
 )

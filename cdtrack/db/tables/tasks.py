@@ -68,6 +68,7 @@ TASK_MEASURES = (
     ),
     *(number(f"logit_diff_clean_{end}", nullable=True) for end in ("low", "high")),
     *(number(f"task_accuracy_clean_{end}", 0, 1, nullable=True) for end in ("low", "high")),
+    number("logit_diff_closed", nullable=True),
 )
 
 task_results = sa.Table(

@@ -19,7 +19,8 @@ CURVES = """
 """
 
 ONSETS = """
-    SELECT o.*, has_foil, k, round(hard_occupancy * k)::int AS selected,
+    SELECT o.*, has_foil, EXISTS (SELECT FROM cdtrack.cell_results WHERE {scope} AND kl_closed IS NOT NULL) AS keeps_error,
+           k, round(hard_occupancy * k)::int AS selected,
            faithfulness_low, faithfulness_high, faithfulness_random, necessity_low, necessity_high, necessity_random
     FROM cdtrack.task_onset_at({study}, {min_accuracy}, {min_site_share}, {min_faithfulness}, {max_occupancy}) AS o
     JOIN (SELECT DISTINCT series_id, has_foil FROM cdtrack.task_curves WHERE {scope}) AS curves USING (series_id)
@@ -85,6 +86,7 @@ WARNINGS = """
     SELECT task, model, message
     FROM cdtrack.study_warnings
     WHERE {scope} AND task IS NOT NULL AND kind IN ('retracted', 'leak', 'few_documents', 'left_out', 'effects_missing')
+    GROUP BY task, model, kind, message
     ORDER BY kind IN ('retracted', 'leak') DESC, task, model, kind
 """
 
@@ -113,20 +115,32 @@ def build(scope: Scope) -> list[Part]:
     several_seeds = len(onsets.distinct("seed")) > 1
     seed = ["seed"] * several_seeds
 
+    axes = {one.condition.id: one.condition.axes for one in scope.conditions()}
+    where = {key: axes.get(site["condition_id"], axes.get(None, "")) for key, site in leading.items()}
+    variant = ["where"] * (len(set(where.values())) > 1)
+    told = task_statement.one_for_each_site(list(leading.values()))
+
     def placed(row: Row) -> Row:
         site = leading[row["series_id"]]
         return {
-            "is_preferred": all(row[name] == site[name] for name in ("layer", "method", "seed")),
+            "is_preferred": site in told
+            and all(row[name] == site[name] for name in ("layer", "method", "seed")),
+            "where": where[row["series_id"]],
             "labels": [point["checkpoint"] for point in curve[row["series_id"]]],
         }
 
     statements = [
         Statement(
-            f"{site['task']} · {site['model']}" + f" · seed {site['seed']}" * several_seeds,
+            " · ".join(
+                filter(
+                    None, [site["task"], site["model"], where[key], f"seed {site['seed']}" * several_seeds]
+                )
+            ),
             task_statement.sentence(curve[key], first[key], scope.thresholds),
             onsets,
         )
         for key, site in leading.items()
+        if site in told
     ]
     warnings = [
         Note(f"{row['model']} on {row['task']}: {row['message']}", doubts, True) for row in doubts.rows
@@ -137,7 +151,7 @@ def build(scope: Scope) -> list[Part]:
     masks = _with_curves(scope.query(MASKS, **chosen), curves, onsets).mapped(placed)
     concepts = scope.query(CONCEPTS, masks=onsets.values("cell_id")).mapped(placed).mapped(_effect_text)
     lineages = scope.query(LINEAGES, **chosen).mapped(placed)
-    site = ["task", "model", "layer", "method", *seed]
+    site = ["task", "model", *variant, "layer", "method", *seed]
     return [
         *statements,
         *warnings,
@@ -145,7 +159,7 @@ def build(scope: Scope) -> list[Part]:
             "The behaviour, and the layers that carry it",
             masks,
             task_charts.through_training(masks, scope.thresholds),
-            ["task", "model", "method", *seed],
+            ["task", "model", *variant, "method", *seed],
         ),
         Excerpts(
             "The concepts with the largest effects",
@@ -164,13 +178,14 @@ def build(scope: Scope) -> list[Part]:
         ),
         Table(
             "Every layer at the last checkpoint",
-            onsets.mapped(_written),
+            onsets.mapped(_written).mapped(placed),
             [
                 *(
                     Column(name, name.capitalize())
                     for name in ("task", "model", "seed")
                     if len(onsets.distinct(name)) > 1
                 ),
+                *(Column(name, "Site") for name in variant),
                 *COLUMNS,
             ],
             f"Each row has the mask within an occupancy of {level(scope.thresholds.max_occupancy)} that was most faithful on the "
@@ -251,7 +266,7 @@ SECTION = Section(
     "Behaviour",
     "When do the concepts behind a behaviour appear?",
     "A task gives each prompt a right next word, the answer, and a wrong one, the foil. The logit difference says how far the model "
-    "prefers the answer. A site's share is the part of it that is lost when the layer's MLP output is replaced by its mean. Faithfulness "
+    "prefers the answer. A site's share is the part of it that is lost when the site is replaced by its mean. Faithfulness "
     "is how much of that part a mask's concepts bring back, and necessity how much goes when only they are moved to their means.",
     build,
     per_penalty=False,

@@ -45,7 +45,7 @@ _KINDS = {
 }
 _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 # Their heads have weights of their own, even when the last matrix is the embedding's.
-_DEEP_HEADS = ("bert", "distilbert", "modernbert", *_ROBERTAS)
+_DEEP_HEADS = ("albert", "bert", "deberta", "deberta-v2", "distilbert", "electra", "modernbert", *_ROBERTAS)
 # Generous, since the worker has the last word on what passes here.
 _HEAD = re.compile(r"head|lm_|embed_out|predictions|vocab_|ff_out|^(model\.)?(output|decoder)[._]")
 
@@ -99,23 +99,32 @@ def weight_files(snapshot: Snapshot, chosen: str | None = None) -> list[str]:
 def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
     """`weights` is the file that holds or lists the tensors."""
     config = _json(snapshot, CONFIG)
+    is_multimodal = isinstance(config.get("text_config"), dict)
+    text = config["text_config"] if is_multimodal else config
 
     def number(*names: str) -> int | None:
-        return next((config[name] for name in names if isinstance(config.get(name), int)), None)
+        return next((text[name] for name in names if isinstance(text.get(name), int)), None)
 
     model_type, classes = str(config.get("model_type")), config.get("architectures") or []
     found = next((k for name in classes for ending, k in _KINDS.items() if name.endswith(ending)), None)
-    if config.get("is_encoder_decoder") or (classes and not found):
+    if is_multimodal and any(name.endswith("ForConditionalGeneration") for name in classes):
+        found = "causal"
+    if config.get("is_encoder_decoder") or text.get("is_encoder_decoder") or (classes and not found):
         raise CdtrackError(
             f"{snapshot.label} is a {', '.join(classes) or model_type}, which has no causal or masked "
             "language-model head. Use a checkpoint that was saved with one."
         )
     if config.get("quantization_config"):
         raise CdtrackError(f"{snapshot.label} is quantized. Use the checkpoint that it was made from.")
-    if config.get("enable_moe_block"):
+    if text.get("enable_moe_block"):
         cause = "its blocks have experts beside their `mlp`, which is therefore only part of the feed-forward output."
         raise Unmeasurable(
             f"{snapshot.label} cannot be studied: {cause} Use a model without them.", cause.capitalize()
+        )
+    if model_type.startswith("gemma3n"):
+        raise CdtrackError(
+            f"{snapshot.label} cannot be studied: the blocks of a {model_type} model pass several streams at once. "
+            "Use another model."
         )
     if found and kind and found != kind:
         raise CdtrackError(
@@ -124,14 +133,14 @@ def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
     if not (kind := kind or found):
         raise CdtrackError(f"{snapshot.label} does not say whether it is causal or masked. Set `kind`.")
     blocks = number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
-    width = number("hidden_size", "n_embd", "dim", "d_model")
+    width = number("hidden_size", "n_embd", "n_embed", "dim", "d_model")
     if not blocks or not width:
         raise CdtrackError(
-            f"{snapshot.label}: {CONFIG} gives no number of blocks or no width. Use a text-only model."
+            f"{snapshot.label}: {CONFIG} gives no number of blocks or no width. Write them into it."
         )
     if model_type in _DEEP_HEADS or config.get("tie_word_embeddings") is False:
         _require_head(snapshot, weights)
-    longest = number("max_position_embeddings", "n_positions")
+    longest = number("max_position_embeddings", "n_positions", "max_seq_len")
     if longest and model_type in _ROBERTAS:
         # These count positions from after the padding id.
         padding = number("pad_token_id")

@@ -8,7 +8,7 @@ from cdtrack.domain.catalogue import CENTRED_METHODS
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import Model, Shape, Tokenizer
 from cdtrack.study import spec
-from cdtrack.study.models import architecture, checkpoints, order, snapshots
+from cdtrack.study.models import architecture, checkpoints, order, snapshots, tensors
 from cdtrack.study.models.checkpoints import Candidate, Run, Warn
 from cdtrack.study.models.snapshots import Incomplete
 
@@ -23,6 +23,11 @@ class Found:
     tokenizers: list[Tokenizer]
     scanned: bool
 
+    @property
+    def sites(self) -> int:
+        """Counted once for each choice of positions and K."""
+        return len(self.candidates) * len(self.layers) * len(self.spec.conditions())
+
     def pin(self) -> Model:
         pinned = []
         for candidate in self.candidates:
@@ -30,6 +35,7 @@ class Found:
                 # On the hub each costs requests, of which it allows only so many. Workers check the others.
                 if not candidate.snapshot.is_remote or candidate in (self.candidates[0], self.candidates[-1]):
                     candidate.check_tensors()
+                    tensors.require_sites(candidate.snapshot, candidate.shape.kind, self.spec.sites)
                 pinned.append(candidate.pinned)
             except (FileNotFoundError, Incomplete):
                 # A training run may delete or rewrite a checkpoint at any time.
@@ -38,7 +44,8 @@ class Found:
         if not pinned:
             raise Incomplete(f"The checkpoints in {self.spec.path} changed while they were read. Try again.")
         return Model(
-            **self.spec.model_dump(include={"name", "repo", "path", "family", "replicate_of", "concepts"}),
+            **self.spec.model_dump(include={"name", "repo", "path", "family", "replicate_of"}),
+            concepts=self.spec.largest_k,
             shape=self.candidates[-1].shape,
             layers=self.layers,
             checkpoints=pinned,
@@ -78,21 +85,22 @@ def find(path: Path, study: spec.Study, model: spec.Model, warn: Warn, run: Run 
     layers = spread(model.layers, blocks) if isinstance(model.layers, int) else sorted(model.layers)
     if layers[-1] >= blocks:
         raise CdtrackError(f"{place}.layers has {layers[-1]}, but {model.name} has blocks 0 to {blocks - 1}.")
-    if model.concepts:
-        _check_concepts(f"{place}.concepts", model.concepts, found[-1].shape.width, study)
+    _check_concepts(f"{place}.concepts", model, found[-1].shape.width, study)
     order.warn_of_falling_steps(model.name, found, warn)
     order.warn_of_left_out(model, found, run is not None, warn)
     return Found(model, layers, found, tokenizers, run is not None)
 
 
-def _check_concepts(place: str, concepts: int, width: int, study: spec.Study) -> None:
+def _check_concepts(place: str, model: spec.Model, width: int, study: spec.Study) -> None:
     """Atoms beyond the activations' rank would be zero, and their closed gates would pass for sparsity."""
     centred = bool(set(study.methods) & set(CENTRED_METHODS))
     most, bound = width, f"the model's width is {width}"
-    if study.data and study.data.train - centred <= most:
+    if study.data and "target" in model.positions and study.data.train - centred <= most:
         most, bound = study.data.train - centred, f"data.train is {study.data.train}"
-    if concepts > most:
-        raise CdtrackError(f"{place} is {concepts}, but {bound}, which allows at most {most}. Lower it.")
+    if (model.largest_k or 0) > most:
+        raise CdtrackError(
+            f"{place} is {model.concepts}, but {bound}, which allows at most {most}. Lower it."
+        )
 
 
 def _check_shape(shape: Shape, last: Shape, label: str, tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""Whether a checkpoint's tensors are those of the model that its config describes.
+"""Whether a checkpoint's tensors are those of the model that its config describes, and whether that has the sites.
 
 Only transformers knows that, so it is asked where the worker extra is installed. A worker always checks for itself.
 """
@@ -39,3 +39,10 @@ def require_known(snapshot: Snapshot, files: Sequence[str], kind: str) -> bool:
     if found and found["surplus"]:
         raise Unmeasurable(f"{snapshot.label} {found['surplus']}", f"The checkpoint {found['surplus']}")
     return found is not None
+
+
+def require_sites(snapshot: Snapshot, kind: str, sites: Sequence[str]) -> None:
+    config = json.loads(snapshot.file(CONFIG).read_bytes())
+    found = _ask_once(json.dumps({"about": "sites", "config": config, "kind": kind, "sites": list(sites)}))
+    if found and found["lacking"]:
+        raise CdtrackError(f"{snapshot.label}: {found['lacking']}")

@@ -111,7 +111,8 @@ class Task:
                     f"{len(splits.groups(self.rows)):,} such sets. Add rows, or change `group` or `splits`."
                 )
             most = sizes["train"] - bool(set(study.methods) & set(CENTRED_METHODS))
-            if self.spec.fit_on == "task" and (model.concepts or 0) > most:
+            at_target = "target" in study.model(model.name).positions
+            if self.spec.fit_on == "task" and at_target and (model.concepts or 0) > most:
                 raise CdtrackError(
                     f"`concepts` is {model.concepts}, but its {sizes['train']} train rows allow at most {most}. "
                     'Lower it, add rows, or set fit_on = "data".'

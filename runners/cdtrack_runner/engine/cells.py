@@ -14,6 +14,7 @@ class MaskSettings:
     batch_size: int
     learning_rate: float
     precision: str = "float32"  # of the matrix products while fitting; measures are always float32
+    keep_error: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,13 +30,14 @@ class CellRequest:
 
 @dataclass(frozen=True, eq=False)
 class Decoder:
-    """Gates to activations: â(z) = (z ⊙ c) @ matrix + offset."""
+    """Gates to activations: â(z) = (z ⊙ c) @ matrix + offset, and with the error kept, a - â(1) as well."""
 
     layer: int
-    codes: dict[str, Tensor]  # by split: (n, K)
+    codes: dict[str, Tensor]  # by split: (rows, K)
     matrix: Tensor  # (K, d)
     offset: Tensor  # (d,)
     artifacts: dict[str, Tensor] = field(default_factory=dict)
+    true: dict[str, Tensor] | None = None  # by split: the activations a, if the error is kept
 
     @staticmethod
     def of(layer: int, dictionary: Dictionary) -> "Decoder":
@@ -43,6 +45,27 @@ class Decoder:
 
     def decode(self, codes: Tensor) -> Tensor:
         return torch.nn.functional.linear(codes, self.matrix.T, self.offset)
+
+    def codes_at(self, split: str, rows: slice) -> Tensor:
+        return self.codes[split][rows].to(self.matrix.device)
+
+    def gated(self, split: str, rows: slice, gates: Tensor, added: Tensor | float = 0) -> Tensor:
+        """(rows, d) for gates (K,), and (rows, m, d) for gates (m, K). `added` goes on the gated codes."""
+
+        def for_each_mask(values: Tensor) -> Tensor:
+            return values[:, None] if gates.ndim == 2 else values
+
+        codes = for_each_mask(self.codes_at(split, rows))
+        if self.true is None:
+            return self.decode(gates * codes + added if torch.is_tensor(added) else gates * codes)
+        true = for_each_mask(self.true[split][rows].to(codes.device))
+        return true + ((gates - 1) * codes + added) @ self.matrix
+
+    def slopes(self, split: str, rows: slice, by_activation: Tensor, about: Tensor | float = 0) -> Tensor:
+        """(rows, K): each concept's term of â, with its code taken from `about`, along a gradient (rows, d)."""
+        return (self.codes_at(split, rows).double() - about) * (
+            by_activation.double() @ self.matrix.double().T
+        )
 
 
 @dataclass(frozen=True)

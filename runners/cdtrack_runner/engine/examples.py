@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +25,9 @@ class Batch:
     start: Tensor  # (n,): the target token is characters [start, stop) of the passage
     stop: Tensor
     foil: Tensor | None = None  # (n,), for a task; NO_FOIL throughout if it has no contrast
+    # (n, T): where the activation is replaced, and where the prediction is read. None stands for the target alone.
+    changed: Tensor | None = None
+    measured: Tensor | None = None
 
     @property
     def is_task(self) -> bool:
@@ -37,7 +41,8 @@ class Batch:
         return len(self.position)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        held = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in held.items() if value is not None}
 
     def take(self, rows: slice | Tensor, device: torch.device) -> "Batch":
         """Some examples, without the padding that none of them needs."""
@@ -52,6 +57,40 @@ class Batch:
     def with_target(self, values: Tensor, new: Tensor) -> Tensor:
         """`values` (n, T, d), with `new` (n, d) at each target position."""
         return values.index_put((torch.arange(len(self), device=values.device), self.position), new)
+
+    def at_changed(self, values: Tensor) -> Tensor:
+        """(n, T, d) -> a row for each changed position, example by example."""
+        return self._by_token(values)[self._changed_at]
+
+    def with_changed(self, values: Tensor, rows: Tensor) -> Tensor:
+        return self._by_token(values).index_put(self._changed_at, rows).view_as(values)
+
+    def at_measured(self, values: Tensor) -> Tensor:
+        return values[self._measured_at]
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """The gold label at each measured position."""
+        if self.measured is None:
+            return self.gold
+        return self.at_measured(self.with_target(self.input_ids.roll(-1, 1), self.gold))
+
+    def _by_token(self, values: Tensor) -> Tensor:
+        """OPT runs its MLP on (n T, d)."""
+        return values.reshape(*self.input_ids.shape, -1)
+
+    @cached_property
+    def _changed_at(self) -> tuple[Tensor, ...]:
+        return self._indices(self.changed)
+
+    @cached_property
+    def _measured_at(self) -> tuple[Tensor, ...]:
+        return self._indices(self.measured)
+
+    def _indices(self, chosen: Tensor | None) -> tuple[Tensor, ...]:
+        if chosen is None:
+            return torch.arange(len(self), device=self.position.device), self.position
+        return chosen.nonzero(as_tuple=True)
 
     def repeated(self, times: int) -> "Batch":
         return Batch(**{name: value.repeat_interleave(times, 0) for name, value in self.tensors().items()})

@@ -28,7 +28,10 @@ def run(
     settings = replace(settings, precision=activations.usable_precision(settings.precision))
     ordered = sorted(cells, key=lambda cell: (cell.layer, cell.objective))
     decoders = _decoders(activations, ordered, settings.precision)
-    is_bound_by_weights = activations.network.kind == "causal" and activations.head.size >= _LARGE_HEAD
+    if settings.keep_error:
+        kept = {decoder: _with_error(activations, decoder) for decoder in decoders.values()}
+        decoders = {cell: kept[decoder] for cell, decoder in decoders.items()}
+    is_bound_by_weights = activations.network.is_one_token and activations.head.size >= _LARGE_HEAD
     fewest = _BUSY_ROWS // settings.batch_size if is_bound_by_weights else 1
     wave: list[CellRequest] = []
     for _, of_layer in groupby(ordered, lambda cell: cell.layer):
@@ -62,6 +65,11 @@ def _decoders(
             own = [cell for cell in cells if cell.objective == name]
             decoders.update(zip(own, make(activations, own, precision), strict=True))
     return decoders
+
+
+def _with_error(activations: Activations, decoder: Decoder) -> Decoder:
+    true = {split: activations.activation(split, decoder.layer) for split in ("calibration", "test")}
+    return replace(decoder, true=true)
 
 
 def _objective(name: str) -> ModuleType:

@@ -18,6 +18,7 @@ from cdtrack_runner.engine import run as engine_run
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.worker import retry
+from cdtrack_runner.worker.inputs import Input
 from cdtrack_runner.worker.publisher import Finished
 from cdtrack_runner.worker.retry import REFUSALS
 from cdtrack_runner.worker.shared_results import SharedResults, StoredDictionary
@@ -52,6 +53,8 @@ class Claim:
             decline,
         )
         self._signals, self._first = signals, cells[0]
+        self._settings = dict(self._first.settings)
+        self._site = self._settings.pop("site", "mlp"), self._settings.pop("positions", "target")
         self._layers = {cell.layer for cell in cells}
         self._dictionaries: dict[DictionaryKey, StoredDictionary] = {}
         self._k = 0
@@ -79,7 +82,7 @@ class Claim:
         return self._shared_results.k(first.budget_id, self._layers)
 
     def _key(self, cell: queue.ClaimedCell, checkpoint_id: str) -> DictionaryKey:
-        return DictionaryKey(cell.input_id, checkpoint_id, cell.layer, cell.method, self._k)
+        return DictionaryKey(cell.input_id, checkpoint_id, cell.layer, cell.method, self._k, *self._site)
 
     def _gather_dictionaries(self, checkpoint_id: str) -> None:
         for step in (self._fit_on_text, self._gather, self._measure_effects):
@@ -112,7 +115,7 @@ class Claim:
 
     @cached_property
     def _wants_effects(self) -> bool:
-        is_task = self._shared_results.input(self._first.input_id).examples["test"].is_task
+        is_task = self._input.examples["test"].is_task
         return is_task or retry.database(
             effects.are_asked_for, self._database, [cell.id for cell in self.open]
         )
@@ -141,16 +144,20 @@ class Claim:
             cell: [self._dictionaries[self._key(cell, c)] for c in (cell.checkpoint_id, cell.target_id)]
             for cell in cells
         }
-        placed = {one.id: one.dictionary.to(activations.device) for pair in stored.values() for one in pair}
+        placed = {
+            one.id: one.dictionary.to(activations.device, activations.all_positions)
+            for pair in stored.values()
+            for one in pair
+        }
         asked = {
             engine_cells.CellRequest(
                 cell.layer, cell.objective, cell.penalty, placed[source.id], placed[target.id]
             ): cell
             for cell, (source, target) in stored.items()
         }
-        settings = engine_cells.MaskSettings(**self._first.settings)
+        settings = engine_cells.MaskSettings(**self._settings)
         parameters = sum(weight.numel() for weight in activations.network.anatomy.model.parameters())
-        seed = self._shared_results.input(self._first.input_id).seed
+        seed = self._input.seed
         for wave in engine_run.run(activations, list(asked), settings, seed):
             finished = []
             for outcome in wave:
@@ -174,8 +181,11 @@ class Claim:
             self._close([one.cell for one in finished])
 
     def _on_target(self, work: Callable[[Activations], None]) -> None:
-        given = self._shared_results.input(self._first.input_id)
-        self._shared_results.model_cache.run(self._first.target_id, given, self._layers, work)
+        self._shared_results.model_cache.run(self._first.target_id, self._input, self._layers, work)
+
+    @property
+    def _input(self) -> Input:
+        return self._shared_results.input(self._first.input_id, *self._site)
 
     def _still_open(self, cells: Sequence[queue.ClaimedCell]) -> list[queue.ClaimedCell]:
         return [cell for cell in cells if cell in self.open]

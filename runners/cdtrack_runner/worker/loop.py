@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from cdtrack.db import cells as cell_rows
 from cdtrack.db import queue, steering, stores, workers
+from cdtrack.domain.plan import unusual_axes
 from cdtrack.domain.store import Address
 from cdtrack.tracking import artifacts
 from cdtrack_runner.engine.model.loading import Trust
@@ -177,7 +178,7 @@ class _Worker:
         places = retry.database(cell_rows.places, self._database, [cell.id for cell in cells])
         place = places[cells[0].id]
         what = "transfer" if cells[0].objective == "transfer" else place["checkpoint"]
-        what = f"{place['task']}, {what}" if "task" in place else what
+        what = ", ".join([*filter(None, [place.get("task")]), *unusual_axes(place), what])
         self._display.line(f"{place['model']}, {what}: took {len(cells)} cells.")
         self._taken += len(cells)
         claim = Claim(

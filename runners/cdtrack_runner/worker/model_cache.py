@@ -2,38 +2,23 @@
 
 import gc
 import logging
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 import torch
 
 from cdtrack.db import queue, shared, status, tables
-from cdtrack_runner.engine.examples import Examples
 from cdtrack_runner.engine.intervention.activations import Activations, Progress
 from cdtrack_runner.engine.intervention.memory import is_out_of_memory
 from cdtrack_runner.engine.model import loading
 from cdtrack_runner.worker import retry, weights
+from cdtrack_runner.worker.inputs import Input
 from cdtrack_runner.worker.timings import spent_on
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Input:
-    id: str
-    kind: str
-    seed: int
-    examples: Examples
-    fit_input_id: str | None = None
-    # Of a task, whose rows may be left out: each train example's place among the passages.
-    train_positions: Sequence[int] | None = None
-
-    def position(self, train_row: int) -> int:
-        return train_row if self.train_positions is None else self.train_positions[train_row]
 
 
 class ModelCache:
@@ -48,7 +33,7 @@ class ModelCache:
         self._database, self._device, self._allowance = database, device, allowance
         self._progress, self._on_load = progress, on_load
         self._model: Any = None
-        self._kind = self._input_id = ""
+        self._kind, self._reading = "", ("", "", "")
         self._subject: Activations | None = None
         self.loaded: str | None = None
 
@@ -82,9 +67,10 @@ class ModelCache:
             torch.cuda.empty_cache()
 
     def _place(self, checkpoint_id: str, given: Input, layers: set[int]) -> Activations:
+        reading = given.id, given.site, given.positions
         if (
             self._subject
-            and (self.loaded, self._input_id) == (checkpoint_id, given.id)
+            and (self.loaded, self._reading) == (checkpoint_id, reading)
             and layers <= self._subject.layers
         ):
             return self._subject
@@ -98,9 +84,15 @@ class ModelCache:
         layers = layers | retry.database(queue.waiting_layers, self._database, given.id, checkpoint_id)
         self._progress("checking replay", 0, 1)
         self._subject = Activations(
-            self._model, given.kind, given.examples, sorted(layers), self._allowance.memory, self._progress
+            self._model,
+            given.kind,
+            given.examples,
+            sorted(layers),
+            self._allowance.memory,
+            self._progress,
+            given.site,
         )
-        self._input_id = given.id
+        self._reading = reading
         return self._subject
 
     def _load(self, checkpoint_id: str, kind: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from cdtrack.db import queue, results, workers
+from cdtrack.domain.plan import unusual_axes
 from cdtrack.tracking import artifacts
 from cdtrack.tracking.artifacts import Run
 from cdtrack_runner.engine.cells import Outcome
@@ -64,7 +65,12 @@ class Publisher:
             "checkpoint_id": cell.checkpoint_id,
         }
         return Run(
-            "{model} {checkpoint} layer {layer} {method} {objective}".format(**place),
+            ", ".join(
+                [
+                    "{model} {checkpoint} layer {layer} {method} {objective}".format(**place),
+                    *unusual_axes(place),
+                ]
+            ),
             self._mark | {"cdtrack.cell_id": str(cell.id), "cdtrack.attempt": str(cell.attempt)},
             {name: str(value) for name, value in parameters.items()},
             list(_metrics(outcome)),

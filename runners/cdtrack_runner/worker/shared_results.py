@@ -1,11 +1,10 @@
-"""Token ids, budgets, dictionaries and effects: read if stored, else computed here. No cell waits for another."""
+"""Budgets, dictionaries and effects: read if stored, else computed here. No cell waits for another."""
 
 import logging
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import safetensors.torch
@@ -13,21 +12,19 @@ import sqlalchemy as sa
 import torch
 from torch import Tensor
 
-from cdtrack.audit import token_ids
-from cdtrack.db import audits, effects, shared, tables
-from cdtrack.db.shared import DictionaryKey
-from cdtrack.domain.catalogue import SPLITS
+from cdtrack.db import effects, shared, tables
+from cdtrack.db.shared import DictionaryKey, SiteKey
+from cdtrack.domain.catalogue import ALL, SPLITS
 from cdtrack.domain.store import Artifact
 from cdtrack.tracking import artifacts
-from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.dictionaries import budget, dictionary
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.evaluation import concept_effects, concepts
 from cdtrack_runner.engine.intervention.activations import Activations, Progress
-from cdtrack_runner.engine.model import loading
 from cdtrack_runner.worker import retry
-from cdtrack_runner.worker.model_cache import Input, ModelCache
+from cdtrack_runner.worker.inputs import Input, Inputs
+from cdtrack_runner.worker.model_cache import ModelCache
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +60,7 @@ class SharedResults:
     ) -> None:
         self._database, self._store, self._archive, self._progress = database, store, archive, progress
         self.model_cache = model_cache
-        self.input = lru_cache(4)(self._input)
+        self.input = Inputs(database, self._upload, self._download, progress).get
 
     def stored_k(self, budget_id: str) -> int | None:
         return retry.database(shared.row, self._database, tables.budgets, budget_id).k
@@ -74,7 +71,10 @@ class SharedResults:
 
         def measure(activations: Activations) -> budget.Budget:
             found = [
-                self._site(activations, pinned.input_id, pinned.checkpoint_id, layer).twonn
+                self._site(
+                    activations,
+                    SiteKey(pinned.input_id, pinned.checkpoint_id, layer, pinned.site, pinned.positions),
+                ).twonn
                 for layer in pinned.layers
             ]
             train_size, width = activations.activation("train", pinned.layers[0]).shape
@@ -82,7 +82,7 @@ class SharedResults:
 
         if pinned.k is not None:
             return pinned.k
-        given = self.input(pinned.input_id)
+        given = self.input(pinned.input_id, pinned.site, pinned.positions)
         try:
             chosen = self.model_cache.run(pinned.checkpoint_id, given, {*pinned.layers, *layers}, measure)
         except EngineError as error:
@@ -95,14 +95,16 @@ class SharedResults:
         """Always the stored one, so that all objectives of a site use the very same, whoever runs them."""
 
         def fit(activations: Activations, given: Input, of_text: StoredDictionary | None) -> None:
-            self._site(activations, key.input_id, key.checkpoint_id, key.layer)
+            self._site(activations, key.of_site)
             by_split = {split: activations.activation(split, key.layer) for split in SPLITS}
             activations.progress(f"fitting {key.method} at layer {key.layer}", 0, 1)
             if of_text is None:
-                fitted, quality = dictionary.fit(key.method, by_split, key.k, given.seed)
+                fitted, quality = dictionary.fit(
+                    key.method, by_split, key.k, given.seed, activations.all_positions
+                )
             else:
                 fitted, error = dictionary.applied(
-                    key.method, of_text.dictionary.to(activations.device), by_split
+                    key.method, of_text.dictionary.to(activations.device, activations.all_positions), by_split
                 )
                 row = retry.database(shared.row, self._database, tables.dictionaries, of_text.id)
                 quality = dictionary.Quality(row.rank, row.iterations, row.converged, error)
@@ -111,23 +113,28 @@ class SharedResults:
                     "At layer %d, %s finds only %d live concepts of %d. The others' gates close at no cost.",
                     *(key.layer, key.method, quality.rank, key.k),
                 )
-            file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack())
-            strongest = _placed(concepts.strongest(fitted, activations.examples["train"]), given)
+            changed = {
+                f"changed.{split}": one.changed
+                for split, one in given.examples.items()
+                if one.changed is not None
+            }
+            file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack() | changed)
+            strongest = _placed(concepts.strongest(fitted, given.examples["train"], given.train_spans), given)
             retry.database(shared.add_dictionary, self._database, key, asdict(quality), file, strongest)
 
         while (found := retry.database(shared.dictionary, self._database, key)) is None:
-            given = self.input(key.input_id)
+            given = self.input(key.input_id, key.site, key.positions)
             of_text = (
                 self.dictionary(replace(key, input_id=given.fit_input_id), layers)
                 if given.fit_input_id
                 else None
             )
             self.model_cache.run(key.checkpoint_id, given, layers, partial(fit, given=given, of_text=of_text))
-        return StoredDictionary(found[0], Dictionary.unpack(self._download(found[1])))
+        return StoredDictionary(found[0], self._stored_dictionary(found[1], key.positions))
 
     def fit_on_text(self, key: DictionaryKey, layers: Collection[int]) -> None:
         """For a task that is fitted on the text. Done for all its dictionaries first, the text is read only once."""
-        of_text = self.input(key.input_id).fit_input_id
+        of_text = self.input(key.input_id, key.site, key.positions).fit_input_id
         if of_text and retry.database(shared.dictionary, self._database, key) is None:
             self.dictionary(replace(key, input_id=of_text), layers)
 
@@ -136,83 +143,47 @@ class SharedResults:
         if retry.database(effects.exist, self._database, dictionary_id):
             return
         row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
-        given, fitted = self.input(row.input_id), self.dictionary_by_id(dictionary_id)
+        given, fitted = (
+            self.input(row.input_id, row.site, row.positions),
+            self.dictionary_by_id(dictionary_id),
+        )
 
         def measure(activations: Activations) -> list[concept_effects.ConceptEffect]:
             activations.progress("measuring effects", 0, 1)
-            return concept_effects.measure(activations, row.layer, fitted.to(activations.device), given.seed)
+            placed = fitted.to(activations.device, activations.all_positions)
+            return concept_effects.measure(activations, row.layer, placed, given.seed)
 
         found = self.model_cache.run(row.checkpoint_id, given, layers, measure)
         shown = [one.concept for one in found if one.effect is not None and given.examples["train"].is_task]
-        prompts = _placed(concepts.extremes(fitted, shown), given)
+        prompts = _placed(concepts.extremes(fitted, given.examples["train"], shown), given)
         retry.database(effects.add, self._database, dictionary_id, [one._asdict() for one in found], prompts)
 
     def dictionary_by_id(self, dictionary_id: int) -> Dictionary:
-        artifact_id = retry.database(
-            shared.row, self._database, tables.dictionaries, dictionary_id
-        ).artifact_id
-        return Dictionary.unpack(self._download(retry.database(shared.artifact, self._database, artifact_id)))
-
-    def _site(self, activations: Activations, input_id: str, checkpoint_id: str, layer: int) -> sa.Row:
-        while (site := retry.database(shared.site, self._database, input_id, checkpoint_id, layer)) is None:
-            train = activations.activation("train", layer)
-            self._progress("estimating the dimension", 0, 1)
-            dimension = budget.twonn(train)
-            module = activations.network.anatomy.site_path(layer)
-            retry.database(shared.add_site, self._database, input_id, checkpoint_id, layer, module, dimension)
-        return site
-
-    def _input(self, input_id: str) -> Input:
-        given = retry.database(shared.row, self._database, tables.inputs, input_id)
-        while (file := retry.database(shared.token_ids, self._database, input_id)) is None:
-            made = self._upload("token-ids", examples.pack(self._tokenize(given)))
-            retry.database(shared.add_token_ids, self._database, input_id, made)
-        tensors = self._download(file)
-        while (check := retry.database(audits.input_check, self._database, input_id)) is None:
-            arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
-            right = retry.database(token_ids.are_right, self._database, given, arrays)
-            retry.database(
-                audits.record_input, self._database, input_id, right, token_ids.count_repeats(arrays)
-            )
-        if not check.right_ids:
-            raise EngineError(audits.WRONG_IDS)
-        if check.leaked_test or check.leaked_calibration:
-            log.warning(
-                "%d test and %d calibration examples have the very token ids of an example in an earlier split.",
-                check.leaked_test,
-                check.leaked_calibration,
-            )
-        positions = [row.position for row in self._task_examples(given, "train")] if given.reading else None
-        return Input(
-            input_id, given.kind, given.seed, examples.unpack(tensors), given.fit_input_id, positions
+        row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
+        return self._stored_dictionary(
+            retry.database(shared.artifact, self._database, row.artifact_id), row.positions
         )
 
-    def _task_examples(self, given: sa.Row, split: str) -> Sequence[Any]:
-        return retry.database(shared.task_examples, self._database, given.id, split)
-
-    def _tokenize(self, given: sa.Row) -> examples.Examples:
-        if given.reading:
-            return {
-                split: examples.of_task(self._task_examples(given, split), given.tokens) for split in SPLITS
-            }
-        self._progress("tokenizing", 0, 1)
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, content in retry.database(
-                shared.tokenizer_files, self._database, given.tokenizer_id
-            ).items():
-                Path(scratch, Path(name).name).write_bytes(content)
-            tokenizer = loading.load_tokenizer(Path(scratch))
-            made = {}
-            for split in SPLITS:
-                rows = retry.database(shared.passages, self._database, given.dataset_id, split)
-                texts, documents = [row.text for row in rows], [row.document for row in rows]
-                made[split] = examples.tokenize(
-                    tokenizer, texts, documents, given.kind, given.tokens, given.seed
-                )
-        return made
+    def _site(self, activations: Activations, key: SiteKey) -> sa.Row:
+        while (site := retry.database(shared.site, self._database, key)) is None:
+            train = activations.activation("train", key.layer)
+            self._progress("estimating the dimension", 0, 1)
+            dimension = budget.twonn_of_tokens(train) if key.positions == ALL else budget.twonn(train)
+            module = activations.network.anatomy.site_path(key.layer)
+            retry.database(shared.add_site, self._database, key, module, dimension)
+        return site
 
     def _upload(self, name: str, tensors: Mapping[str, Tensor]) -> Artifact:
         return retry.mlflow(self._store.put_shared, name, serialised(tensors))
 
     def _download(self, file: Artifact) -> dict[str, Tensor]:
         return safetensors.torch.load(retry.mlflow(self._archive.get, file))
+
+    def _stored_dictionary(self, file: Artifact, positions: str) -> Dictionary:
+        if positions != ALL:
+            return Dictionary.unpack(self._download(file))
+        # Mapped from a file, since a claim's codes together may be larger than memory.
+        with tempfile.NamedTemporaryFile(prefix="cdtrack-") as copy:
+            copy.write(retry.mlflow(self._archive.get, file))
+            copy.flush()
+            return Dictionary.unpack(safetensors.torch.load_file(copy.name))

@@ -12,6 +12,7 @@ _FEWEST_POINTS = 10
 # Equal inputs in different batches give activations that differ by rounding.
 _SAME_POINT = 1e-6
 _ROWS = 1024
+_MOST_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ def twonn(activations: Tensor) -> float | None:
     y = -torch.log1p(-torch.arange(1, len(x) + 1).to(x) / len(points))
     # Points on a lattice have ratios of 1, and no slope.
     return float(x @ y / (x @ x)) if x.max() > 1e-6 else None
+
+
+def twonn_of_tokens(activations: Tensor) -> float | None:
+    """At all positions: of evenly spaced rows, since the cost is quadratic."""
+    return twonn(activations[:: math.ceil(len(activations) / _MOST_TOKENS)])
 
 
 def choose(dimensions: Iterable[float | None], width: int, train_size: int) -> Budget:

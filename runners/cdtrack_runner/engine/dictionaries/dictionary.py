@@ -1,13 +1,14 @@
 """A site's activations as a sum of K concepts: what all methods have in common."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from cdtrack_runner.engine import tables
 from cdtrack_runner.engine.dictionaries import nnls
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.examples import SPLITS
@@ -33,7 +34,7 @@ class Dictionary:
     atoms: Tensor  # (K, d): unit rows by falling train energy, then zero rows
     offset: Tensor  # (d,)
     encoder: Tensor | None  # (d, K)
-    codes: Mapping[str, Tensor]  # by split: (n, K)
+    codes: Mapping[str, Tensor]  # by split: (changed positions, K)
     basis: Tensor | None = None
 
     def pack(self) -> dict[str, Tensor]:
@@ -48,8 +49,12 @@ class Dictionary:
             tensors["atoms"], tensors["offset"], tensors.get("encoder"), codes, tensors.get("basis")
         )
 
-    def to(self, device: torch.device) -> "Dictionary":
-        return self.unpack({name: tensor.to(device) for name, tensor in self.pack().items()})
+    def to(self, device: torch.device, all_positions: bool = False) -> "Dictionary":
+        """At all positions, the codes of calibration and test are too many, and stay where they are."""
+        staying = ("codes.calibration", "codes.test") if all_positions else ()
+        return self.unpack(
+            {name: one if name in staying else one.to(device) for name, one in self.pack().items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,14 @@ class Quality:
     train_nmse: float | None
 
 
-def fit(method: str, activations: Mapping[str, Tensor], k: int, seed: int) -> tuple[Dictionary, Quality]:
-    """Fit on the train split, and encode every split."""
+def fit(
+    method: str, activations: Mapping[str, Tensor], k: int, seed: int, all_positions: bool = False
+) -> tuple[Dictionary, Quality]:
+    """Fit on the train split, and encode every split: at all positions, a few rows at a time."""
     train = activations["train"]
+    if all_positions:
+        of_train, quality = fit(method, {"train": train}, k, seed)
+        return applied(method, of_train, activations)[0], quality
     fitted = _unit_atoms(_method(method).fit(train.double(), k, torch.Generator().manual_seed(seed)))
     # Rounded first, so that the codes are those of the atoms that we store.
     fitted = replace(fitted, atoms=fitted.atoms.to(train.dtype).double())
@@ -93,8 +103,13 @@ def applied(
     method: str, dictionary: Dictionary, activations: Mapping[str, Tensor]
 ) -> tuple[Dictionary, float | None]:
     """The same concepts, with the codes of other examples; and its error on their train split."""
+
+    def codes_of(values: Tensor) -> Tensor:
+        parts = (values[rows].to(dictionary.atoms.device) for rows in tables.pieces(len(values)))
+        return torch.cat([encode(method, dictionary, part).to(values) for part in parts])
+
     codes = {
-        split: require_finite(encode(method, dictionary, values).to(values.dtype), f"the {method} codes")
+        split: require_finite(codes_of(values), f"the {method} codes")
         for split, values in activations.items()
     }
     error = nmse(activations["train"], codes["train"] @ dictionary.atoms + dictionary.offset)
@@ -112,16 +127,23 @@ def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor
     return nnls.solve(basis @ basis.T, _method(method).encoded_part(values) @ basis.T)
 
 
-def nmse(activations: Tensor, reconstruction: Tensor) -> float | None:
-    """None if the activations do not vary."""
-    values = activations.double()
-    if equal_within_rounding(values, values.mean(0)):
+def nmse(activations: Tensor, reconstruction: Tensor | Callable[[slice], Tensor]) -> float | None:
+    """None if the activations do not vary. A function gives some rows of the reconstruction."""
+    mean = tables.column_means(activations)
+    if equal_within_rounding(activations, mean):
         return None
-    return float((values - reconstruction).square().sum() / (values - values.mean(0)).square().sum())
+    rebuilt = reconstruction if callable(reconstruction) else reconstruction.__getitem__
+    return _squared_distance(activations, rebuilt) / _squared_distance(activations, lambda _: mean)
 
 
-def equal_within_rounding(activations: Tensor, other: Tensor) -> bool:
-    return bool((activations - other).norm() <= _ROUNDING * activations.norm())
+def equal_within_rounding(activations: Tensor, vector: Tensor) -> bool:
+    size = _squared_distance(activations, lambda _: torch.zeros_like(vector))
+    return _squared_distance(activations, lambda _: vector) <= _ROUNDING**2 * size
+
+
+def _squared_distance(activations: Tensor, other: Callable[[slice], Tensor]) -> float:
+    pairs = ((activations[rows], other(rows)) for rows in tables.pieces(len(activations)))
+    return sum(float((own.to(theirs.device).double() - theirs).square().sum()) for own, theirs in pairs)
 
 
 def _method(name: str) -> ModuleType:

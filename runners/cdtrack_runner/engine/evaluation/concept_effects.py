@@ -1,6 +1,7 @@
 """What each concept does alone: it moves to its train mean, and the rest of the activation stays."""
 
 from collections.abc import Hashable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.evaluation import intervals
 from cdtrack_runner.engine.evaluation.effects import Replacement, margins, survey
 from cdtrack_runner.engine.evaluation.replacements import removed
-from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.intervention.activations import Activations, Chunk
 
 MEASURED = 32
 
@@ -28,8 +29,7 @@ class ConceptEffect(NamedTuple):
 def measure(activations: Activations, layer: int, dictionary: Dictionary, seed: int) -> list[ConceptEffect]:
     """Every concept. Those whose estimate is largest are measured: for a task the fall in m, for plain text the KL."""
     decoder, test = Decoder.of(layer, dictionary), activations.examples["test"]
-    gradient = activations.once(("margin's gradient", layer), lambda: _gradient(activations, layer))
-    terms = first_order(decoder, gradient)
+    terms = _estimates(activations, decoder)
     attribution = terms.mean(0)
     # A KL has no first order. To the second it goes with the squared slope of a label's log-probability.
     estimate = attribution.abs() if test.is_task else terms.square().mean(0)
@@ -45,8 +45,9 @@ def measure(activations: Activations, layer: int, dictionary: Dictionary, seed: 
         found = {concept: clean - one for concept, one in margins(activations, "test", moved).items()}
     else:
         found = {concept: one.kl for concept, one in survey(activations, "test", moved).effects.items()}
-    values = [found.get(concept, torch.zeros_like(terms[:, 0])) for concept in chosen]
-    means = intervals.resampled(values, test.document, seed)
+    measured = activations.measured["test"]
+    values = [measured.repeated(found.get(concept, torch.zeros_like(terms[:, 0]))) for concept in chosen]
+    means = intervals.resampled(values, measured.repeated(test.document), seed)
 
     rows = [
         ConceptEffect(concept, one if test.is_task else None)
@@ -64,17 +65,28 @@ def alone(decoder: Decoder, true: Tensor, concept: int) -> Replacement:
     return removed(decoder, true, torch.arange(len(decoder.matrix), device=true.device) == concept)
 
 
-def first_order(decoder: Decoder, gradient: Tensor) -> Tensor:
-    """(n, K): each test example's estimated fall in m, from m's gradient by its activation."""
-    deviations = decoder.codes["test"].double() - decoder.codes["train"].double().mean(0)
-    return deviations * (gradient.double() @ decoder.matrix.double().T)
+def first_order(decoder: Decoder, rows: slice, gradient: Tensor) -> Tensor:
+    """(rows, K): the estimated fall in m for these test rows, from m's gradient by their activations."""
+    return decoder.slopes("test", rows, gradient, about=decoder.codes["train"].double().mean(0))
 
 
-def _gradient(activations: Activations, layer: int) -> Tensor:
+def _estimates(activations: Activations, decoder: Decoder) -> Tensor:
+    """(n, K)"""
     parts = []
     for chunk in activations.chunks("test"):
-        true = activations.activation("test", layer)[chunk.rows, None].clone().requires_grad_()
-        with torch.enable_grad():
-            margin = activations.margin(chunk, activations.resume(chunk, layer, true))
-            parts.append(torch.autograd.grad(margin.sum(), true)[0][:, 0])
-    return require_finite(torch.cat(parts), "the gradient of the logit difference")
+        compute = partial(_gradient, activations, chunk, decoder.layer)
+        # A layer's dictionaries share it, unless it is too large to keep.
+        key = "margin's gradient", decoder.layer, chunk
+        gradient = compute() if activations.all_positions else activations.once(key, compute)
+        terms = first_order(decoder, activations.changed_rows(chunk), gradient)
+        parts.append(activations.changed["test"].sums(chunk.rows, terms))
+    return torch.cat(parts)
+
+
+@torch.enable_grad()
+def _gradient(activations: Activations, chunk: Chunk, layer: int) -> Tensor:
+    true = activations.activation_of(chunk, layer)[:, None].clone().requires_grad_()
+    margin = activations.margin(chunk, activations.resume(chunk, layer, true))
+    return require_finite(
+        torch.autograd.grad(margin.sum(), true)[0][:, 0], "the gradient of the logit difference"
+    )

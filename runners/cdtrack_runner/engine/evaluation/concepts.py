@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.examples import Batch
+from cdtrack_runner.engine.positions import Rows
 
 PASSAGES = 5
 
@@ -38,34 +39,48 @@ class Pair(NamedTuple):
     correlation: float | None
 
 
-def strongest(dictionary: Dictionary, train: Batch) -> list[Strong]:
-    """Each concept's train examples with the largest positive codes, or the most negative if it has none."""
-    codes = dictionary.codes["train"].cpu().T
-    rows = (codes * torch.where(codes.amax(1, keepdim=True) > 0, 1, -1)).argsort(descending=True, stable=True)
-    codes = codes.gather(1, rows)
-    start, stop = train.start.tolist(), train.stop.tolist()
-    return [
-        Strong(concept, place, row, code, start[row], stop[row])
-        for concept, top in enumerate(
-            zip(codes[:, :PASSAGES].tolist(), rows[:, :PASSAGES].tolist(), strict=True)
-        )
-        for place, (code, row) in enumerate(zip(*top, strict=True))
-        if code * top[0][0] > 0
-    ]
+def strongest(dictionary: Dictionary, train: Batch, spans: Tensor | None = None) -> list[Strong]:
+    """Each concept's train examples with the largest positive codes, or the most negative if it has none.
+
+    At all positions, `spans` (n, T, 2) says where each token lies in its passage.
+    """
+    spans = torch.stack([train.start, train.stop], 1) if spans is None else train.at_changed(spans)
+    found, examples = [], _examples(train)
+    for concept, codes in enumerate(dictionary.codes["train"].cpu().T):
+        sign = 1 if codes.max() > 0 else -1
+        found += [
+            Strong(concept, place, examples[row], float(codes[row]), *spans[row].tolist())
+            for place, row in enumerate(_leading(sign * codes, examples))
+            if sign * codes[row] > 0
+        ]
+    return found
 
 
-def extremes(dictionary: Dictionary, concepts: Iterable[int]) -> list[Extreme]:
+def extremes(dictionary: Dictionary, train: Batch, concepts: Iterable[int]) -> list[Extreme]:
     """The train examples at both ends of these concepts' codes. A constant code has none."""
-    codes = dictionary.codes["train"].cpu().T
+    codes, examples = dictionary.codes["train"].cpu().T, _examples(train)
     return [
-        Extreme(concept, extreme, place, row, float(codes[concept, row]))
+        Extreme(concept, extreme, place, examples[row], float(codes[concept, row]))
         for concept in concepts
         if codes[concept].max() > codes[concept].min()
-        for extreme in ("highest", "lowest")
-        for place, row in enumerate(
-            codes[concept].argsort(descending=extreme == "highest", stable=True)[:PASSAGES].tolist()
-        )
+        for extreme, sign in (("highest", 1), ("lowest", -1))
+        for place, row in enumerate(_leading(sign * codes[concept], examples))
     ]
+
+
+def _examples(train: Batch) -> list[int]:
+    """Of each row."""
+    return Rows(train.changed, train.position.device).repeated(torch.arange(len(train))).tolist()
+
+
+def _leading(codes: Tensor, examples: list[int]) -> list[int]:
+    """The rows with the largest codes, and no two of one example."""
+    rows: dict[int, int] = {}
+    for row in codes.argsort(descending=True, stable=True).tolist():
+        rows.setdefault(examples[row], row)
+        if len(rows) == PASSAGES:
+            break
+    return list(rows.values())
 
 
 def match(earlier: Dictionary, later: Dictionary) -> list[Pair]:

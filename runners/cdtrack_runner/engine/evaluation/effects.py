@@ -3,16 +3,23 @@
 import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from cdtrack_runner.engine import tables
+from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.evaluation import fisher
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
 from cdtrack_runner.engine.model.head import in_cache
+from cdtrack_runner.engine.positions import Rows
 
 log = logging.getLogger(__name__)
+
+Key = TypeVar("Key", bound=Hashable)
 
 # Keeps q / p within float32.
 _LOG_FLOOR = -80
@@ -21,18 +28,21 @@ _LOG_FLOOR = -80
 @dataclass(frozen=True)
 class Replacement:
     layer: int
-    activations: Callable[[slice], Tensor]  # for some rows of the split: (n, d)
+    activations: Callable[[slice], Tensor]  # for some changed rows of the split: (rows, d)
     same: Hashable = None  # if given, replacements that have it in common are equal, and are run once
 
 
 @dataclass(frozen=True)
 class Effect:
-    """For each example, in float64."""
+    """For each example, in float64: the mean over its measured positions."""
 
     kl: Tensor
     cross_entropy: Tensor
     correct: Tensor
     margin: Tensor  # a task's m
+
+    def by_position(self, measured: Rows) -> "Effect":
+        return Effect(*map(measured.repeated, vars(self).values()))
 
 
 def compare(logits: Tensor, log_p: Tensor, gold: Tensor, foil: Tensor | None = None) -> Tensor:
@@ -63,15 +73,85 @@ class Survey:
     untouched: Effect
     entropy: Tensor
     effects: dict[Hashable, Effect]
-    gradients: dict[Hashable, Tensor]  # (n, d): of each example's cross-entropy by its activation
+    gradients: dict[Decoder, Tensor]  # g (n, K): of each example's cross-entropy by the gates
     quadratics: dict[Hashable, Tensor]  # (n,): ½ δᵀGδ
+
+
+class _Predictions:
+    """A chunk's untouched predictions, and others beside them. Logits are made for a few positions at a time."""
+
+    def __init__(self, activations: Activations, chunk: Chunk) -> None:
+        self._activations, self._chunk, self._measured = activations, chunk, activations.measured[chunk.split]
+        self._gold, self._foil = activations.labels(chunk)
+        head, final = activations.head, activations.final_of(chunk)
+        self._head, self._final = head, final
+        self._log_p = lru_cache(1)(lambda start, stop: head.log_probabilities(final[start:stop]))
+
+    def untouched(self) -> tuple[Tensor, Tensor]:
+        """The fields of `Effect` (4, n), and the entropy."""
+
+        def of(rows: slice, _masks: slice, log_p: Tensor) -> Tensor:
+            entropy = -(log_p.exp() * log_p).sum(-1).double()
+            return torch.cat([self._compare(log_p[:, None], log_p, rows), entropy[None, :, None]])
+
+        found = self._by_example(of, 1)[..., 0]
+        return found[:4], found[4]
+
+    def compared(self, final: Tensor) -> Tensor:
+        """(4, n, m)"""
+        return self._by_example(
+            lambda rows, masks, log_p: self._compare(self._head.logits(final[rows, masks]), log_p, rows),
+            final.shape[1],
+        )
+
+    def differentiated(self, final: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, and the gradient by `final` of the sum of the examples' cross-entropies."""
+        slopes = torch.zeros_like(final)
+
+        def of(rows: slice, masks: slice, log_p: Tensor) -> Tensor:
+            part = final[rows, masks].detach().requires_grad_()
+            logits = self._head.logits(part)
+            loss = _cross_entropy(logits.log_softmax(-1), self._gold[rows]).sum()
+            (slopes[rows, masks],) = torch.autograd.grad(loss, part)
+            return self._compare(logits.detach(), log_p, rows)
+
+        found = self._by_example(of, final.shape[1])
+        return found, self._measured.weighted(self._chunk.rows, slopes)
+
+    def quadratic(self, layer: int, variants: Tensor) -> Tensor:
+        """(n, m)"""
+        true = self._activations.activation_of(self._chunk, layer)[:, None].expand_as(variants)
+        with fisher.plain_experts(self._activations.network.anatomy.model):
+            moved = fisher.slope(
+                lambda a: self._activations.resume(self._chunk, layer, a), true, variants - true
+            )
+
+        def of(rows: slice, masks: slice, log_p: Tensor) -> Tensor:
+            along = moved[rows, masks]
+            slopes = fisher.slope(self._head.features, self._final[rows, None].expand_as(along), along)
+            blocks = in_cache(self._head.logit_slopes(slopes), log_p.exp())
+            return torch.cat([fisher.quadratic(*block) for block in blocks]).double()[None]
+
+        return self._by_example(of, variants.shape[1])[0]
+
+    def _compare(self, logits: Tensor, log_p: Tensor, rows: slice) -> Tensor:
+        return compare(logits, log_p, self._gold[rows], None if self._foil is None else self._foil[rows])
+
+    def _by_example(self, of: Callable[[slice, slice, Tensor], Tensor], count: int) -> Tensor:
+        """From `of`, which gives (fields, rows, variants) for some of each, to (fields, n, count)."""
+        most, parts = self._activations.limits.logits, []
+        for rows in tables.pieces(len(self._final), most):
+            log_p = self._log_p(rows.start, rows.stop)
+            groups = tables.pieces(count, most // max(1, len(log_p)))
+            parts.append(torch.cat([of(rows, masks, log_p) for masks in groups], 2))
+        return self._measured.means(self._chunk.rows, torch.cat(parts, 1).transpose(0, 1)).transpose(0, 1)
 
 
 def survey(
     activations: Activations,
     split: str,
     replacements: Mapping[Hashable, Replacement],
-    differentiated: Mapping[Hashable, Replacement] = {},
+    differentiated: Mapping[Decoder, Replacement] = {},
     expanded: Sequence[Hashable] = (),
 ) -> Survey:
     """One pass over the split for all replacements.
@@ -83,33 +163,31 @@ def survey(
     replacements = {key: replacements[key] for key in first.values()}
     quadratics: dict[Hashable, list[Tensor]] = {run_as[key]: [] for key in expanded}
     compared: dict[Hashable, list[Tensor]] = {key: [] for key in (*replacements, *differentiated)}
-    gradients: dict[Hashable, list[Tensor]] = {key: [] for key in differentiated}
-    untouched, entropy, examples = [], [], activations.examples[split]
-    foils = examples.foil if examples.has_foil else None
+    gradients: dict[Decoder, list[Tensor]] = {key: [] for key in differentiated}
+    untouched = []
     for chunk in activations.chunks(split):
         activations.progress(f"measuring on {split}", chunk.start, activations.size(split))
-        gold = examples.gold[chunk.rows].to(activations.device)
-        foil = None if foils is None else foils[chunk.rows].to(activations.device)
-        log_p = activations.head.log_probabilities(activations.final(split)[chunk.rows])
-        untouched.append(compare(log_p[:, None], log_p, gold, foil)[..., 0])
-        entropy.append(-(log_p.exp() * log_p).sum(-1).double())
-        for group in (replacements, differentiated):
-            for keys, variants, layer in _portions(activations, chunk, group):
-                with torch.set_grad_enabled(group is differentiated):
-                    variants.requires_grad_(group is differentiated)
-                    logits = activations.head.logits(activations.resume(chunk, layer, variants))
-                    if group is differentiated:
-                        loss = _cross_entropy(logits.log_softmax(-1), gold).sum()
-                        (slopes,) = torch.autograd.grad(loss, variants)
-                        _share_out(gradients, keys, slopes.unbind(1))
-                _share_out(compared, keys, compare(logits.detach(), log_p, gold, foil).unbind(2))
+        predictions = _Predictions(activations, chunk)
+        with torch.no_grad():
+            untouched.append(predictions.untouched())
+            for keys, variants, layer in _portions(activations, chunk, replacements):
+                _share_out(
+                    compared, keys, predictions.compared(activations.resume(chunk, layer, variants)).unbind(2)
+                )
+        for decoders, variants, layer in _portions(activations, chunk, differentiated):
+            with torch.enable_grad():
+                final = activations.resume(chunk, layer, variants.requires_grad_())
+                found, by_final = predictions.differentiated(final)
+                (slopes,) = torch.autograd.grad(final, variants, by_final)
+            _share_out(compared, decoders, found.unbind(2))
+            for decoder, slope in zip(decoders, slopes.unbind(1), strict=True):
+                terms = decoder.slopes(split, activations.changed_rows(chunk), slope)
+                gradients[decoder].append(activations.changed[split].sums(chunk.rows, terms))
         try:
             for keys, variants, layer in _portions(
                 activations, chunk, {key: replacements[key] for key in quadratics}
             ):
-                _share_out(
-                    quadratics, keys, _quadratic(activations, chunk, layer, variants, log_p.exp()).unbind(1)
-                )
+                _share_out(quadratics, keys, predictions.quadratic(layer, variants).unbind(1))
         except NotImplementedError as error:
             log.warning("kl_quadratic stays NULL for this model: %s", str(error).splitlines()[0])
             quadratics.clear()
@@ -118,8 +196,8 @@ def survey(
         return Effect(*require_finite(torch.cat(parts, 1), "the model's output"))
 
     return Survey(
-        effect(untouched),
-        torch.cat(entropy),
+        effect([found for found, _ in untouched]),
+        torch.cat([entropy for _, entropy in untouched]),
         {key: effect(compared[run_as.get(key, key)]) for key in (*run_as, *differentiated)},
         {key: require_finite(torch.cat(parts), "the gates' gradients") for key, parts in gradients.items()},
         {
@@ -153,24 +231,18 @@ def margins(
     }
 
 
-def _quadratic(activations: Activations, chunk: Chunk, layer: int, variants: Tensor, p: Tensor) -> Tensor:
-    true = activations.activation(chunk.split, layer)[chunk.rows, None].expand_as(variants)
-    head = activations.head
-    slopes = fisher.slope(lambda a: head.features(activations.resume(chunk, layer, a)), true, variants - true)
-    return torch.cat([fisher.quadratic(*block) for block in in_cache(head.logit_slopes(slopes), p)]).double()
-
-
 def _cross_entropy(log_q: Tensor, gold: Tensor) -> Tensor:
     return -log_q.gather(-1, gold[:, None, None].expand(-1, log_q.shape[1], 1))[..., 0]
 
 
 def _portions(
-    activations: Activations, chunk: Chunk, replacements: Mapping[Hashable, Replacement]
-) -> Iterator[tuple[Sequence[Hashable], Tensor, int]]:
+    activations: Activations, chunk: Chunk, replacements: Mapping[Key, Replacement]
+) -> Iterator[tuple[Sequence[Key], Tensor, int]]:
+    rows = activations.changed_rows(chunk)
     for layer in sorted({replacement.layer for replacement in replacements.values()}):
         at_layer = [key for key, replacement in replacements.items() if replacement.layer == layer]
         for keys in activations.portions(at_layer, chunk):
-            yield keys, torch.stack([replacements[key].activations(chunk.rows) for key in keys], 1), layer
+            yield keys, torch.stack([replacements[key].activations(rows) for key in keys], 1), layer
 
 
 def _share_out(

@@ -1,6 +1,8 @@
 """The local theory: for a small change δ of the activation, KL is ½ δᵀGδ, with G the Fisher matrix at the site."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -13,6 +15,17 @@ def slope(function: Callable[[Tensor], Tensor], at: Tensor, along: Tensor) -> Te
     with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
         output = forward_ad.unpack_dual(function(forward_ad.make_dual(at.contiguous(), along)))
         return output.primal * 0 if output.tangent is None else output.tangent
+
+
+@contextmanager
+def plain_experts(model: Any) -> Iterator[None]:
+    """The grouped kernels of a mixture of experts have no forward-mode derivative."""
+    config = model.config.get_text_config()
+    before, config._experts_implementation = config._experts_implementation, "eager"
+    try:
+        yield
+    finally:
+        config._experts_implementation = before
 
 
 def quadratic(logit_slopes: Tensor, p: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Rounding alone gives an unchanged activation of Pythia half this KL, so a share of less means nothing.
 NOISE_FLOOR = 1e-7
+# In nats. Rounding moves a logit by up to a tenth of this, and steadily enough to pass a test of significance.
+SMALLEST_DIFFERENCE = 1e-3
 # With fewer, an interval that claims 95% would miss far too often.
 FEWEST_DOCUMENTS = 10
 _RESAMPLES = 2000
@@ -32,6 +34,11 @@ def differs_from_zero(values: Tensor, documents: Tensor) -> bool:
     if (count := len(documents.unique())) < 2:
         return False
     return abs(float(values.mean())) > stdtrit(count - 1, _QUANTILES["high"]) * _error(values, documents)
+
+
+def is_clear(values: Tensor, documents: Tensor) -> bool:
+    """Whether a mean difference, in nats, is large and steady enough to divide by."""
+    return abs(float(values.mean())) >= SMALLEST_DIFFERENCE and differs_from_zero(values, documents)
 
 
 def resampled(columns: Sequence[Tensor], documents: Tensor, seed: int) -> Sequence[Tensor] | None:
@@ -59,11 +66,12 @@ def ends(name: str, means: Tensor | None) -> dict[str, float | None]:
 
 def intervals(kls: Mapping[str, Tensor], documents: Tensor, seed: int) -> dict[str, float | None]:
     found: Sequence[Tensor | None] = [None] * len(_NAMES)
+    whole = kls.get("kl_closed", kls["kl_mean"])
     if means := resampled(
-        [kls["kl"], kls["kl_mean"], kls["kl_shuffled"] - kls["kl_centred"]], documents, seed
+        [kls["kl"], kls["kl_mean"], kls["kl_shuffled"] - kls["kl_centred"], whole], documents, seed
     ):
-        kl, kl_mean, gap = means
-        share = 1 - kl / kl_mean if kls["kl_mean"].mean() >= NOISE_FLOOR and kl_mean.min() >= 1e-9 else None
+        kl, kl_mean, gap, base = means
+        share = 1 - kl / base if whole.mean() >= NOISE_FLOOR and base.min() >= 1e-9 else None
         found = kl, kl_mean, share, gap
     return {key: end for pair in zip(_NAMES, found, strict=True) for key, end in ends(*pair).items()}
 

@@ -9,10 +9,12 @@ from cdtrack_runner.engine.cells import CellRequest, Decoder, Outcome
 from cdtrack_runner.engine.dictionaries.dictionary import equal_within_rounding, nmse
 from cdtrack_runner.engine.evaluation import task_measures
 from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, margins, survey
-from cdtrack_runner.engine.evaluation.intervals import NOISE_FLOOR, clustered_error, intervals
-from cdtrack_runner.engine.evaluation.replacements import SHUFFLES, constant, gated, masked, of_task
+from cdtrack_runner.engine.evaluation.intervals import NOISE_FLOOR, clustered_error, intervals, is_clear
+from cdtrack_runner.engine.evaluation.replacements import SHUFFLES, baseline, constant, gated, masked, of_task
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks.fitting import Mask
+from cdtrack_runner.engine.positions import Rows
+from cdtrack_runner.engine.tables import column_means
 
 _SMALLEST_ENTROPY = 1e-9
 
@@ -23,22 +25,23 @@ def measure(
     """Controls are computed once for each site, and gradients once for each decoder."""
     on_test: dict[Hashable, Replacement] = {}
     on_calibration: dict[Hashable, Replacement] = {}
-    all_open: dict[Hashable, Replacement] = {}
+    all_open: dict[Decoder, Replacement] = {}
     for cell, decoder, mask in fitted:
         mean = activations.activation("train", cell.layer).mean(0)
         on_test[cell.layer, "zero"] = constant(cell.layer, torch.zeros_like(mean))
-        on_test[cell.layer, "mean"] = on_calibration[cell.layer, "mean"] = constant(cell.layer, mean)
+        on_test[cell.layer, "mean"] = constant(cell.layer, mean)
+        on_test[_baseline(decoder)] = baseline(decoder, "test", mean)
+        on_calibration[_baseline(decoder)] = baseline(decoder, "calibration", mean)
         on_test |= {(cell, name): value for name, value in masked(decoder, "test", mask.gates, seed).items()}
         on_calibration[cell, "soft"] = masked(decoder, "calibration", mask.gates, seed)["soft"]
         all_open[decoder] = gated(decoder, "test", torch.ones_like(mask.gates))
     calibrated = survey(activations, "calibration", on_calibration)
-    calibration = calibrated.effects
     test = survey(activations, "test", on_test, all_open, [(cell, "soft") for cell, _, _ in fitted])
     for layer in {cell.layer for cell, _, _ in fitted}:
         mean = activations.activation("train", layer).mean(0)
-        for split, found in (("calibration", calibration), ("test", test.effects)):
+        for split, found in (("calibration", calibrated.effects), ("test", test.effects)):
             # The mean then changes nothing, and what was measured is the model's rounding.
-            if equal_within_rounding(activations.activation(split, layer), mean):
+            if (layer, "mean") in found and equal_within_rounding(activations.activation(split, layer), mean):
                 found[layer, "mean"].kl.zero_()
 
     further: dict[CellRequest, dict[str, Tensor]] = {}
@@ -47,33 +50,39 @@ def measure(
         known |= {("untouched", cell.layer): test.untouched.margin for cell, _, _ in fitted}
         further = _task_margins(activations, fitted, known, seed)
 
-    outcomes = []
+    outcomes, measured = [], activations.measured["test"]
     for cell, decoder, mask in fitted:
         effects = {name: test.effects[cell, name] for name in ("soft", "hard", "centred", *SHUFFLES)}
         effects |= {name: test.effects[cell.layer, name] for name in ("mean", "zero")}
         effects["full"] = test.effects[decoder]
+        if decoder.true is not None:
+            effects["closed"] = test.effects[_baseline(decoder)]
         per_example = kls(effects)
         measures = summary(
-            effects, test.untouched, test.entropy, activations.examples["test"].document, mask.gates, seed
+            effects,
+            test.untouched,
+            test.entropy,
+            activations.examples["test"].document,
+            mask.gates,
+            seed,
+            measured,
         )
         quadratic = test.quadratics.get((cell, "soft"))
-        measures["kl_quadratic"] = None if quadratic is None else float(quadratic.mean())
-        measures["nmse"] = nmse(
-            activations.activation("test", cell.layer), on_test[cell, "soft"].activations(slice(None))
+        measures["kl_quadratic"] = None if quadratic is None else float(measured.repeated(quadratic).mean())
+        measures["nmse"] = nmse(activations.activation("test", cell.layer), on_test[cell, "soft"].activations)
+        measures["l0"] = l0(decoder)
+        soft, base = (
+            calibrated.effects[key].by_position(activations.measured["calibration"])
+            for key in ((cell, "soft"), _baseline(decoder))
         )
-        measures["calibration_kl_recovered"] = recovered(
-            calibration[cell, "soft"], calibration[cell.layer, "mean"]
-        )
+        measures["calibration_kl_recovered"] = recovered(soft, base)
         if cell in further:
             found_margins = {name: one.margin for name, one in effects.items()} | further[cell]
             measures |= task_measures.summary(
                 found_margins, test.untouched, effects["soft"], activations.examples["test"], seed
             )
             measures["calibration_faithfulness"] = task_measures.faithfulness(
-                calibration[cell, "soft"],
-                calibration[cell.layer, "mean"],
-                calibrated.untouched,
-                activations.examples["calibration"],
+                soft, base, calibrated.untouched, activations.examples["calibration"]
             )
             per_example |= task_measures.logit_diffs(found_margins, test.untouched)
         artifacts = {
@@ -82,9 +91,13 @@ def measure(
             "occupancy_curve": mask.occupancy_curve,
             "train_mean": activations.activation("train", cell.layer).mean(0),
         }
-        scores = {"gate": mask.gates, **concept_scores(decoder, test.gradients[decoder])}
+        scores = {"gate": mask.gates, **concept_scores(decoder, measured.present(test.gradients[decoder]))}
         outcomes.append(Outcome(cell, measures, scores, artifacts | per_example | decoder.artifacts))
     return outcomes
+
+
+def _baseline(decoder: Decoder) -> Hashable:
+    return (decoder.layer, "mean") if decoder.true is None else (decoder, "closed")
 
 
 def _task_margins(
@@ -105,9 +118,10 @@ def _task_margins(
 
 def kls(effects: Mapping[str, Effect]) -> dict[str, Tensor]:
     """Each example's KL, under the name of the measure that is their mean."""
+    controls = ("hard", "full", "centred", "mean", "zero", "closed")
     return {
         "kl": effects["soft"].kl,
-        **{f"kl_{name}": effects[name].kl for name in ("hard", "full", "centred", "mean", "zero")},
+        **{f"kl_{name}": effects[name].kl for name in controls if name in effects},
         "kl_shuffled": torch.stack([effects[name].kl for name in SHUFFLES]).mean(0),
     }
 
@@ -119,16 +133,33 @@ def summary(
     documents: Tensor,
     gates: Tensor,
     seed: int,
+    measured: Rows | None = None,
 ) -> dict[str, float | None]:
+    """Every measured position weighs alike. `effects` has "closed" if the error is kept."""
+    if measured:
+        effects = {name: one.by_position(measured) for name, one in effects.items()}
+        untouched = untouched.by_position(measured)
+        entropy, documents = measured.repeated(entropy), measured.repeated(documents)
     soft, mean_entropy = effects["soft"], float(entropy.mean())
+    whole = effects["zero"].cross_entropy - untouched.cross_entropy
+
+    def ce_recovered(effect: Effect) -> float | None:
+        lost = effect.cross_entropy - untouched.cross_entropy
+        return (
+            float(1 - lost.mean() / whole.mean()) if whole.mean() > 0 and is_clear(whole, documents) else None
+        )
+
     return {
+        "kl_closed": None,
         **{name: float(values.mean()) for name, values in kls(effects).items()},
         "soft_occupancy": float(gates.double().mean()),
         "hard_occupancy": float((gates > 0.5).double().mean()),
         "kl_se": clustered_error(soft.kl, documents),
         **intervals(kls(effects), documents, seed),
         "relative_kl": float(soft.kl.mean()) / mean_entropy if mean_entropy > _SMALLEST_ENTROPY else None,
-        "kl_recovered": recovered(soft, effects["mean"]),
+        "kl_recovered": recovered(soft, effects.get("closed", effects["mean"])),
+        "ce_recovered": ce_recovered(soft),
+        "ce_recovered_full": ce_recovered(effects["full"]),
         "delta_ce": float((soft.cross_entropy - untouched.cross_entropy).mean()),
         "accuracy_damage": 100 * float((untouched.correct - soft.correct).mean()),
         "entropy": mean_entropy,
@@ -137,17 +168,15 @@ def summary(
     }
 
 
-def recovered(soft: Effect, mean: Effect) -> float | None:
-    whole = float(mean.kl.mean())
+def recovered(soft: Effect, base: Effect) -> float | None:
+    whole = float(base.kl.mean())
     return 1 - float(soft.kl.mean()) / whole if whole >= NOISE_FLOOR else None
 
 
-def gate_gradients(decoder: Decoder, by_activation: Tensor) -> Tensor:
-    """g (n, K) on the test split: â is linear in the gates, so ∂â/∂z_i is concept i's own term."""
-    return decoder.codes["test"].double() * (by_activation.double() @ decoder.matrix.double().T)
+def l0(decoder: Decoder) -> float:
+    return float(column_means(decoder.codes["test"], lambda codes: (codes != 0).double()).sum())
 
 
-def concept_scores(decoder: Decoder, by_activation: Tensor) -> dict[str, Tensor]:
-    g = gate_gradients(decoder, by_activation)
-    energy = decoder.codes["test"].double().square().mean(0)
+def concept_scores(decoder: Decoder, g: Tensor) -> dict[str, Tensor]:
+    energy = column_means(decoder.codes["test"], torch.square)
     return {"energy": energy, "tau": g.square().mean(0), "omega": g.mean(0).square()}

@@ -1,130 +1,156 @@
 """A finished cell measured again, with the plain hook and the model's own head, in the model's own type."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.evaluation import concept_effects, fisher, measures, task_measures
-from cdtrack_runner.engine.evaluation.effects import Effect
-from cdtrack_runner.engine.evaluation.replacements import gated, masked, of_task
+from cdtrack_runner.engine.evaluation.effects import Effect, Replacement
+from cdtrack_runner.engine.evaluation.replacements import baseline, constant, gated, masked, of_task
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.intervention import hook
-from cdtrack_runner.engine.intervention.network import freeze
 from cdtrack_runner.engine.model.families import Anatomy
+from cdtrack_runner.engine.positions import Rows
+from cdtrack_runner.engine.tables import pieces
 
-_ROWS = 8
+_EXAMPLES = 8
 
 
-def _batches(anatomy: Anatomy, examples: Batch) -> list[tuple[slice, Batch]]:
-    slices = (slice(start, start + _ROWS) for start in range(0, len(examples), _ROWS))
-    return [(rows, examples.take(rows, anatomy.model.device)) for rows in slices]
+def _batches(anatomy: Anatomy, examples: Batch) -> Iterator[tuple[slice, Batch]]:
+    """Each with its changed rows. An example that is measured throughout comes alone, for its logits' sake."""
+    changed = Rows(examples.changed, anatomy.model.device)
+    for some in pieces(len(examples), _EXAMPLES if examples.measured is None else 1):
+        yield changed.of(some), examples.take(some, anatomy.model.device)
+
+
+def _means(batch: Batch, values: Tensor) -> Tensor:
+    """From the measured positions to the examples."""
+    return Rows(batch.measured, values.device).means(slice(0, len(batch)), values)
+
+
+def _sums(batch: Batch, values: Tensor) -> Tensor:
+    """From the changed positions to the examples."""
+    return Rows(batch.changed, values.device).sums(slice(0, len(batch)), values)
 
 
 @torch.no_grad()
-def activations(model: Any, examples: Batch, layer: int) -> Tensor:
-    anatomy = freeze(model)
-    return torch.cat(
-        [hook.HookRecording(anatomy, b).activations[layer] for _, b in _batches(anatomy, examples)]
-    )
+def activations(anatomy: Anatomy, examples: Batch, layer: int) -> Tensor:
+    return torch.cat([hook.read(anatomy, batch)[0][layer] for _, batch in _batches(anatomy, examples)])
 
 
 @torch.no_grad()
 def on_calibration(
-    model: Any, examples: Batch, decoder: Decoder, gates: Tensor, train_mean: Tensor
+    anatomy: Anatomy, examples: Batch, decoder: Decoder, gates: Tensor, train_mean: Tensor
 ) -> dict[str, float | None]:
-    anatomy, soft = freeze(model), gated(decoder, "calibration", gates).activations
-    compared = [
-        _compare(anatomy, batch, decoder.layer, [soft(rows), train_mean.expand(len(batch), -1)])[0]
-        for rows, batch in _batches(anatomy, examples)
-    ]
-    untouched, *others = (Effect(*part) for part in torch.cat(compared, 1).unbind(2))
-    found = {"calibration_kl_recovered": measures.recovered(others[0], others[1])}
+    replacements = [gated(decoder, "calibration", gates), baseline(decoder, "calibration", train_mean)]
+    measured = Rows(examples.measured, anatomy.model.device)
+    untouched, soft, base = (one.by_position(measured) for one in _effects(anatomy, examples, replacements))
+    found = {"calibration_kl_recovered": measures.recovered(soft, base)}
     if examples.is_task:
-        found["calibration_faithfulness"] = task_measures.faithfulness(
-            others[0], others[1], untouched, examples
-        )
+        found["calibration_faithfulness"] = task_measures.faithfulness(soft, base, untouched, examples)
     return found
 
 
 @torch.no_grad()
 def effects(
-    model: Any, test: Batch, decoder: Decoder, true: Tensor, concepts: list[int]
-) -> tuple[Tensor, Tensor]:
+    anatomy: Anatomy, test: Batch, decoder: Decoder, true: Tensor, concepts: list[int]
+) -> tuple[list[float], Tensor]:
     """The effects of these concepts, and for a task the attributions of all."""
-    anatomy, layer = freeze(model), decoder.layer
-    moved = [concept_effects.alone(decoder, true, concept).activations for concept in concepts]
-    compared, gradients = [], []
-    for rows, batch in _batches(anatomy, test):
-        compared.append(_compare(anatomy, batch, layer, [make(rows) for make in moved])[0])
-        with torch.enable_grad():
-            activation = true[rows].clone().requires_grad_()
-            log_q = hook.logits(anatomy, batch, layer, activation).double().log_softmax(-1)
-            gradients.append(torch.autograd.grad(_margin(log_q[:, None], batch).sum(), activation)[0])
-    found = Effect(*torch.cat(compared, 1).mean(1))
-    measured = found.margin[0] - found.margin[1:] if test.is_task else found.kl[1:]
-    return measured, concept_effects.first_order(decoder, torch.cat(gradients)).mean(0)
+    moved = [concept_effects.alone(decoder, true, concept) for concept in concepts]
+    measured = Rows(test.measured, anatomy.model.device)
+    untouched, *others = (one.by_position(measured) for one in _effects(anatomy, test, moved))
+    found = [float((untouched.margin - one.margin if test.is_task else one.kl).mean()) for one in others]
+    terms = [
+        concept_effects.first_order(
+            decoder, rows, _gradient(anatomy, batch, decoder.layer, true[rows], _margin)
+        )
+        for rows, batch in _batches(anatomy, test)
+    ]
+    return found, torch.cat(terms).sum(0) / len(test)
+
+
+def _cross_entropy(log_q: Tensor, batch: Batch) -> Tensor:
+    return -log_q.gather(1, batch.labels[:, None])[:, 0]
 
 
 def _margin(log_q: Tensor, batch: Batch) -> Tensor:
-    rows = torch.arange(len(batch), device=log_q.device)
-    return log_q[rows, :, batch.gold] - (log_q[rows, :, batch.foil] if batch.has_foil else 0)
+    of_foil = log_q.gather(1, batch.foil[:, None])[:, 0] if batch.foil is not None and batch.has_foil else 0
+    return -_cross_entropy(log_q, batch) - of_foil
 
 
-def _compare(anatomy: Anatomy, batch: Batch, layer: int, variants: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The fields of `Effect` (4, n, 1 + m), the untouched model first; and its log p (n, V)."""
-    logits = [hook.logits(anatomy, batch), *(hook.logits(anatomy, batch, layer, one) for one in variants)]
-    log_all = torch.stack(logits, 1).double().log_softmax(-1)
-    log_p, gold = log_all[:, :1], batch.gold[:, None].expand(-1, len(logits))
-    kl = (log_p.exp() * (log_p - log_all)).sum(-1).clamp_min(0)
-    cross_entropy = -log_all.gather(-1, gold[..., None])[..., 0]
-    correct = (log_all.argmax(-1) == gold).double()
-    return torch.stack([kl, cross_entropy, correct, _margin(log_all, batch)]), log_p[:, 0]
+def _log_q(anatomy: Anatomy, batch: Batch, layer: int = 0, activation: Tensor | None = None) -> Tensor:
+    return hook.logits(anatomy, batch, layer, activation).double().log_softmax(-1)
+
+
+@torch.enable_grad()
+def _gradient(
+    anatomy: Anatomy, batch: Batch, layer: int, at: Tensor, of: Callable[[Tensor, Batch], Tensor]
+) -> Tensor:
+    at = at.clone().requires_grad_()
+    return torch.autograd.grad(_means(batch, of(_log_q(anatomy, batch, layer, at), batch)).sum(), at)[0]
+
+
+def _effects(anatomy: Anatomy, examples: Batch, replacements: Sequence[Replacement]) -> list[Effect]:
+    """The untouched model's first."""
+
+    def compare(batch: Batch, log_p: Tensor, log_q: Tensor) -> Tensor:
+        kl = (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0)
+        correct = (log_q.argmax(-1) == batch.labels).double()
+        return _means(
+            batch, torch.stack([kl, _cross_entropy(log_q, batch), correct, _margin(log_q, batch)], 1)
+        )
+
+    parts = []
+    for rows, batch in _batches(anatomy, examples):
+        log_p = _log_q(anatomy, batch)
+        others = (_log_q(anatomy, batch, one.layer, one.activations(rows)) for one in replacements)
+        parts.append(
+            torch.stack([compare(batch, log_p, log_p), *(compare(batch, log_p, one) for one in others)])
+        )
+    return [Effect(*fields.T) for fields in torch.cat(parts, 1)]
 
 
 @torch.no_grad()
 def remeasure(
-    model: Any, test: Batch, decoder: Decoder, true: Tensor, gates: Tensor, train_mean: Tensor, seed: int
+    anatomy: Anatomy,
+    test: Batch,
+    decoder: Decoder,
+    true: Tensor,
+    gates: Tensor,
+    train_mean: Tensor,
+    seed: int,
 ) -> tuple[dict[str, float | None], dict[str, Tensor]]:
     """The measures that come from the model's output on the test split, and the concept scores."""
-    anatomy, layer = freeze(model), decoder.layer
-    by_mask = masked(decoder, "test", gates, seed) | (
-        of_task(decoder, true, gates, seed) if test.is_task else {}
-    )
-    replacements: Mapping[str, Callable[[slice], Tensor]] = {
-        **{name: one.activations for name, one in by_mask.items()},
-        "full": gated(decoder, "test", torch.ones_like(gates)).activations,
-        "mean": lambda rows: train_mean.expand(len(test), -1)[rows],
-        "zero": lambda rows: torch.zeros_like(train_mean).expand(len(test), -1)[rows],
+    layer, measured = decoder.layer, Rows(test.measured, anatomy.model.device)
+    replacements = {
+        **masked(decoder, "test", gates, seed),
+        **(of_task(decoder, true, gates, seed) if test.is_task else {}),
+        **({} if decoder.true is None else {"closed": baseline(decoder, "test", train_mean)}),
+        "full": gated(decoder, "test", torch.ones_like(gates)),
+        "mean": constant(layer, train_mean),
+        "zero": constant(layer, torch.zeros_like(train_mean)),
     }
-    compared, entropy, gradients, quadratics = [], [], [], []
+    entropy, gradients, quadratics = [], [], []
     for rows, batch in _batches(anatomy, test):
-        effect, log_p = _compare(anatomy, batch, layer, [make(rows) for make in replacements.values()])
-        compared.append(effect)
-        entropy.append(-(log_p.exp() * log_p).sum(1))
+        log_p = _log_q(anatomy, batch)
+        entropy.append(_means(batch, -(log_p.exp() * log_p).sum(1)))
         with suppress(NotImplementedError):
-            slopes = fisher.slope(
-                partial(hook.logits, anatomy, batch, layer),
-                true[rows],
-                replacements["soft"](rows) - true[rows],
-            )
+            along = replacements["soft"].activations(rows) - true[rows]
+            slopes = fisher.slope(partial(hook.logits, anatomy, batch, layer), true[rows], along)
             quadratics.append(fisher.quadratic(slopes[:, None].double(), log_p.exp()))
-        with torch.enable_grad():
-            full = replacements["full"](rows).requires_grad_()
-            loss = torch.nn.functional.cross_entropy(
-                hook.logits(anatomy, batch, layer, full).double(), batch.gold, reduction="sum"
-            )
-            gradients.append(torch.autograd.grad(loss, full)[0])
+        slopes = _gradient(anatomy, batch, layer, replacements["full"].activations(rows), _cross_entropy)
+        gradients.append(_sums(batch, decoder.slopes("test", rows, slopes)))
 
-    untouched, *others = (Effect(*part) for part in torch.cat(compared, 1).unbind(2))
+    untouched, *others = _effects(anatomy, test, list(replacements.values()))
     found = dict(zip(replacements, others, strict=True))
-    summary = measures.summary(found, untouched, torch.cat(entropy), test.document, gates, seed)
+    summary = measures.summary(found, untouched, torch.cat(entropy), test.document, gates, seed, measured)
     summary["kl_quadratic"] = float(torch.cat(quadratics).mean()) if quadratics else None
+    summary["l0"] = measures.l0(decoder)
     if test.is_task:
         margins = {name: one.margin for name, one in found.items()}
         summary |= task_measures.summary(margins, untouched, found["soft"], test, seed)
-    return summary, measures.concept_scores(decoder, torch.cat(gradients))
+    return summary, measures.concept_scores(decoder, measured.present(torch.cat(gradients)))

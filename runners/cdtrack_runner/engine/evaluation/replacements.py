@@ -20,9 +20,7 @@ def gated(decoder: Decoder, split: str, gates: Tensor, keep_means: bool = False)
     # Most 0/1 masks are another cell's too, and with all gates open every control is the mask itself.
     values = tuple(gates.tolist())
     same = decoder, values, keep_means and min(values) < 1
-    return Replacement(
-        decoder.layer, lambda rows: decoder.decode(gates * decoder.codes[split][rows] + kept), same
-    )
+    return Replacement(decoder.layer, lambda rows: decoder.gated(split, rows, gates, kept), same)
 
 
 def masked(decoder: Decoder, split: str, gates: Tensor, seed: int) -> dict[str, Replacement]:
@@ -41,14 +39,24 @@ def masked(decoder: Decoder, split: str, gates: Tensor, seed: int) -> dict[str, 
     }
 
 
+def baseline(decoder: Decoder, split: str, train_mean: Tensor) -> Replacement:
+    """What a mask's worth is judged against: the mean or, if the error is kept, all gates closed."""
+    if decoder.true is None:
+        return constant(decoder.layer, train_mean)
+    return gated(decoder, split, torch.zeros_like(decoder.matrix[:, 0]))
+
+
 def removed(decoder: Decoder, true: Tensor, chosen: Tensor) -> Replacement:
     """The test activations themselves, with the concepts `chosen` (K,) moved to their train means."""
     concepts = chosen.nonzero()[:, 0]
-    deviations = decoder.codes["test"][:, concepts] - decoder.codes["train"][:, concepts].mean(0)
+    means = decoder.codes["train"][:, concepts].mean(0)
+
+    def moved(rows: slice) -> Tensor:
+        deviations = decoder.codes_at("test", rows)[:, concepts] - means
+        return true[rows].to(deviations.device) - deviations @ decoder.matrix[concepts]
+
     same = (decoder, tuple(concepts.tolist())) if len(concepts) else ("untouched", decoder.layer)
-    return Replacement(
-        decoder.layer, lambda rows: true[rows] - deviations[rows] @ decoder.matrix[concepts], same
-    )
+    return Replacement(decoder.layer, moved, same)
 
 
 def of_task(decoder: Decoder, true: Tensor, gates: Tensor, seed: int) -> dict[str, Replacement]:

@@ -10,9 +10,6 @@ from cdtrack_runner.engine.evaluation.effects import Effect
 from cdtrack_runner.engine.evaluation.replacements import RANDOM_MASKS, RANDOM_REMOVALS
 from cdtrack_runner.engine.examples import Batch
 
-# In nats. Rounding moves m by up to a tenth of this, and steadily enough to pass a test of significance.
-SMALLEST_DIFFERENCE = 1e-3
-
 
 def logit_diffs(margins: Mapping[str, Tensor], untouched: Effect) -> dict[str, Tensor]:
     """Each example's m, under the name of the measure that is their mean."""
@@ -22,6 +19,7 @@ def logit_diffs(margins: Mapping[str, Tensor], untouched: Effect) -> dict[str, T
         "logit_diff_full": margins["full"],
         "logit_diff_ablated": margins["mean"],
         "logit_diff_removed": margins["removed"],
+        **({"logit_diff_closed": margins["closed"]} if "closed" in margins else {}),
     }
 
 
@@ -34,7 +32,7 @@ def summary(
     def mean_of(names: tuple[str, ...]) -> Tensor:
         return torch.stack([margins[name] for name in names]).mean(0)
 
-    clean, ablated, groups = untouched.margin, margins["mean"], test.document
+    clean, ablated, groups = untouched.margin, margins.get("closed", margins["mean"]), test.document
     whole = clean - ablated
     parts = {
         "faithfulness": margins["soft"] - ablated,
@@ -43,7 +41,7 @@ def summary(
         "necessity_random": clean - mean_of(RANDOM_REMOVALS),
     }
     is_defined, means = (
-        _is_clear(whole, groups),
+        intervals.is_clear(whole, groups),
         intervals.resampled([clean, whole, *parts.values()], groups, seed),
     )
 
@@ -51,6 +49,7 @@ def summary(
         return float(part.mean() / whole.mean()) if is_defined else None
 
     found: dict[str, float | None] = {
+        "logit_diff_closed": None,
         **{name: float(values.mean()) for name, values in logit_diffs(margins, untouched).items()},
         "task_accuracy": float(hits(soft).mean()),
         "task_accuracy_clean": float(hits(untouched).mean()),
@@ -72,13 +71,9 @@ def faithfulness(soft: Effect, mean: Effect, untouched: Effect, examples: Batch)
     whole = untouched.margin - mean.margin
     return (
         float((soft.margin - mean.margin).mean() / whole.mean())
-        if _is_clear(whole, examples.document)
+        if intervals.is_clear(whole, examples.document)
         else None
     )
-
-
-def _is_clear(values: Tensor, groups: Tensor) -> bool:
-    return abs(float(values.mean())) >= SMALLEST_DIFFERENCE and intervals.differs_from_zero(values, groups)
 
 
 def _site_share(clean: Tensor, whole: Tensor, test: Batch) -> float | None:
@@ -86,5 +81,7 @@ def _site_share(clean: Tensor, whole: Tensor, test: Batch) -> float | None:
         # A log-probability has no zero to measure a share from. The probability has.
         return float(-(-whole.mean()).clamp_max(100).expm1())
     return (
-        float(whole.mean() / clean.mean()) if clean.mean() > 0 and _is_clear(clean, test.document) else None
+        float(whole.mean() / clean.mean())
+        if clean.mean() > 0 and intervals.is_clear(clean, test.document)
+        else None
     )

@@ -1,9 +1,10 @@
 """An attention function that replay can take over, so that no model's code is copied."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,21 @@ class Call:
 
     def as_usual(self) -> Tensor:
         """(n, T, heads, head width)"""
-        return _SDPA(self.module, self.query, self.key, self.value, self.mask, **self.options)[0]
+        if self.options.get("softcap") is None:
+            return _SDPA(self.module, self.query, self.key, self.value, self.mask, **self.options)[0]
+        scores = self.capped(self.grouped(self.query) @ self.key.mT)
+        tokens, seen = self.key.shape[2], self.mask
+        if seen is None:
+            seen = scores.new_ones(tokens, tokens, dtype=torch.bool).tril(
+                0 if self.module.is_causal else tokens
+            )
+        # Not -inf: padding may see no key at all.
+        by_head = scores.view(*self.query.shape[:3], tokens).masked_fill(~seen, torch.finfo(scores.dtype).min)
+        return self.ungrouped(by_head.softmax(-1).view_as(scores) @ self.value)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        cap = self.options.get("softcap")
+        return scores if cap is None else (scores / cap).tanh() * cap
 
     def grouped(self, query: Tensor) -> Tensor:
         """Scaled queries, with the heads that share a key head side by side."""
@@ -49,8 +64,10 @@ class Call:
     def for_target(self, position: Tensor, causal: bool) -> Tensor:
         """(n, 1, heads, head width): the usual output, at the target positions alone."""
         query = self.query[torch.arange(len(position), device=position.device), :, position][:, :, None]
-        scores = (self.grouped(query) @ self.key.mT).masked_fill(self.blocked(position, causal), -torch.inf)
-        return self.ungrouped(scores.softmax(-1) @ self.value)
+        scores = self.capped(self.grouped(query) @ self.key.mT)
+        return self.ungrouped(
+            scores.masked_fill(self.blocked(position, causal), -torch.inf).softmax(-1) @ self.value
+        )
 
 
 _handler: ContextVar[Callable[[Call], Tensor]] = ContextVar("handler", default=Call.as_usual)
@@ -74,6 +91,26 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     return _handler.get()(Call(module, query, key, value, attention_mask, options)).contiguous(), None
+
+
+def _attend_for_neo(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, None]:
+    """Its scores are not scaled, and its window is a buffer. Padding is on the right, where no token looks."""
+    window = module.bias[:, :, : key.shape[2], : key.shape[2]]
+    return _attend(module, query, key, value, window, scaling=1.0)[0].transpose(1, 2), None
+
+
+def take_over(model: Any) -> ExitStack:
+    """From now on the model's attention runs here, if it can. Closing the result undoes that."""
+    undo, config = ExitStack(), model.config.get_text_config()
+    if config.model_type == "gpt_neo":
+        for module in model.modules():
+            if hasattr(module, "_attn") and "_attn" not in vars(module):
+                module._attn = partial(_attend_for_neo, module)
+                undo.callback(delattr, module, "_attn")
+    elif config._attn_implementation == "sdpa" or model._supports_attention_backend:
+        undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+        config._attn_implementation = NAME
+    return undo
 
 
 AttentionInterface.register(NAME, _attend)

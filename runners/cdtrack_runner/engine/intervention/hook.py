@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cdtrack_runner.engine.examples import Batch
@@ -15,41 +16,53 @@ def run(model: Any, batch: Batch) -> Any:
 
 
 def intervention(anatomy: Anatomy, batch: Batch, layer: int, activation: Tensor) -> AbstractContextManager:
-    """Puts `activation` (n, d) in place of the site's output at each target position."""
-    return edited(anatomy.sites[layer], lambda output: batch.with_target(output, activation))
+    """Puts `activation` (rows, d) in place of the site's output at the changed positions."""
+    return edited(anatomy.sites[layer], lambda output: batch.with_changed(output, activation))
 
 
 def logits(anatomy: Anatomy, batch: Batch, layer: int = 0, activation: Tensor | None = None) -> Tensor:
-    """(n, V), from the model's own forward pass and head."""
+    """(measured positions, V), from the model's own forward pass and head."""
     change = nullcontext() if activation is None else intervention(anatomy, batch, layer, activation)
-    # Only the target reaches the output layer: the table for all positions would take gigabytes.
-    only_target = anatomy.model.get_output_embeddings().register_forward_pre_hook(
-        lambda _, inputs: batch.at_target(inputs[0])[:, None]
+    # Only those reach the output layer: the table for all positions would take gigabytes.
+    only_measured = anatomy.model.get_output_embeddings().register_forward_pre_hook(
+        lambda _, inputs: batch.at_measured(inputs[0])[:, None]
     )
-    with change, only_target:
+    with change, only_measured:
         return run(anatomy.model, batch).logits[:, 0]
 
 
+def read(anatomy: Anatomy, batch: Batch) -> tuple[list[Tensor], Tensor]:
+    """Each block's activations at the changed positions, and the last block's output at every token."""
+    activations, finals = list[Tensor](), list[Tensor]()
+    with ExitStack() as stack:
+        for site in anatomy.sites:
+            stack.enter_context(edited(site, lambda output: activations.append(batch.at_changed(output))))
+        stack.enter_context(edited(anatomy.blocks[-1], finals.append))
+        run(anatomy.model.base_model, batch)
+    return activations, finals[0]
+
+
 class HookRecording:
-    """Keeps nothing, and runs every block on every token for each variant."""
+    """Keeps only what it read, and runs every block on every token for each variant."""
 
-    nbytes = 0
-
-    def __init__(self, anatomy: Anatomy, batch: Batch) -> None:
+    def __init__(self, anatomy: Anatomy, batch: Batch, _first_layer: int | None = None) -> None:
         self._anatomy, self._batch = anatomy, batch
-        seen: list[Tensor] = []
-        with ExitStack() as stack:
-            for module in (*anatomy.sites, anatomy.blocks[-1]):
-                stack.enter_context(edited(module, lambda output: seen.append(batch.at_target(output))))
-            run(anatomy.model.base_model, batch)
-        *self.activations, self.final = seen
+        self.activations, final = read(anatomy, batch)
+        self.final = batch.at_measured(final)
+        self.nbytes = sum(part.nbytes for part in (*self.activations, self.final))
 
     def resume(self, layer: int, variants: Tensor) -> Tensor:
-        batch = self._batch.repeated(variants.shape[1])
+        if self._batch.changed is not None:
+            return torch.stack([self._final(self._batch, layer, one) for one in variants.unbind(1)], 1)
+        return self._final(self._batch.repeated(variants.shape[1]), layer, variants.flatten(0, 1)).view_as(
+            variants
+        )
+
+    def _final(self, batch: Batch, layer: int, activation: Tensor) -> Tensor:
         seen: list[Tensor] = []
         with (
-            intervention(self._anatomy, batch, layer, variants.flatten(0, 1)),
+            intervention(self._anatomy, batch, layer, activation),
             edited(self._anatomy.blocks[-1], seen.append),
         ):
             run(self._anatomy.model.base_model, batch)
-        return batch.at_target(seen[0]).view_as(variants)
+        return batch.at_measured(seen[0])

@@ -11,6 +11,8 @@ _RUNTIME = 2**30
 _MOST_ROWS = 4096
 # More are no faster there.
 _MOST_CPU_ROWS = 512
+# At all positions, a pass has at most this many tokens for each of those rows.
+_MOST_TOKENS_PER_ROW = 8
 _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
@@ -20,6 +22,7 @@ class Limits:
     rows: int  # examples x variants in one resumed pass, with its gradient
     kept: int  # bytes of recordings
     recording: int  # bytes of one example's recording, at most
+    logits: int  # positions x variants whose logits are held at once
 
     def halved(self) -> "Limits | None":
         """None if nothing smaller is possible."""
@@ -28,28 +31,42 @@ class Limits:
             max(1, self.rows // 2),
             0 if self.rows <= 32 else self.kept // 4,
             self.recording,
+            max(1, self.logits // 2),
         )
         return None if smaller == self else smaller
 
 
-def limits(model: Any, tokens: int, one_token_replay: bool, memory: int) -> Limits:
+def limits(
+    model: Any, tokens: int, one_token_replay: bool, memory: int, all_positions: bool = False
+) -> Limits:
     """Estimates that err on the large side; running out of memory anyway halves them."""
-    config, unembedding = model.config, model.get_output_embeddings().weight
+    config, unembedding = model.config.get_text_config(), model.get_input_embeddings().weight
     token = config.hidden_size * unembedding.element_size()
     blocks = config.num_hidden_layers
     spare = max(0, memory - _RUNTIME - sum(p.nbytes for p in model.parameters()) - unembedding.nbytes)
-    working = spare // 4
+    working, most = spare // 4, _MOST_CPU_ROWS if unembedding.is_cpu else _MOST_ROWS
+    # Autograd keeps about 24 vectors for each token and block; the measures hold about five tables of logits.
+    graph, tables = 24 * blocks * token * (2 if one_token_replay else tokens), 5 * unembedding[:, 0].nbytes
 
-    # Keys and values, or the stream, of each block after the first. Other designs are taken to share no heads.
+    if all_positions:
+        # What enters each block, and its site's output.
+        recording = (2 * blocks + 2) * tokens * token
+        rows = min(max(1, working * 3 // 4 // graph), max(1, _MOST_TOKENS_PER_ROW * most // tokens), most)
+        # Few examples and many variants, which share the untouched model's logits.
+        return Limits(
+            max(1, rows // 4), rows, spare // 2, recording, min(max(1, working // 4 // tables), most)
+        )
+
+    # Keys and values of each block after the first, or the stream. Other designs are taken to share no heads.
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size / heads
     keys = (getattr(config, "num_key_value_heads", None) or heads) * head_width / config.hidden_size
-    recording = int(((2 * keys if one_token_replay else 1) * (blocks - 1) * tokens + 4 * blocks) * token)
-    # Autograd keeps about 24 vectors for each token and block; the measures hold about five tables of logits.
-    row = 24 * blocks * token * (2 if one_token_replay else tokens) + 5 * unembedding[:, 0].nbytes
-    rows = min(max(1, working // row), _MOST_CPU_ROWS if unembedding.is_cpu else _MOST_ROWS)
+    recording = int(
+        ((2 * keys * (blocks - 1) if one_token_replay else blocks + 1) * tokens + 4 * blocks) * token
+    )
+    rows = min(max(1, working // (graph + tables)), most)
     examples = min(max(1, working // (recording + 24 * tokens * token)), rows)
-    return Limits(examples, rows, spare // 2, recording)
+    return Limits(examples, rows, spare // 2, recording, rows)
 
 
 def give_back() -> None:

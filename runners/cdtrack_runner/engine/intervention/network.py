@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,7 @@ from cdtrack_runner.engine import kernels
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.intervention import attention, hook
+from cdtrack_runner.engine.intervention.blocks import BlockRecording
 from cdtrack_runner.engine.intervention.memory import give_back, is_out_of_memory
 from cdtrack_runner.engine.intervention.replay import CausalRecording, MaskedRecording
 from cdtrack_runner.engine.model import sites
@@ -31,12 +33,12 @@ _REPLAYS = {"causal": CausalRecording, "masked": MaskedRecording}
 class Recording(Protocol):
     """A batch's untouched pass, which can be taken up again at a site."""
 
-    activations: list[Tensor]  # by block: (n, d)
-    final: Tensor  # (n, d): the last block's output at the target
+    activations: list[Tensor]  # by block: (changed positions, d)
+    final: Tensor  # (measured positions, d): the last block's output
     nbytes: int
 
     def resume(self, layer: int, variants: Tensor) -> Tensor:
-        """`final` with each of `variants` (n, m, d) as the layer's activation: (n, m, d)."""
+        """`final` with each of `variants` (changed, m, d) as the layer's activation: (measured, m, d)."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,16 @@ class Network:
     anatomy: Anatomy
     head: Head
     kind: str
-    intervention: str  # "replay" or "hook"
+    recorder: Callable[[Anatomy, Batch, int | None], Recording]
+
+    @property
+    def intervention(self) -> str:
+        return "hook" if self.recorder is hook.HookRecording else "replay"
+
+    @property
+    def is_one_token(self) -> bool:
+        """Whether a variant costs no more than one token's pass."""
+        return self.recorder is CausalRecording
 
     @property
     def device(self) -> torch.device:
@@ -53,54 +64,65 @@ class Network:
     @torch.no_grad()
     def record(self, batch: Batch, first_layer: int | None) -> Recording:
         """It can resume from `first_layer` or later; with None, it only holds the activations."""
-        numbers = batch.input_ids.numel() * self.anatomy.model.config.hidden_size
+        numbers = batch.input_ids.numel() * self.anatomy.config.hidden_size
         if self.device.type == "cpu" and numbers >= _LARGE_PASS:
             give_back()
         with kernels.precision("float32"):
-            if self.intervention == "hook":
-                return hook.HookRecording(self.anatomy, batch)
-            return _REPLAYS[self.kind](self.anatomy, batch, first_layer)
+            return self.recorder(self.anatomy, batch, first_layer)
 
 
-def freeze(model: Any) -> Anatomy:
+def freeze(model: Any, site: str = "mlp") -> Anatomy:
     model.eval().requires_grad_(False)
-    model.config.use_cache = False
-    return dissect(model)
+    model.config.use_cache = model.config.get_text_config().use_cache = False
+    return dissect(model, site)
 
 
 @torch.no_grad()
-def prepare(model: Any, kind: str, examples: Batch) -> Network:
+def prepare(model: Any, kind: str, examples: Batch, site: str = "mlp") -> Network:
     """Trust, but check: the fast head and replay are used only if they give what the plain hook gives."""
-    anatomy = freeze(model)
+    anatomy = freeze(model, site)
     by_length = examples.attention_mask.sum(1).argsort(stable=True)
-    probe = examples.take(by_length[[0, -1]], model.device)
-    sites.require_whole_mlps(anatomy, probe.input_ids[1:, :4])
+    probe = replace(examples, changed=None, measured=None).take(by_length[[0, -1]], model.device)
+    sites.require_meaning(anatomy, probe.input_ids[1:, :4])
     reference = hook.HookRecording(anatomy, probe)
-
-    heads: list[Head] = []
-
-    def head_agrees() -> bool:
-        heads.append(linear_head(anatomy))
-        ours, theirs = heads[0].logits(reference.final), hook.logits(anatomy, probe)
-        return _close(ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True))
-
-    head = heads[0] if _holds(head_agrees) else whole_model_head(anatomy)
-
+    head = _head(anatomy, probe, reference.final)
+    if examples.changed is not None:
+        probe = replace(probe, changed=probe.attention_mask.bool(), measured=probe.attention_mask.bool())
+        reference = hook.HookRecording(anatomy, probe)
     trials = [_trial(reference, layer) for layer in _trial_layers(anatomy)]
     kernels.adopt(model)
-    if model.config._attn_implementation in ("sdpa", attention.NAME):
-        model.config._attn_implementation = attention.NAME
-        network = Network(anatomy, head, kind, "replay")
-        if _holds(lambda: _replay_agrees(network.record(probe, 0), reference, trials)):
-            return network
-        model.config._attn_implementation = "sdpa"
+
+    def agrees(network: Network) -> bool:
+        return _holds(lambda: _replay_agrees(network.record(probe, 0), reference, trials))
+
+    if examples.changed is None:
+        with attention.take_over(model) as undo:
+            if agrees(network := Network(anatomy, head, kind, _REPLAYS[kind])):
+                undo.pop_all()
+                return network
+    if agrees(network := Network(anatomy, head, kind, BlockRecording)):
+        return network
     # Where the model itself gives NaN, its cells fail with that cause.
     if reference.final.isfinite().all():
         log.warning(
             "Replay does not match the plain hook on this %s model. Using the hook, which is slower.",
             model.config.model_type,
         )
-    return Network(anatomy, head, kind, "hook")
+    return Network(anatomy, head, kind, hook.HookRecording)
+
+
+def _head(anatomy: Anatomy, probe: Batch, final: Tensor) -> Head:
+    heads: list[Head] = []
+
+    def agrees(make: Callable[[Anatomy], Head]) -> bool:
+        heads.append(make(anatomy))
+        ours, theirs = heads[-1].logits(final), hook.logits(anatomy, probe)
+        return _close(ours - ours.mean(-1, keepdim=True), theirs - theirs.mean(-1, keepdim=True))
+
+    for make in (linear_head, partial(whole_model_head, skips_blocks=True)):
+        if _holds(partial(agrees, make)):
+            return heads[-1]
+    return whole_model_head(anatomy)
 
 
 @torch.no_grad()
@@ -108,7 +130,8 @@ def usable_precision(network: Network, examples: Batch, precision: str) -> str:
     """That precision if an unchanged activation, put back at it, keeps the prediction; else float32."""
     if precision == "float32":
         return precision
-    recording = network.record(examples.take(slice(_PRECISION_EXAMPLES), network.device), 0)
+    at_target = replace(examples, changed=None, measured=None)
+    recording = network.record(at_target.take(slice(_PRECISION_EXAMPLES), network.device), 0)
     log_p = network.head.log_probabilities(recording.final).double()
 
     def kl(layer: int) -> Tensor:

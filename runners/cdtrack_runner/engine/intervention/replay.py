@@ -1,8 +1,8 @@
-"""Replay: record a batch once, then run only what an intervention can change."""
+"""Token replay: record a batch once, then run only what an intervention at the target can change."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,41 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from cdtrack_runner.engine.examples import Batch
-from cdtrack_runner.engine.intervention import hook
+from cdtrack_runner.engine.intervention import blocks, hook
 from cdtrack_runner.engine.intervention.attention import Call, handled
+from cdtrack_runner.engine.intervention.blocks import BlockCall
 from cdtrack_runner.engine.model.families import Anatomy
-from cdtrack_runner.engine.model.hooks import bypassed, edited, hidden
+from cdtrack_runner.engine.model.hooks import bypassed, edited, hidden, with_entering, with_hidden
 
 
 class _Reached(Exception):
     """Leaves a forward pass once the last block's attention is known at the target."""
-
-
-@dataclass(frozen=True)
-class _BlockCall:
-    block: nn.Module
-    entering: Tensor
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def __call__(self, entering: Tensor) -> Tensor:
-        return hidden(self.block(entering, *self.args, **self.kwargs))
-
-
-@contextmanager
-def _calls(blocks: Sequence[nn.Module]) -> Iterator[list[_BlockCall]]:
-    """Collects how the model calls each block: masks, rotary angles and whatever else it passes."""
-    calls: list[_BlockCall] = []
-
-    def note(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        kwargs = dict(kwargs)
-        entering = args[0] if args else kwargs.pop("hidden_states")
-        calls.append(_BlockCall(block, entering, args[1:], kwargs))
-
-    with ExitStack() as stack:
-        for block in blocks:
-            stack.enter_context(block.register_forward_pre_hook(note, with_kwargs=True))
-        yield calls
 
 
 class _Recording(ABC):
@@ -62,9 +36,11 @@ class _Recording(ABC):
         self._last = len(anatomy.blocks) - 1
         self._first_kept = self._last + 1 if first_layer is None else first_layer + 1
         self._attended: list[Tensor] = []  # by block: (n, 1, heads, head width)
-        self.activations: list[Tensor] = []
+        # What each site and each attention gave at the target, as it returns it.
+        self._outputs: dict[nn.Module, Any] = {}
         self.nbytes = 0
         self._pass_target(self._pass_all_tokens())
+        self.activations = [hidden(self._outputs[site]).flatten(0, -2) for site in anatomy.sites]
 
     def _pass_all_tokens(self) -> Tensor:
         batch = self._batch
@@ -83,7 +59,7 @@ class _Recording(ABC):
             return output
 
         embedded: list[Tensor] = []
-        with _calls(self._anatomy.blocks) as calls, handled(attend), suppress(_Reached):
+        with blocks.calls(self._anatomy.blocks) as calls, handled(attend), suppress(_Reached):
             hook.run(self._anatomy.model.base_model, batch)
         return embedded[0]
 
@@ -91,37 +67,55 @@ class _Recording(ABC):
         anatomy, batch, attended, finals = self._anatomy, self._batch, iter(self._attended), list[Tensor]()
 
         def enter(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return ((embedded, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": embedded})
+            return with_entering(embedded, args, kwargs)
+
+        def note(site: nn.Module, _args: Any, output: Any) -> None:
+            self._outputs[site] = with_hidden(output, hidden(output).clone())
 
         with ExitStack() as stack:
             stack.enter_context(anatomy.blocks[0].register_forward_pre_hook(enter, with_kwargs=True))
-            self._on_target = stack.enter_context(_calls(anatomy.blocks))
+            self._on_target = stack.enter_context(blocks.calls(anatomy.blocks))
             stack.enter_context(handled(lambda _: next(attended)))
             stack.enter_context(edited(anatomy.blocks[-1], finals.append))
-            for site in anatomy.sites:
-                stack.enter_context(
-                    edited(site, lambda output: self.activations.append(output[:, 0].clone()))
-                )
+            for site in {*anatomy.sites, *anatomy.modules("attention")}:
+                stack.enter_context(site.register_forward_hook(note))
             anatomy.model.base_model(
                 input_ids=batch.at_target(batch.input_ids)[:, None], position_ids=batch.position[:, None]
             )
         self.final = finals[0][:, 0]
 
     @abstractmethod
-    def _keep(self, layer: int, block_call: _BlockCall, call: Call) -> None:
+    def _keep(self, layer: int, block_call: BlockCall, call: Call) -> None:
         """Keeps what running this block again will need."""
 
     @abstractmethod
     def resume(self, layer: int, variants: Tensor) -> Tensor: ...
 
     def _leave_site(self, layer: int, variants: Tensor) -> Tensor:
-        """The site's block's output at the target, (n, m, d). The residual stream broadcasts over m."""
-        on_target = self._on_target[layer]
-        with (
-            handled(lambda _: self._attended[layer]),
-            bypassed(self._anatomy.sites[layer], lambda *_, **__: variants),
-        ):
-            return on_target(on_target.entering)
+        """The site's block's output at the target, (n, m, d)."""
+        anatomy, on_target = self._anatomy, self._on_target[layer]
+        if anatomy.site == "residual":
+            return variants
+
+        def giving(module: nn.Module, values: Tensor) -> AbstractContextManager[None]:
+            # Copied, since Falcon adds to it in place.
+            output, copy = (
+                self._outputs[module],
+                values.expand_as(variants).clone(memory_format=torch.contiguous_format),
+            )
+            shaped = copy.flatten(0, 1) if hidden(output).ndim == 2 else copy
+            return bypassed(module, lambda *_, **__: with_hidden(output, shaped))
+
+        with ExitStack() as stack:
+            stack.enter_context(
+                handled(lambda _: self._attended[layer].expand(-1, variants.shape[1], -1, -1))
+            )
+            for module in anatomy.modules("attention")[layer : layer + 1]:
+                stack.enter_context(giving(module, hidden(self._outputs[module])))
+            stack.enter_context(giving(anatomy.sites[layer], variants))
+            return on_target(
+                on_target.entering.expand_as(variants).clone(memory_format=torch.contiguous_format)
+            )
 
 
 @dataclass(frozen=True)
@@ -135,7 +129,11 @@ class _Prefix:
         query = call.grouped(call.query)
         sharing = call.query.shape[1] // call.key.shape[1]
         own_key, own_value = call.key.repeat(1, 1, sharing, 1), call.value.repeat(1, 1, sharing, 1)
-        scores = torch.cat([query @ self.key.mT + self.bias, (query * own_key).sum(-1, keepdim=True)], -1)
+        to_earlier, to_own = (
+            call.capped(query @ self.key.mT),
+            call.capped((query * own_key).sum(-1, keepdim=True)),
+        )
+        scores = torch.cat([to_earlier + self.bias, to_own], -1)
         earlier, own = scores.softmax(-1).split([self.key.shape[2], 1], -1)
         return call.ungrouped(earlier @ self.value + own * own_value)
 
@@ -149,7 +147,7 @@ class CausalRecording(_Recording):
         self._prefixes: dict[int, _Prefix] = {}
         super().__init__(anatomy, batch, first_layer)
 
-    def _keep(self, layer: int, block_call: _BlockCall, call: Call) -> None:
+    def _keep(self, layer: int, block_call: BlockCall, call: Call) -> None:
         position = self._batch.position
         itself = torch.arange(call.key.shape[2], device=position.device) == position[:, None]
         blocked = call.blocked(position, causal=True) | itself[:, None, None]
@@ -180,10 +178,10 @@ class MaskedRecording(_Recording):
     causal = False
 
     def __init__(self, anatomy: Anatomy, batch: Batch, first_layer: int | None) -> None:
-        self._on_all: dict[int, _BlockCall] = {}
+        self._on_all: dict[int, BlockCall] = {}
         super().__init__(anatomy, batch, first_layer)
 
-    def _keep(self, layer: int, block_call: _BlockCall, call: Call) -> None:
+    def _keep(self, layer: int, block_call: BlockCall, call: Call) -> None:
         self._on_all[layer] = block_call
         self.nbytes += block_call.entering.nbytes
 

@@ -15,7 +15,7 @@ from cdtrack_runner.engine.masks.batches import batch
 
 FINAL_TEMPERATURE = 0.1
 
-# From a chunk of the calibration split and variants of its activations (n, m, d) to their losses (n, m).
+# From a chunk of the calibration split and variants of its activations (changed positions, m, d) to its examples' losses (n, m).
 Loss = Callable[[Chunk, Tensor], Tensor]
 
 
@@ -78,9 +78,8 @@ def _fit(activations: Activations, problems: Sequence[Problem], settings: MaskSe
                 for portion in activations.portions(members, chunk):
                     rows = slice(portion[0], portion[-1] + 1)
                     tried = gates[rows].detach().requires_grad_()
-                    values = weights.to(like) @ _losses(
-                        problems[rows], chunk, _variants(problems[rows], chunk, tried)
-                    )
+                    variants = _variants(problems[rows], activations.changed_rows(chunk), tried)
+                    values = weights.to(like) @ _losses(problems[rows], chunk, variants)
                     gradient[rows] += torch.autograd.grad(values.sum(), tried)[0]
                     losses[rows, step] += values.detach()
         occupancies[:, step] = gates.detach().mean(1)
@@ -110,12 +109,12 @@ def _losses(problems: Sequence[Problem], chunk: Chunk, variants: Tensor) -> Tens
     return torch.stack([losses[column] for column in range(len(through))], 1)
 
 
-def _variants(problems: Sequence[Problem], chunk: Chunk, gates: Tensor) -> Tensor:
-    """(n, m, d). Neighbours with the same decoder, such as a cell's penalties, share one product."""
+def _variants(problems: Sequence[Problem], rows: slice, gates: Tensor) -> Tensor:
+    """(rows, m, d). Neighbours with the same decoder, such as a cell's penalties, share one product."""
     runs = [(decoder, len(list(same))) for decoder, same in groupby(problem.decoder for problem in problems)]
     return torch.cat(
         [
-            decoder.decode(z * decoder.codes[chunk.split][chunk.rows, None])
+            decoder.gated("calibration", rows, z)
             for (decoder, _), z in zip(runs, gates.split([count for _, count in runs]), strict=True)
         ],
         1,

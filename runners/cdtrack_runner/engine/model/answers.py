@@ -6,17 +6,30 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cdtrack_runner.engine.model import loading, tensors
+from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.model import families, loading, tensors
 
 
 def _answer(about: str, **given: Any) -> dict[str, Any]:
     if about == "tensors":
         return asdict(tensors.dry_load(**given))
+    if about == "sites":
+        return {"lacking": _lacking(**given)}
     folder = Path(given["folder"])
     return {
         "tokenizer": loading.load_tokenizer(folder).backend_tokenizer.to_str(),
         **loading.special_tokens(folder),
     }
+
+
+def _lacking(config: dict[str, Any], kind: str, sites: list[str]) -> str:
+    model = tensors.without_weights(config, kind)
+    try:
+        for site in sites:
+            families.dissect(model, site)
+    except EngineError as error:
+        return str(error)
+    return ""
 
 
 def _answer_questions() -> None:

@@ -1,35 +1,67 @@
 """Where a model keeps its blocks, its sites and its head."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from cdtrack_runner.engine.errors import EngineError
 
+SITES = {"mlp": "the MLP's output", "attention": "the attention's output", "residual": "the block's output"}
+
 
 @dataclass(frozen=True)
 class Family:
+    """`mlp` and `attention` are modules within a block, whose output comes before any norm or residual sum."""
+
     blocks: str  # the list of blocks
-    site: str  # within a block: the module whose output is the MLP's, before any norm or residual sum
+    mlp: str | None
     head: tuple[str, ...]  # the modules that lead from the last block's output to the logits
+    attention: str | None = None
+
+
+def _like_bert(body: str, *head: str) -> Family:
+    return Family(f"{body}.encoder.layer", "output.dense", head, "attention.output.dense")
 
 
 # By `model_type`, for the designs that `_discover` does not find.
 FAMILIES = {
-    "bert": Family("bert.encoder.layer", "output.dense", ("cls",)),
-    "camembert": Family("roberta.encoder.layer", "output.dense", ("lm_head",)),
+    "albert": Family(
+        "albert.encoder.albert_layer_groups",
+        "albert_layers.0.ffn_output",
+        ("predictions",),
+        "albert_layers.0.attention.dense",
+    ),
+    "bert": _like_bert("bert", "cls"),
+    "bloom": Family(
+        "transformer.h", "mlp.dense_4h_to_h", ("transformer.ln_f", "lm_head"), "self_attention.dense"
+    ),
+    "camembert": _like_bert("roberta", "lm_head"),
+    "deberta": _like_bert("deberta", "cls"),
+    "deberta-v2": _like_bert("deberta", "cls"),
     "distilbert": Family(
         "distilbert.transformer.layer",
         "ffn",
         ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"),
+        "attention",
     ),
-    "modernbert": Family("model.layers", "mlp", ("model.final_norm", "head", "decoder")),
-    "roberta": Family("roberta.encoder.layer", "output.dense", ("lm_head",)),
-    "xlm-roberta": Family("roberta.encoder.layer", "output.dense", ("lm_head",)),
+    "electra": _like_bert("electra", "generator_predictions", "generator_lm_head"),
+    "modernbert": Family("model.layers", "mlp", ("model.final_norm", "head", "decoder"), "attn"),
+    "mpt": Family("transformer.blocks", "ffn.down_proj", ("transformer.norm_f", "lm_head"), "attn"),
+    "opt": Family(
+        "model.decoder.layers",
+        "fc2",
+        ("model.decoder.final_layer_norm", "model.decoder.project_out", "lm_head"),
+        "self_attn",
+    ),
+    "roberta": _like_bert("roberta", "lm_head"),
+    "xlm-roberta": _like_bert("roberta", "lm_head"),
 }
 
-_FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm", "final_norm", "ln_f")
+_MLPS = ("mlp", "feed_forward")
+_ATTENTIONS = ("self_attn", "self_attention", "attention", "attn")
+_FINAL_NORMS = ("norm", "final_layer_norm", "final_layernorm", "final_norm", "ln_f", "norm_f")
 
 
 @dataclass(frozen=True)
@@ -37,34 +69,87 @@ class Anatomy:
     model: Any
     family: Family
     blocks: list[nn.Module]
-    sites: list[nn.Module]
+    site: str = "mlp"
+    _modules: dict[str, list[nn.Module]] = field(default_factory=dict, init=False)
+
+    @property
+    def config(self) -> Any:
+        """Of a multimodal model, its text part's."""
+        return self.model.config.get_text_config()
+
+    @property
+    def sites(self) -> list[nn.Module]:
+        return self.modules(self.site)
+
+    def modules(self, site: str) -> list[nn.Module]:
+        """By block. Empty if the family has no such site."""
+        if site not in self._modules:
+            name = self._name(site)
+            self._modules[site] = [] if name is None else [block.get_submodule(name) for block in self.blocks]
+        return self._modules[site]
 
     def site_path(self, layer: int) -> str:
-        return f"{self.family.blocks}.{layer}.{self.family.site}"
+        """In the model as transformers loads it, where ALBERT's layers share their modules."""
+        index = getattr(self.blocks[layer], "shared_group", layer)
+        return f"{self.family.blocks}.{index}.{self._name(self.site)}".rstrip(".")
+
+    def unknown_design(self, cause: str) -> EngineError:
+        return _unknown_design(self.model, self.site, cause)
+
+    def _name(self, site: str) -> str | None:
+        return "" if site == "residual" else getattr(self.family, site)
 
 
-def dissect(model: Any) -> Anatomy:
-    family = FAMILIES.get(model.config.model_type) or _discover(model)
-    blocks = list(model.get_submodule(family.blocks))
-    return Anatomy(model, family, blocks, [block.get_submodule(family.site) for block in blocks])
+def dissect(model: Any, site: str = "mlp") -> Anatomy:
+    if model.config.model_type == "albert":
+        _separate_layers(model, site)
+    family = FAMILIES.get(model.config.model_type) or _discover(model, site)
+    anatomy = Anatomy(model, family, list(model.get_submodule(family.blocks)), site)
+    if not anatomy.sites:
+        raise anatomy.unknown_design(f"not all of its blocks have an `{site}`")
+    return anatomy
 
 
-def unknown_design(model: Any, cause: str) -> EngineError:
+def _unknown_design(model: Any, site: str, cause: str) -> EngineError:
+    instead = "Add" if site == "residual" else 'Try sites = "residual", or add'
     return EngineError(
-        f"cdtrack cannot find the MLP's output in a {model.config.model_type} model: {cause}. "
-        "Add a row for it to FAMILIES in cdtrack_runner/engine/model/families.py."
+        f"cdtrack cannot find {SITES[site]} in a {model.config.model_type} model: {cause}. "
+        f"{instead} a row for it to FAMILIES in cdtrack_runner/engine/model/families.py."
     )
 
 
-def _discover(model: Any) -> Family:
+def _discover(model: Any, site: str) -> Family:
     paths = {module: path for path, module in model.named_modules()}
-    lists = [
-        module
-        for module in model.base_model.children()
-        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers
-    ]
-    if len(lists) != 1 or not all(hasattr(block, "mlp") for block in lists[0]):
-        raise unknown_design(model, "it has no single list of blocks that each have an `mlp`")
-    norms = [module for name, module in model.base_model.named_children() if name in _FINAL_NORMS]
-    head = [*norms, model.get_output_embeddings()]
-    return Family(paths[lists[0]], "mlp", tuple(paths[module] for module in head if module is not None))
+    count = model.config.get_text_config().num_hidden_layers
+
+    def lists(body: nn.Module) -> list[nn.ModuleList]:
+        return [one for one in body.children() if isinstance(one, nn.ModuleList) and len(one) == count]
+
+    body = model.base_model if lists(model.base_model) else model.get_decoder()
+    if len(lists(body)) != 1:
+        raise _unknown_design(model, site, "it has no single list of blocks")
+    (blocks,) = lists(body)
+
+    def in_every_block(names: tuple[str, ...]) -> str | None:
+        found = (name for name in names if all(isinstance(getattr(b, name, None), nn.Module) for b in blocks))
+        return next(found, None)
+
+    norms = [module for name, module in body.named_children() if name in _FINAL_NORMS]
+    head = tuple(paths[module] for module in (*norms, model.get_output_embeddings()) if module is not None)
+    return Family(paths[blocks], in_every_block(_MLPS), head, in_every_block(_ATTENTIONS))
+
+
+def _separate_layers(model: Any, site: str) -> None:
+    """ALBERT calls one module for many layers. Each gets a module of its own, over the same weights."""
+    config, encoder = model.config, model.albert.encoder
+    if config.inner_group_num != 1 and site != "residual":
+        raise _unknown_design(model, site, f"each of its layers has {config.inner_group_num} of them")
+    if config.num_hidden_groups == config.num_hidden_layers:
+        return
+    layers = nn.ModuleList()
+    for layer in range(config.num_hidden_layers):
+        group = int(layer / (config.num_hidden_layers / config.num_hidden_groups))
+        shared = encoder.albert_layer_groups[group]
+        layers.append(copy.deepcopy(shared, {id(one): one for one in (config, *shared.parameters())}))
+        vars(layers[-1])["shared_group"] = group
+    encoder.albert_layer_groups, config.num_hidden_groups = layers, len(layers)

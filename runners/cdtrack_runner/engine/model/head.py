@@ -1,7 +1,9 @@
 """From the last block's output to the distribution over the vocabulary, and divergences between two of those."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from cdtrack_runner.engine.kernels import Linear, linear
 from cdtrack_runner.engine.model.families import Anatomy
-from cdtrack_runner.engine.model.hooks import bypassed, edited
+from cdtrack_runner.engine.model.hooks import bypassed, edited, with_hidden
 
 # Logits are made this many at a time on a CPU, so that they stay in its cache.
 _CPU_TILE = 2**19
@@ -24,6 +26,9 @@ class Anchor:
 
     def __getitem__(self, rows: slice | Tensor) -> "Anchor":
         return Anchor(self.slope[rows], self.level[rows])
+
+    def to(self, device: torch.device) -> "Anchor":
+        return Anchor(self.slope.to(device), self.level.to(device))
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,7 @@ class Head:
             return None
         output = Linear(linear(self.output.weight, basis.T), self.output.bias)
         return Head(lambda final: self.features(final) @ basis, output), Anchor(
-            anchor.slope @ basis, anchor.level
+            anchor.slope @ basis.to(anchor.slope.device), anchor.level
         )
 
     def _log_partition(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,7 +112,7 @@ class Head:
         if self.output is None or self.output.bias is None:
             return features.logsumexp(-1), features.softmax(-1)
         rows = features.flatten(0, -2)
-        tile = max(2048, _CPU_TILE // len(rows)) if rows.is_cpu else len(self.output.bias)
+        tile = max(2048, _CPU_TILE // max(1, len(rows))) if rows.is_cpu else len(self.output.bias)
         peak = torch.full_like(rows[:, :1], -torch.inf)
         mass, slope = torch.zeros_like(peak), torch.zeros_like(rows)
         for weight, bias in zip(self.output.weight.split(tile), self.output.bias.split(tile), strict=True):
@@ -121,7 +126,7 @@ class Head:
 
 def in_cache(table: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The table (n, m, V) and what goes with it; on a CPU, a few examples at a time."""
-    size = max(1, _CPU_TILE // table[0].numel()) if table.is_cpu else len(table)
+    size = max(1, _CPU_TILE // table.shape[1:].numel()) if table.is_cpu else max(1, len(table))
     return zip(*(part.split(size) for part in (table, *others)), strict=True)
 
 
@@ -133,6 +138,24 @@ def _reverse_kl_in_place(logits: Tensor, log_p: Tensor) -> Tensor:
     kl = terms.sum(-1)
     torch.addcmul(terms, q, kl[..., None], value=-1, out=logits)
     return kl
+
+
+def in_pieces(function: Callable[[slice, Tensor], Tensor], final: Tensor, pieces: Sequence[slice]) -> Tensor:
+    """`function` of some rows of `final` (rows, m, d) at a time, so that only their logits are ever held."""
+    if len(pieces) == 1:
+        return function(pieces[0], final)
+
+    @torch.enable_grad()
+    def with_slope(whole: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = [], []
+        for rows in pieces:
+            part = whole[rows].detach().requires_grad_()
+            value = function(rows, part)
+            values.append(value.detach())
+            slopes.append(torch.autograd.grad(value.sum(), part)[0])
+        return torch.cat(values), torch.cat(slopes)
+
+    return _WithSlope.apply(final, with_slope)
 
 
 class _WithSlope(torch.autograd.Function):
@@ -152,7 +175,8 @@ class _WithSlope(torch.autograd.Function):
 def linear_head(anatomy: Anatomy) -> Head:
     """For models whose logits are a linear layer's output."""
     output = anatomy.model.get_output_embeddings()
-    modules = nn.Sequential(*map(anatomy.model.get_submodule, anatomy.family.head))
+    # Some sizes of OPT have no final norm, and others no projection.
+    modules = nn.Sequential(*filter(None, (attrgetter(path)(anatomy.model) for path in anatomy.family.head)))
 
     def features(final: Tensor) -> Tensor:
         with bypassed(output, lambda entering: entering):
@@ -164,14 +188,25 @@ def linear_head(anatomy: Anatomy) -> Head:
     return Head(features, Linear(weight, bias))
 
 
-def whole_model_head(anatomy: Anatomy) -> Head:
+def whole_model_head(anatomy: Anatomy, skips_blocks: bool = False) -> Head:
     """For any other head: run the model on one token each, and replace the last block's output."""
+
+    def run(count: int) -> Tensor:
+        ids = torch.zeros(count, 1, dtype=torch.long, device=anatomy.model.device)
+        return anatomy.model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+
+    outputs: list[Any] = []
+    with anatomy.blocks[-1].register_forward_hook(lambda _, __, output: outputs.append(output)):
+        no_logits = run(1)[:0]
 
     def logits(final: Tensor) -> Tensor:
         rows = final.reshape(-1, 1, final.shape[-1])
-        ids = torch.zeros(len(rows), 1, dtype=torch.long, device=final.device)
-        with edited(anatomy.blocks[-1], lambda _: rows):
-            output = anatomy.model(input_ids=ids, attention_mask=torch.ones_like(ids))
-        return output.logits.view(*final.shape[:-1], -1)
+        if not len(rows):
+            return no_logits + final[..., :1]
+        with ExitStack() as stack:
+            stack.enter_context(edited(anatomy.blocks[-1], lambda _: rows))
+            for block in anatomy.blocks if skips_blocks else ():
+                stack.enter_context(bypassed(block, lambda *_, **__: with_hidden(outputs[0], rows)))
+            return run(len(rows)).view(*final.shape[:-1], -1)
 
     return Head(logits)

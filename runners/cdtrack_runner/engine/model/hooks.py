@@ -12,13 +12,22 @@ def hidden(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
+def with_hidden(output: Any, new: Tensor) -> Any:
+    return new if isinstance(output, Tensor) else (new, *output[1:])
+
+
+def with_entering(entering: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A block's arguments, with other hidden states."""
+    return ((entering, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": entering})
+
+
 @contextmanager
 def edited(module: nn.Module, edit: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
     """`edit` sees the module's output, and may return another."""
 
     def hook(_module: nn.Module, _inputs: Any, output: Any) -> Any:
         new = edit(hidden(output))
-        return new if new is None or isinstance(output, Tensor) else (new, *output[1:])
+        return None if new is None else with_hidden(output, new)
 
     with module.register_forward_hook(hook):
         yield

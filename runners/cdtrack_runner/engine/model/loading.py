@@ -51,13 +51,14 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
     own_code = needs_own_code(folder / "config.json")
     if own_code and not trust.remote_code:
         raise Untrusted("remote_code", "The model needs Python code that came with it.")
+    config = json.loads((folder / "config.json").read_bytes())
     # Its loader may also download kernels and run them.
-    if json.loads((folder / "config.json").read_bytes()).get("quantization_config"):
+    if config.get("quantization_config"):
         raise EngineError(
             "The checkpoint is quantised, and cdtrack measures in float32. Use the original weights."
         )
     try:
-        model, info = getattr(transformers, tensors.AUTO_CLASSES[kind]).from_pretrained(
+        model, info = tensors.auto_class(config.get("model_type"), kind).from_pretrained(
             folder,
             dtype=torch.float32,
             use_kernels=False,

@@ -1,83 +1,137 @@
-"""Checking, on a real pass, that a model's sites mean what the method says."""
+"""Checking, on a real pass, that a model's sites mean what the method says.
+
+It is read off autograd's graph, so it holds whatever norms and scales lie between the parts, and for weights of zero.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from cdtrack_runner.engine.model.families import Anatomy, unknown_design
-from cdtrack_runner.engine.model.hooks import hidden
+from cdtrack_runner.engine.model.families import Anatomy
+from cdtrack_runner.engine.model.hooks import edited, hidden, with_entering
 
 _TOKEN_MIXER = re.compile("attn|attention|mixer|mamba")
 
 
-def require_whole_mlps(anatomy: Anatomy, input_ids: Tensor) -> None:
-    """A block's output must follow from its input, its attention and its site, with no branch beside them.
+class _Pass:
+    """One pass, with a graph of its own for each block."""
 
-    That is read off autograd's graph, so it holds whatever norms and scales lie between them, and for weights of zero.
-    """
-    outputs: dict[nn.Module, list[Node]] = defaultdict(list)
-    plain_calls: list[bool] = []
+    def __init__(self, anatomy: Anatomy, input_ids: Tensor) -> None:
+        self.outputs: dict[nn.Module, list[Node]] = defaultdict(list)  # the hidden states come first
+        self.shapes: dict[nn.Module, list[torch.Size]] = defaultdict(list)  # of each call's hidden states
+        self.tensors_given: dict[nn.Module, int] = {}
+        self.entering: dict[nn.Module, Node] = {}
+        with ExitStack() as stack, torch.enable_grad():
+            for site in (*anatomy.modules("attention"), *anatomy.modules("mlp")):
+                # A block that writes to a view would take the view's node out of the graph.
+                stack.enter_context(edited(site, torch.clone))
+            for block in anatomy.blocks:
+                stack.enter_context(block.register_forward_pre_hook(self._start_graph, with_kwargs=True))
+                for module in block.modules():
+                    stack.enter_context(module.register_forward_hook(self._note, with_kwargs=True))
+            anatomy.model.base_model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids))
 
-    def note(module: nn.Module, _args: Any, output: Any) -> None:
+    def _start_graph(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Cloned, since a block may write to its input.
+        entering = (args[0] if args else kwargs["hidden_states"]).detach().requires_grad_().clone()
+        self.entering[block] = entering.grad_fn
+        return with_entering(entering, args, kwargs)
+
+    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         parts = output if isinstance(output, tuple | list) else [output]
-        outputs[module] += [part.grad_fn for part in parts if isinstance(part, Tensor) and part.grad_fn]
+        self.outputs[module] += [part.grad_fn for part in parts if isinstance(part, Tensor) and part.grad_fn]
+        self.tensors_given[module] = sum(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
+        if parts and isinstance(parts[0], Tensor):
+            self.shapes[module].append(hidden(output).shape)
 
-    def note_site(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        # An `mlp` that is also given the residual stream returns their sum, which is not the site.
-        tensors = sum(isinstance(value, Tensor) for value in (*args, *kwargs.values()))
-        plain_calls.append(tensors == 1 and hidden(output).shape[:-1] == input_ids.shape)
 
-    with ExitStack() as stack, torch.enable_grad():
-        stack.enter_context(anatomy.sites[0].register_forward_hook(note_site, with_kwargs=True))
-        for block in anatomy.blocks:
-            stack.enter_context(block.register_forward_pre_hook(_start_graph, with_kwargs=True))
-            for module in block.modules():
-                stack.enter_context(module.register_forward_hook(note))
-        anatomy.model.base_model(input_ids=input_ids, attention_mask=torch.ones_like(input_ids))
-    if plain_calls != [True]:
-        raise unknown_design(
-            anatomy.model, f"{anatomy.site_path(0)} is not one call from hidden states to hidden states"
-        )
+def require_meaning(anatomy: Anatomy, input_ids: Tensor) -> None:
+    """A block's output must follow from its input and its attention's and MLP's outputs, with no branch beside them."""
+    seen, width = _Pass(anatomy, input_ids), anatomy.config.hidden_size
+    by_token, flat = (*input_ids.shape, width), (input_ids.numel(), width)
     for layer, (block, site) in enumerate(zip(anatomy.blocks, anatomy.sites, strict=True)):
-        is_beside = partial(_is_beside, _sources(outputs[block]), _sources(outputs[site]), set(outputs[site]))
-        if beside := [name for name, module in _weighted(block) if is_beside(outputs[module])]:
-            raise unknown_design(
-                anatomy.model,
-                f"{anatomy.site_path(layer)} is only part of its block's feed-forward output, beside {', '.join(beside)}",
-            )
+        if seen.shapes[block] != [by_token]:
+            raise anatomy.unknown_design(f"block {layer} is not one call that gives each token one vector")
+        # An `mlp` that is also given the residual stream returns their sum, which is not the site.
+        if seen.shapes[site] not in ([by_token], [flat]) or (
+            anatomy.site == "mlp" and seen.tensors_given[site] > 1
+        ):
+            fault: str | None = "is not one call from hidden states to hidden states"
+        else:
+            fault = _CHECKS[anatomy.site](anatomy, seen, layer)
+        if fault:
+            raise anatomy.unknown_design(f"{anatomy.site_path(layer)} {fault}")
 
 
-def _start_graph(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # Cloned, since a block may write to its input.
-    entering = (args[0] if args else kwargs["hidden_states"]).detach().requires_grad_().clone()
-    return ((entering, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": entering})
+def _of_mlp(anatomy: Anatomy, seen: _Pass, layer: int) -> str | None:
+    block, site = anatomy.blocks[layer], seen.outputs[anatomy.sites[layer]]
+    around = _sources(seen.outputs[block][:1], stop=site)
+    before = _sources(site)
+    beside = [
+        name
+        for name in _branches(seen, block, around, site)
+        if not _TOKEN_MIXER.search(name) and before.isdisjoint(seen.outputs[block.get_submodule(name)])
+    ]
+    if beside:
+        return f"is only part of its block's feed-forward output, beside {', '.join(beside)}"
+    return _residual_fault(seen, block, site, around)
 
 
-def _weighted(block: nn.Module) -> list[tuple[str, nn.Module]]:
-    """The modules with a matrix of their own, but for attention's."""
+def _of_attention(anatomy: Anatomy, seen: _Pass, layer: int) -> str | None:
+    block, module, mlps = anatomy.blocks[layer], anatomy.sites[layer], anatomy.modules("mlp")
+    site, mlp = seen.outputs[module][:1], seen.outputs[mlps[layer]] if mlps else []
+    around = _sources(seen.outputs[block][:1], stop=[*site, *mlp])
+    if beside := [
+        name for name in _branches(seen, block, around, mlp) if block.get_submodule(name) is not module
+    ]:
+        return (
+            f"and the MLP do not give the whole of their block's output, which also has {', '.join(beside)}"
+        )
+    norms = [seen.outputs[one] for one in module.modules() if "Norm" in type(one).__name__]
+    if any(site[0].next_functions[0][0] in outputs for outputs in norms):
+        return "ends in a norm"
+    return _residual_fault(seen, block, site, around)
+
+
+def _of_residual(anatomy: Anatomy, seen: _Pass, layer: int) -> str | None:
+    others = seen.outputs[anatomy.blocks[layer]][1:]
+    following = [node for block in anatomy.blocks[layer + 1 : layer + 2] for node in seen.outputs[block][:1]]
+    return None if _sources(following).isdisjoint(others) else "passes more than one stream to the next block"
+
+
+_CHECKS = {"mlp": _of_mlp, "attention": _of_attention, "residual": _of_residual}
+
+
+def _residual_fault(seen: _Pass, block: nn.Module, site: list[Node], around: set[Node]) -> str | None:
+    if around.isdisjoint(site):
+        return "does not add to its block's output"
+    return None if seen.entering[block] in around else "holds the residual sum"
+
+
+def _branches(seen: _Pass, block: nn.Module, around: set[Node], mlp: list[Node]) -> list[str]:
+    """The modules with a matrix of their own that lie in `around`, and do not follow from the MLP's output."""
     return [
-        (name, module)
+        name
         for name, module in block.named_modules()
-        if not _TOKEN_MIXER.search(name) and any(own.ndim > 1 for own in module.parameters(recurse=False))
+        if any(own.ndim > 1 for own in module.parameters(recurse=False))
+        and not around.isdisjoint(seen.outputs[module])
+        and _sources(seen.outputs[module]).isdisjoint(mlp)
     ]
 
 
-def _is_beside(of_block: set[Node], of_site: set[Node], site: set[Node], own: list[Node]) -> bool:
-    """Whether these outputs reach the block's, and neither lead to the site nor follow from it."""
-    return not of_block.isdisjoint(own) and of_site.isdisjoint(own) and site.isdisjoint(_sources(own))
-
-
-def _sources(nodes: Iterable[Node]) -> set[Node]:
+def _sources(nodes: Iterable[Node], stop: Collection[Node] = ()) -> set[Node]:
+    """These nodes and all that lead to them, looking no further back than `stop`."""
     found, waiting = set(), list(nodes)
     while waiting:
         if (node := waiting.pop()) not in found:
             found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions if earlier is not None]
+            waiting += [
+                earlier for earlier, _ in node.next_functions if earlier is not None and node not in stop
+            ]
     return found

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
 # Said outright, since a config may name kernels to download and run.
@@ -31,6 +32,25 @@ class Mismatch:
 
     absent: str
     surplus: str
+
+
+def auto_class(model_type: str | None, kind: str) -> Any:
+    """Some multimodal models are causal language models only under another name."""
+    names = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
+    if kind == "causal" and model_type not in names[0] and model_type in names[1]:
+        return transformers.AutoModelForImageTextToText
+    return getattr(transformers, AUTO_CLASSES[kind])
+
+
+def without_weights(config: dict[str, Any], kind: str) -> Any:
+    described = transformers.AutoConfig.for_model(**config)
+    with torch.device("meta"):
+        return auto_class(described.model_type, kind).from_config(
+            described, trust_remote_code=False, **NO_KERNELS
+        )
 
 
 def mismatch(loading_info: Mapping[str, Any], model_type: str, kind: str) -> Mismatch:
@@ -60,14 +80,10 @@ def dry_load(
     for file in pickles:
         loaded = torch.load(file, map_location="meta", weights_only=True)
         held |= {name: value for name, value in loaded.items() if torch.is_tensor(value)}
-    described = transformers.AutoConfig.for_model(**config)
-    with torch.device("meta"):
-        empty = getattr(transformers, AUTO_CLASSES[kind]).from_config(
-            described, trust_remote_code=False, **NO_KERNELS
-        )
+    empty = without_weights(config, kind)
     _, info = type(empty).from_pretrained(
         None,
-        config=described,
+        config=empty.config,
         state_dict=held,
         device_map={"": "meta"},
         dtype=torch.float32,
@@ -76,4 +92,4 @@ def dry_load(
         ignore_mismatched_sizes=True,
         **NO_KERNELS,
     )
-    return mismatch(info, described.model_type, kind)
+    return mismatch(info, config["model_type"], kind)

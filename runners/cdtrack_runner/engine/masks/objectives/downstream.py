@@ -8,10 +8,11 @@ from cdtrack_runner.engine.masks.fitting import Loss, ThroughNetwork
 
 
 def _kl(activations: Activations, chunk: Chunk, final: Tensor) -> Tensor:
-    return activations.head.kl(activations.anchor("calibration")[chunk.rows], final)
+    anchor = activations.anchors("calibration")
+    return activations.loss(chunk, lambda rows, part: activations.head.kl(anchor(rows), part), final)
 
 
 def loss(activations: Activations, decoder: Decoder) -> Loss:
     # Now, since the fit may run in lower precision.
-    activations.anchor("calibration")
+    activations.anchors("calibration")
     return ThroughNetwork(activations, decoder.layer, _kl)

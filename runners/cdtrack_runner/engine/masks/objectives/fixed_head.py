@@ -1,6 +1,7 @@
 """Keep what the frozen head reads from the activation through an affine translator."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ _RIDGE = 0.1
 _STEPS = 128
 _RATE = 0.001
 _LARGE_HEAD = 2**20
+_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -28,28 +30,45 @@ class Translator:
 
 
 def loss(activations: Activations, decoder: Decoder) -> Loss:
-    layer, anchor = decoder.layer, activations.anchor("calibration")
+    layer, device = decoder.layer, activations.device
     translator = activations.once(("translator", layer), lambda: fit_translator(activations, layer))
 
-    def through(head: Head, anchor: Anchor) -> Loss:
+    def through(head: Head, anchor: Callable[[slice], Anchor]) -> Loss:
         # Rounded, the narrowed head and the whole one would differ, and a mask would depend on the worker's memory.
         @kernels.precision("float32")
         def kl(chunk: Chunk, variants: Tensor) -> Tensor:
-            return head.kl(anchor[chunk.rows], translator(variants))
+            final = translator(activations.where_measured(chunk, variants))
+            return activations.loss(chunk, lambda rows, part: head.kl(anchor(rows), part), final)
 
         return kl
 
     # Each decoder gets a table of its own, which pays only for a large head, and if memory is not short.
-    if activations.keeps_recordings and activations.head.size >= _LARGE_HEAD:
+    # With the error kept, the activations span more than the dictionary does.
+    if activations.keeps_recordings and activations.head.size >= _LARGE_HEAD and decoder.true is None:
         spanning = torch.cat([decoder.matrix @ translator.weight, translator(decoder.offset[None])])
-        sample = translator(decoder.decode(decoder.codes["calibration"]))
-        if narrowed := activations.head.narrowed(spanning, sample, anchor):
-            return through(*narrowed)
-    return activations.once(("fixed_head", layer), lambda: through(activations.head, anchor))
+        sample = translator(decoder.decode(decoder.codes_at("calibration", slice(_SAMPLE))))
+        if narrowed := activations.head.narrowed(spanning, sample, activations.anchor("calibration")):
+            head, anchor = narrowed
+            return through(head, lambda rows: anchor[rows].to(device))
+    return _Whole(layer, through(activations.head, activations.anchors("calibration")))
+
+
+@dataclass(frozen=True)
+class _Whole:
+    """The loss through the whole head. Those of one layer are equal, and so go through it together."""
+
+    layer: int
+    loss: Loss = field(compare=False)
+
+    def __call__(self, chunk: Chunk, variants: Tensor) -> Tensor:
+        return self.loss(chunk, variants)
 
 
 def fit_translator(activations: Activations, layer: int) -> Translator:
-    x, x_mean, x_scale = _standardised(activations.activation("train", layer))
+    whole = Chunk("train", 0, activations.size("train"))
+    x, x_mean, x_scale = _standardised(
+        activations.where_measured(whole, activations.activation("train", layer))
+    )
     y, y_mean, y_scale = _standardised(activations.final("train"))
     count, width = x.shape
     gram = x.double().T @ x.double()
@@ -59,13 +78,13 @@ def fit_translator(activations: Activations, layer: int) -> Translator:
     update = torch.zeros_like(start, requires_grad=True)
     bias = torch.zeros_like(y_mean, requires_grad=True)
     optimizer = torch.optim.Adam([update, bias], lr=_RATE)
-    anchor, size = activations.anchor("train"), min(BATCH_SIZE, count)
+    anchor, size = activations.anchors("train"), min(BATCH_SIZE, count)
     for step in range(_STEPS):
         activations.progress(f"fitting layer {layer}'s translator", step, _STEPS)
         rows = torch.arange(step * size, (step + 1) * size, device=x.device) % count
         final = (x[rows] @ (start + update / width**0.5) + bias) * y_scale + y_mean
         optimizer.zero_grad()
-        activations.head.kl(anchor[rows], final[:, None]).mean().backward()
+        activations.head.kl(anchor(rows), final[:, None]).mean().backward()
         optimizer.step()
 
     weight = require_finite((start + update.detach() / width**0.5) * (y_scale / x_scale), "the translator")

@@ -10,10 +10,11 @@ _SMALLEST_VARIANCE = 1e-12
 
 
 def loss(activations: Activations, decoder: Decoder) -> Loss:
-    values = activations.activation("calibration", decoder.layer)
+    values, rows = activations.activation("calibration", decoder.layer), activations.changed["calibration"]
     variance = values.var(0, correction=0).sum().clamp_min(_SMALLEST_VARIANCE)
 
     def error(chunk: Chunk, variants: Tensor) -> Tensor:
-        return (variants - values[chunk.rows, None]).square().sum(-1) / variance
+        true = values[rows.of(chunk.rows), None].to(variants.device)
+        return rows.shares(chunk.rows, (variants - true).square().sum(-1) / variance)
 
     return activations.once(("reconstruction", decoder.layer), lambda: error)

@@ -1,6 +1,7 @@
 """Keep the last checkpoint's prediction, from an earlier checkpoint's concepts aligned to the last one's."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import groupby
 
 import torch
@@ -57,13 +58,20 @@ def _refine(activations: Activations, aligned: list[tuple[CellRequest, Alignment
     """The second stage: Adam on KL(q ‖ p), the reverse of the mask's direction."""
     optimizer = torch.optim.Adam([part for _, a in aligned for part in (a.weight, a.bias)], lr=_RATE)
     chunks = activations.chunks("train", among=min(ALIGNMENT_EXAMPLES, activations.size("train")))
+
+    @lru_cache(1)
+    def log_p(start: int, stop: int) -> Tensor:
+        return activations.head.log_probabilities(activations.final("train")[start:stop])
+
+    def reverse_kl(rows: slice, final: Tensor) -> Tensor:
+        return activations.head.reverse_kl(log_p(rows.start, rows.stop), final)
+
     for step in range(_STEPS):
         activations.progress("fitting alignments", step, _STEPS)
         optimizer.zero_grad()
         for chunk, weights in batch(activations, chunks, BATCH_SIZE, step):
-            log_p = activations.head.log_probabilities(activations.final("train")[chunk.rows])
             for portion in activations.portions(aligned, chunk):
-                losses = activations.head.reverse_kl(log_p, _final(activations, chunk, portion))
+                losses = activations.loss(chunk, reverse_kl, _final(activations, chunk, portion))
                 (weights.to(losses) @ losses).sum().backward()
         optimizer.step()
 
@@ -71,9 +79,10 @@ def _refine(activations: Activations, aligned: list[tuple[CellRequest, Alignment
 def _final(
     activations: Activations, chunk: Chunk, aligned: Sequence[tuple[CellRequest, Alignment]]
 ) -> Tensor:
+    rows = activations.changed_rows(chunk)
     variants = {
         layer: torch.stack(
-            [a.on_train(chunk.rows) @ cell.target.atoms + cell.target.offset for cell, a in pairs], 1
+            [a.on_train(rows) @ cell.target.atoms + cell.target.offset for cell, a in pairs], 1
         )
         for layer, pairs in groupby(aligned, lambda pair: pair[0].layer)
     }

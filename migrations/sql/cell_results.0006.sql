@@ -16,7 +16,8 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        t.necessity, t.necessity_low, t.necessity_high,
        t.necessity_random, t.necessity_random_low, t.necessity_random_high,
        t.faithfulness_centred, t.calibration_faithfulness, t.site_share,
-       t.logit_diff_clean_low, t.logit_diff_clean_high, t.task_accuracy_clean_low, t.task_accuracy_clean_high
+       t.logit_diff_clean_low, t.logit_diff_clean_high, t.task_accuracy_clean_low, t.task_accuracy_clean_high,
+       r.ce_recovered, r.ce_recovered_full, r.l0, r.kl_closed, t.logit_diff_closed
 FROM cdtrack.studies s
 JOIN cdtrack.study_cells g ON g.study_id = s.id
 JOIN cdtrack.results r ON r.cell_id = g.cell_id
@@ -60,7 +61,7 @@ COMMENT ON COLUMN cdtrack.cell_results.kl_centred IS 'KL when a closed gate keep
 COMMENT ON COLUMN cdtrack.cell_results.kl_shuffled IS 'kl_centred with the gates permuted; mean of 3 permutations.';
 COMMENT ON COLUMN cdtrack.cell_results.kl_mean IS 'KL with the train mean in place of the activation: how much the site matters.';
 COMMENT ON COLUMN cdtrack.cell_results.kl_zero IS 'KL with zero in place of the activation.';
-COMMENT ON COLUMN cdtrack.cell_results.kl_recovered IS '1 - kl / kl_mean; NULL where kl_mean is below 1e-7.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_recovered IS '1 - kl / kl_mean, or with keep_error 1 - kl / kl_closed; NULL where that denominator is below 1e-7.';
 COMMENT ON COLUMN cdtrack.cell_results.calibration_kl_recovered IS 'kl_recovered on the calibration split, for choosing among masks.';
 COMMENT ON COLUMN cdtrack.cell_results.entropy IS 'Mean entropy of the untouched model, in nats.';
 COMMENT ON COLUMN cdtrack.cell_results.cross_entropy IS 'Mean cross-entropy of the gold label in the untouched model, in nats.';
@@ -88,7 +89,7 @@ COMMENT ON COLUMN cdtrack.cell_results.logit_diff_ablated IS 'The mean of m with
 COMMENT ON COLUMN cdtrack.cell_results.logit_diff_removed IS 'The mean of m with the activation itself, each selected concept moved to its train mean.';
 COMMENT ON COLUMN cdtrack.cell_results.task_accuracy IS 'The share of test prompts with m > 0 under the mask, from 0 to 1. Without a foil, the share whose likeliest token is the answer.';
 COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean IS 'The same in the untouched model.';
-COMMENT ON COLUMN cdtrack.cell_results.faithfulness IS '(logit_diff - logit_diff_ablated) / (logit_diff_clean - logit_diff_ablated); NULL where the denominator cannot be told from zero.';
+COMMENT ON COLUMN cdtrack.cell_results.faithfulness IS '(logit_diff - logit_diff_ablated) / (logit_diff_clean - logit_diff_ablated), with logit_diff_closed for logit_diff_ablated under keep_error; NULL where the denominator cannot be told from zero.';
 COMMENT ON COLUMN cdtrack.cell_results.faithfulness_low IS 'Lower end of the 95% interval, over test groups, of faithfulness; NULL with fewer than 10.';
 COMMENT ON COLUMN cdtrack.cell_results.faithfulness_high IS 'Its upper end.';
 COMMENT ON COLUMN cdtrack.cell_results.faithfulness_random IS 'faithfulness_centred with the gates permuted among the live concepts; mean of 3 permutations.';
@@ -102,8 +103,13 @@ COMMENT ON COLUMN cdtrack.cell_results.necessity_random_low IS 'Lower end of the
 COMMENT ON COLUMN cdtrack.cell_results.necessity_random_high IS 'Its upper end.';
 COMMENT ON COLUMN cdtrack.cell_results.faithfulness_centred IS 'faithfulness when a closed gate keeps its concept''s train mean.';
 COMMENT ON COLUMN cdtrack.cell_results.calibration_faithfulness IS 'faithfulness on the calibration split, for choosing among masks.';
-COMMENT ON COLUMN cdtrack.cell_results.site_share IS 'The share of logit_diff_clean (without a foil, of the answer''s probability) that is lost with the mean in place of the activation; NULL where logit_diff_clean is not clearly above zero.';
+COMMENT ON COLUMN cdtrack.cell_results.site_share IS 'The share of logit_diff_clean (without a foil, of the answer''s probability) that is lost with the mean in place of the activation, or under keep_error with all gates closed; NULL where logit_diff_clean is not clearly above zero.';
 COMMENT ON COLUMN cdtrack.cell_results.logit_diff_clean_low IS 'Lower end of the 95% interval, over test groups, of logit_diff_clean; NULL with fewer than 10.';
 COMMENT ON COLUMN cdtrack.cell_results.logit_diff_clean_high IS 'Its upper end.';
 COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean_low IS 'Lower end of the 95% interval, over test groups, of task_accuracy_clean.';
 COMMENT ON COLUMN cdtrack.cell_results.task_accuracy_clean_high IS 'Its upper end.';
+COMMENT ON COLUMN cdtrack.cell_results.ce_recovered IS '(CE with zero in place of the activation - CE under the mask) / (CE with zero - untouched CE); NULL where zero does no clear harm, and in results from before 0.3.0.';
+COMMENT ON COLUMN cdtrack.cell_results.ce_recovered_full IS 'The same with all gates open.';
+COMMENT ON COLUMN cdtrack.cell_results.l0 IS 'The mean number of codes that are not zero, before the mask; NULL in results from before 0.3.0.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_closed IS 'With keep_error: KL with all gates closed, which leaves the offset and the dictionary''s error. Otherwise NULL.';
+COMMENT ON COLUMN cdtrack.cell_results.logit_diff_closed IS 'With keep_error: the mean of m with all gates closed. Otherwise NULL.';

@@ -35,6 +35,17 @@ WITH inputs AS (
     LEFT JOIN cdtrack.token_ids ids ON ids.input_id = inputs.input_id
     LEFT JOIN cdtrack.input_checks checked ON checked.input_id = inputs.input_id
     GROUP BY study, model, series_id
+), ceilings AS (
+    -- The best method's, since NMF's is low whatever K is.
+    SELECT s.name AS study, g.model, g.series_id, min(r.k) AS k, max(cdtrack.recovered(r.kl_full, r.kl_mean)) AS ceiling
+    FROM cdtrack.studies s
+    JOIN cdtrack.study_cells g ON g.study_id = s.id AND g.objective <> 'transfer'
+    JOIN cdtrack.results r ON r.cell_id = g.cell_id AND NOT cdtrack.is_weak(r.kl_mean, r.kl_mean_low)
+    GROUP BY s.name, g.model, g.series_id, g.checkpoint_rank, g.layer, g.seed
+), limited AS (
+    SELECT study, model, series_id, min(k) AS k, count(ceiling) AS sites, count(*) FILTER (WHERE ceiling < 0.5) AS low
+    FROM ceilings
+    GROUP BY study, model, series_id
 ), warnings AS (
     SELECT study, model, kind, n::bigint, message, series_id
     FROM totals, LATERAL (VALUES
@@ -65,12 +76,28 @@ WITH inputs AS (
             without_effects))
     ) AS found (kind, n, message)
     WHERE n > 0
+    UNION ALL
+    SELECT study, limited.model, 'k_too_small', low, format(
+        'K = %s is too small: at %s of its %s sites, even all gates open recover under half of the site''s effect. Write concepts = [%s].',
+        limited.k, low, sites,
+        concat_ws(', ', limited.k, least(2 * limited.k, width), CASE WHEN 2 * limited.k < width THEN least(4 * limited.k, width) END)
+    ), series_id
+    FROM limited
+    JOIN cdtrack.series own ON own.id = limited.series_id
+    JOIN cdtrack.conditions c ON c.id = own.condition_id
+    JOIN cdtrack.study_models m ON (m.study_id, m.model) = (own.study_id, own.model)
+    -- In a sweep, only the largest K can be too small.
+    WHERE 2 * low > sites AND limited.k < width AND NOT EXISTS (
+        SELECT FROM cdtrack.series other JOIN cdtrack.conditions larger ON larger.id = other.condition_id
+        WHERE (other.study_id, other.model, larger.site, larger.positions) = (own.study_id, own.model, c.site, c.positions)
+          AND larger.task IS NOT DISTINCT FROM c.task AND larger.k > c.k
+    )
 )
 SELECT warnings.*, {{ series_axes }} FROM warnings LEFT JOIN cdtrack.series_axes axes USING (series_id);
 
 COMMENT ON VIEW cdtrack.study_warnings IS 'A row per model and reason to doubt its results.';
 COMMENT ON COLUMN cdtrack.study_warnings.study IS 'The study''s name.';
 COMMENT ON COLUMN cdtrack.study_warnings.model IS 'The model''s name in this study.';
-COMMENT ON COLUMN cdtrack.study_warnings.kind IS 'retracted, unchecked, leak, repeats, no_effect, dead_concepts, few_documents, left_out or effects_missing.';
-COMMENT ON COLUMN cdtrack.study_warnings.n IS 'The cells concerned; for leak, repeats and left_out the examples, for unchecked the seeds, and for effects_missing the dictionaries.';
+COMMENT ON COLUMN cdtrack.study_warnings.kind IS 'retracted, unchecked, leak, repeats, no_effect, dead_concepts, few_documents, left_out, effects_missing or k_too_small.';
+COMMENT ON COLUMN cdtrack.study_warnings.n IS 'The cells concerned; for leak, repeats and left_out the examples, for unchecked the seeds, for effects_missing the dictionaries, and for k_too_small the sites.';
 COMMENT ON COLUMN cdtrack.study_warnings.message IS 'The cause, and what to do.';

@@ -1,0 +1,54 @@
+"""The MLP, attention and the residual stream, side by side."""
+
+import altair as alt
+
+from cdtrack.report import charts, site_charts
+from cdtrack.report.charts import CEILING, KL_MEAN, OCCUPANCY, RECOVERED, Measure
+from cdtrack.report.parts import Figure, Part, Section, View
+from cdtrack.report.snapshot import Result, Scope
+
+_OVER_SEEDS = "Each point is a mean over seeds."
+
+
+def build(scope: Scope) -> list[Part]:
+    cells = site_charts.cells(scope).mapped(lambda row: {"concepts": row["swept_k"] or "the model's own"})
+    views = [_by_layer(cells)]
+    if cells.most("checkpoint", per="model") > 1:
+        views += [_through_training(cells, measure) for measure in (KL_MEAN, CEILING, RECOVERED, OCCUPANCY)]
+    pick = site_charts.varied(cells, "on", "model", "positions", "concepts", "method", "objective", "penalty")
+    return [Figure("Each site's effect, and what its concepts keep of it", cells, views, pick)]
+
+
+def _by_layer(cells: Result) -> View:
+    x = alt.X("layer:O", title="Layer").axis(labelAngle=0)
+    panels = [
+        site_charts.lines(cells, x, measure, site_charts.by_site(cells))
+        for measure in (KL_MEAN, CEILING, RECOVERED, OCCUPANCY)
+    ]
+    chart = alt.hconcat(
+        *(one.properties(width=charts.WIDTH // 4 - 50, height=220) for one, _ in panels), data=charts.ROWS
+    )
+    notes = "".join(dict.fromkeys(note for _, note in panels))
+    caption = f"From the left: how much the site matters, how much of that the dictionary and then the mask keep, and the mask's size. {_OVER_SEEDS}"
+    return View(chart, caption + notes, {"show": "By layer"}, pick=["checkpoint"])
+
+
+def _through_training(cells: Result, measure: Measure) -> View:
+    x = charts.checkpoints(cells, width=charts.layer_width(cells))
+    chart, note = site_charts.lines(cells, x, measure, site_charts.by_site(cells))
+    return View(
+        charts.by_layer(chart, cells, height=190),
+        _OVER_SEEDS + note,
+        {"show": f"{measure.title.partition(',')[0]} through training"},
+    )
+
+
+SECTION = Section(
+    "Sites",
+    "Which part of a block matters?",
+    "A site is the output of a block's MLP or attention, or the residual stream that leaves the block. Its effect is the KL with its mean "
+    "put in its place. The residual stream holds all that came before it, so its effect is large, and it needs more concepts. "
+    "The ceiling is the share of the effect that the dictionary keeps with all gates open.",
+    build,
+    per_penalty=False,
+)

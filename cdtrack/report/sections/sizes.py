@@ -1,0 +1,40 @@
+"""The ceiling and the concepts that a mask keeps, as K grows."""
+
+from dataclasses import replace
+
+import altair as alt
+
+from cdtrack.report import charts, site_charts
+from cdtrack.report.parts import Figure, Part, Section, View
+from cdtrack.report.snapshot import Scope
+
+
+def build(scope: Scope) -> list[Part]:
+    cells = site_charts.cells(scope)
+    cells = replace(cells, rows=[row for row in cells.rows if row["swept_k"]])
+    x = alt.X("K:Q", title="K, the number of concepts").scale(type="log", base=2, nice=False, padding=14)
+    x = x.axis(values=sorted(cells.distinct("K")), format="d")
+    panels = [
+        site_charts.lines(cells, x, measure, {"color": charts.depth()})
+        for measure in (charts.CEILING, charts.RECOVERED, site_charts.SELECTED)
+    ]
+    chart = alt.hconcat(
+        *(one.properties(width=charts.WIDTH // 3 - 75, height=220) for one, _ in panels), data=charts.ROWS
+    )
+    caption = "Each line is a layer, and each point a mean over seeds." + "".join(
+        dict.fromkeys(note for _, note in panels)
+    )
+    pick = site_charts.varied(
+        cells, "on", "model", "site", "positions", "checkpoint", "method", "objective", "penalty"
+    )
+    return [Figure("The ceiling, the mask and its size, as K grows", cells, [View(chart, caption)], pick)]
+
+
+SECTION = Section(
+    "K",
+    "How many concepts does a site need?",
+    "K is large enough where the ceiling, which is what all gates open keep of a site's effect, nears 100%. Where the number selected stops "
+    "growing with K, the mask has all that it wants at this penalty. Occupancy is a share of K, so compare the numbers here, and not occupancies.",
+    build,
+    per_penalty=False,
+)

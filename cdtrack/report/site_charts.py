@@ -1,0 +1,70 @@
+"""What the sections that compare sites and sizes have in common."""
+
+from typing import Any
+
+import altair as alt
+
+from cdtrack.domain.catalogue import SITES
+from cdtrack.report import charts
+from cdtrack.report.charts import Log, Measure, Share
+from cdtrack.report.snapshot import Result, Scope
+
+SELECTED = Measure("selected", "Concepts selected", ",.3~f")
+TIPS = (
+    charts.KL_MEAN,
+    charts.CEILING,
+    Measure("ce_recovered_full", "Cross-entropy recovered, with all gates open", ".1%"),
+    charts.RECOVERED,
+    charts.OCCUPANCY,
+    SELECTED,
+    Measure("l0", "Codes that are not zero", ",.3~f"),
+    charts.cases("Seeds"),
+)
+
+CELLS = """
+    SELECT coalesce(task, 'plain text') AS "on", model, site, positions, series_id, condition_id, k AS "K",
+           checkpoint, checkpoint_rank, layer, method, objective, penalty,
+           avg(kl_mean) AS kl_mean, avg(cdtrack.recovered(kl_full, kl_mean)) AS ceiling,
+           avg(ce_recovered_full) AS ce_recovered_full, avg(kl_recovered) AS kl_recovered, avg(l0) AS l0,
+           avg(soft_occupancy) AS soft_occupancy, avg(round(hard_occupancy * k)) AS selected, count(*) AS n
+    FROM cdtrack.cell_results
+    WHERE {scope} AND objective <> 'transfer'
+    GROUP BY task, model, site, positions, series_id, condition_id, k, checkpoint, checkpoint_rank, layer, method, objective, penalty
+    ORDER BY task NULLS FIRST, model, method = 'svd' DESC, method, objective = 'task' DESC, objective = 'downstream' DESC, objective,
+             abs(ln(greatest(penalty, 1e-12) / 0.001)), positions DESC, k, series_id, checkpoint_rank, layer
+"""
+
+
+def cells(scope: Scope) -> Result:
+    """Means over seeds. `swept_k` is K where that is an axis: a K that is measured differs from site to site."""
+    swept = {one.condition.id: one.condition.k for one in scope.conditions()}
+    return scope.query(CELLS).mapped(lambda row: {"swept_k": swept.get(row["condition_id"])})
+
+
+def varied(source: Result, *columns: str) -> list[str]:
+    return [column for column in columns if len({row[column] for row in source.rows}) > 1]
+
+
+def by_site(source: Result) -> dict[str, Any]:
+    places = [place for place, name in enumerate(SITES) if name in source.distinct("site")]
+    colours = charts.BLUE, charts.VERMILION, charts.GREEN
+    return charts.series(
+        "site", *([each[place] for place in places] for each in (SITES, colours, charts.SHAPES))
+    )
+
+
+def lines(source: Result, x: alt.X, measure: Measure, styles: dict[str, Any]) -> tuple[Any, str]:
+    """With a note on its scale."""
+    y, lifted, note = alt.Y(f"{measure.column}:Q", title=measure.title), alt.Chart(), ""
+    if measure != SELECTED:
+        scale = (Log if measure == charts.KL_MEAN else Share).over(source, measure.column)
+        y, note = alt.Y(**scale.position("y", measure.title)), scale.note
+        lifted = lifted.transform_calculate(**scale.lift(y=measure.column))
+    curve, tooltip = (
+        lifted.encode(x=x, y=y),
+        charts.tips("site", "positions", "K", "checkpoint", "layer", *TIPS),
+    )
+    return alt.layer(
+        curve.mark_line(strokeWidth=1.8).encode(color=styles["color"]),
+        curve.mark_point(filled=True, size=55, opacity=1).encode(tooltip=tooltip, **styles),
+    ), note

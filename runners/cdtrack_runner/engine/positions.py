@@ -1,0 +1,143 @@
+"""Which tokens are changed and measured, and the way from a row for each of them back to its example."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.examples import Batch, Examples
+
+# The tokens of the train split that a dictionary is fitted on. Changing this changes results.
+TRAIN_TOKENS = 16_384
+
+
+def at_all(examples: Examples, kind: str, special_ids: Collection[int], seed: int) -> Examples:
+    """The same examples, changed at every token of their text. In train, those are a sample."""
+    made = {}
+    for split, batch in examples.items():
+        changed = batch.attention_mask.bool() & ~torch.isin(batch.input_ids, torch.tensor([*special_ids]))
+        if kind == "causal":
+            # The first position's norm is an outlier.
+            changed[:, 0] = False
+        if split == "train":
+            changed = _sample(changed, seed)
+        made[split] = changed_at(batch, kind, changed)
+        if made[split].measured is not None and not changed.any():
+            raise EngineError(
+                f"No example of the {split} split has a token after its first. Use longer text."
+            )
+    return made
+
+
+def changed_at(batch: Batch, kind: str, changed: Tensor) -> Batch:
+    """Plain text in a causal model is measured wherever it is changed. Otherwise the target is, and is always changed."""
+    if kind == "masked" or batch.is_task:
+        return replace(batch, changed=batch.with_target(changed, torch.tensor(True)))
+    return replace(batch, changed=changed, measured=changed)
+
+
+def _sample(chosen: Tensor, seed: int) -> Tensor:
+    places = chosen.flatten().nonzero()[:, 0]
+    kept = places[torch.randperm(len(places), generator=torch.Generator().manual_seed(seed))[:TRAIN_TOKENS]]
+    return torch.zeros_like(chosen).flatten().index_fill(0, kept, True).view_as(chosen)
+
+
+def special_ids(tokenizer: Any) -> set[int]:
+    """Those that the tokenizer puts around a text, or that a task's `bos` does."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    added = {
+        one
+        for one, is_added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
+        if is_added
+    }
+    return (added | {tokenizer.bos_token_id}) - {None}
+
+
+def spans(tokenizer: Any, texts: Sequence[str], batch: Batch) -> Tensor:
+    """(n, T, 2): each token's characters in its passage; (0, 0) where that is not known."""
+    found = torch.zeros(*batch.input_ids.shape, 2, dtype=torch.long)
+    if tokenizer.is_fast:
+        encoded = tokenizer(
+            list(texts), return_offsets_mapping=True, split_special_tokens=True, verbose=False
+        )
+        for row, (ids, offsets) in enumerate(
+            zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        ):
+            own = list(enumerate(batch.input_ids[row].tolist()))
+            # A task may have added a BOS, or taken it away.
+            matches = [
+                {
+                    place: offsets[place + shift]
+                    for place, one in own
+                    if 0 <= place + shift < len(ids) and ids[place + shift] == one
+                }
+                for shift in (0, -1, 1)
+            ]
+            if best := max(matches, key=len):
+                found[row, list(best)] = torch.tensor(list(best.values()))
+    return batch.with_target(found, torch.stack([batch.start, batch.stop], 1))
+
+
+def target_rows(batch: Batch) -> Tensor:
+    """(n,): the place of each example's target among the changed rows."""
+    assert batch.changed is not None
+    return batch.at_target(batch.changed.flatten().cumsum(0).view_as(batch.changed)) - 1
+
+
+class Rows:
+    """A split's rows: one for each chosen position, example by example. With None chosen, one for each example."""
+
+    def __init__(self, chosen: Tensor | None, device: torch.device) -> None:
+        self._counts = None if chosen is None else chosen.sum(1)
+        if self._counts is not None:
+            self._starts = [0, *self._counts.cumsum(0).tolist()]
+            self._examples = torch.repeat_interleave(self._counts).to(device)
+
+    def of(self, examples: slice) -> slice:
+        if self._counts is None:
+            return examples
+        return slice(self._starts[examples.start], self._starts[examples.stop])
+
+    def sums(self, examples: slice, values: Tensor) -> Tensor:
+        """From these examples' rows (r, ...) to (n, ...)."""
+        return values if self._counts is None else self._reduced(self._members(examples, values), values)
+
+    def means(self, examples: slice, values: Tensor) -> Tensor:
+        """Zero for an example without rows."""
+        if self._counts is None:
+            return values
+        members = self._members(examples, values)
+        return self._reduced(members / members.sum(1, keepdim=True).clamp_min(1), values)
+
+    def shares(self, examples: slice, values: Tensor) -> Tensor:
+        """Sums on such a scale that their mean over the split's examples is the mean over its rows."""
+        if self._counts is None:
+            return values
+        return self.sums(examples, values) * (len(self._counts) / self._starts[-1])
+
+    def weighted(self, examples: slice, values: Tensor) -> Tensor:
+        """Each row over the number of its example's rows."""
+        if self._counts is None:
+            return values
+        members = self._members(examples, values)
+        return values / (members.sum(1) @ members).view(-1, *[1] * (values.ndim - 1))
+
+    def repeated(self, values: Tensor) -> Tensor:
+        """Each example's value, once for each of its rows. For its mean, this keeps every statistic over documents."""
+        return values if self._counts is None else values.repeat_interleave(self._counts.to(values.device), 0)
+
+    def present(self, values: Tensor) -> Tensor:
+        """Those of the examples that have rows."""
+        return values if self._counts is None else values[self._counts.to(values.device) > 0]
+
+    def _members(self, examples: slice, like: Tensor) -> Tensor:
+        numbers = torch.arange(examples.start, examples.stop, device=like.device)
+        return (self._examples[self.of(examples)] == numbers[:, None]).to(like.dtype)
+
+    @staticmethod
+    def _reduced(members: Tensor, values: Tensor) -> Tensor:
+        # A product, since on a GPU `index_add` sums in no fixed order.
+        return torch.tensordot(members, values, 1)
