@@ -1,11 +1,11 @@
 """A downstream mask step: cdtrack beside a plain hook and nnsight. It needs no database and no download.
 
-python -m benchmarks.step [MODEL ...]
+python -m benchmarks.step [MODEL ...] [--site NAME ...]
 """
 
 import importlib.util
 import statistics
-from itertools import pairwise
+from itertools import pairwise, product
 
 import click
 
@@ -15,6 +15,7 @@ from benchmarks import machine
 import torch
 
 from benchmarks import baselines
+from cdtrack.domain.catalogue import SITES
 from cdtrack_runner.engine import kernels
 from cdtrack_runner.engine.cells import Decoder, MaskSettings
 from cdtrack_runner.engine.intervention import hook, network
@@ -39,25 +40,27 @@ def operations(model, kind: str, layer: int) -> float:
     return 4 * BATCH * (per_example + model.get_output_embeddings().weight.numel())
 
 
-def compare(name: str, precision: str) -> None:
+def compare(name: str, site: str, precision: str) -> None:
     (plain, kind), (model, _) = machine.random_model(name), machine.random_model(name)
-    anatomy, examples = network.freeze(plain), machine.random_batch(BATCH, kind, TOKENS)
+    anatomy, examples = network.freeze(plain, site), machine.random_batch(BATCH, kind, TOKENS)
     batch, width = examples.take(slice(None), machine.DEVICE), plain.config.hidden_size
     layers = [int(i * (len(anatomy.blocks) - 1) / (LAYERS - 1) + 0.5) for i in range(LAYERS)]
     peers = {"hook": baselines.plain_hook(anatomy, batch)}
-    if importlib.util.find_spec("nnsight"):
-        peers["nnsight"] = baselines.through_nnsight(network.freeze(machine.random_model(name)[0]), batch)
+    if importlib.util.find_spec("nnsight") and site == "mlp":
+        peers["nnsight"] = baselines.through_nnsight(
+            network.freeze(machine.random_model(name)[0], site), batch
+        )
     with torch.no_grad():
         log_p = hook.logits(anatomy, batch).log_softmax(-1)
 
     ticks: list[float] = []
     memory = 12 * 10**9 if machine.DEVICE.type == "cpu" else torch.cuda.mem_get_info()[0]
     splits = dict.fromkeys(("train", "calibration"), examples)
-    subject = Activations(model, kind, splits, layers, memory, lambda *_: ticks.append(machine.now()))
+    subject = Activations(model, kind, splits, layers, memory, lambda *_: ticks.append(machine.now()), site)
     recording = machine.seconds(lambda: subject.read("calibration"))
 
     click.echo(
-        f"\n{name}, {precision}: seconds per mask and step, {BATCH} x {TOKENS} tokens, {MASKS} masks at a site"
+        f"\n{name}, {site}, {precision}: seconds per mask and step, {BATCH} x {TOKENS} tokens, {MASKS} masks at a site"
     )
     click.echo("layer" + "".join(f"{column:>10}" for column in ("cdtrack", *peers)))
     totals = dict.fromkeys(("cdtrack", *peers), 0.0)
@@ -92,7 +95,7 @@ def compare(name: str, precision: str) -> None:
         click.echo(
             f"{total / ours:.2f} times {peer}; {total / with_recording:.2f} with the step's share of recording"
         )
-    if "nnsight" not in peers:
+    if "nnsight" not in peers and site == "mlp":
         click.echo("nnsight is not installed")
     rate = sum(operations(model, kind, layer) for layer in layers) / ours
     click.echo(f"{rate / machine.matmul_rate():.0%} of this machine's float32 matmul rate")
@@ -101,10 +104,11 @@ def compare(name: str, precision: str) -> None:
 @click.command()
 @click.argument("models", nargs=-1, type=click.Choice(list(machine.SHAPES)))
 @click.option("--precision", type=click.Choice(["float32", "tf32", "bfloat16"]), default="float32")
-def main(models: tuple[str, ...], precision: str) -> None:
+@click.option("--site", "sites", type=click.Choice(SITES), multiple=True, default=SITES)
+def main(models: tuple[str, ...], precision: str, sites: tuple[str, ...]) -> None:
     machine.describe()
-    for name in models or ("pythia-70m", "bert-base"):
-        compare(name, precision)
+    for name, site in product(models or ("pythia-70m", "bert-base"), sites):
+        compare(name, site, precision)
 
 
 if __name__ == "__main__":

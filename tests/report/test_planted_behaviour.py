@@ -92,7 +92,7 @@ def test_one_sentence_states_each_finding(db):
     assert found.startswith(
         f"built learns {NAME} between checkpoint-20 and {ONSET}, and ends right on 100% of 80 test prompts;"
     )
-    assert f"the concepts of layer 1 carry it from {ONSET} on" in found
+    assert f"the concepts of layer 1's MLP carry it from {ONSET} on" in found
     assert nothing.startswith("built does not have with shuffled answers at checkpoint-40")
     assert "layer" not in nothing
 

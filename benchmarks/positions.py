@@ -1,0 +1,103 @@
+"""A downstream mask step at all positions: cdtrack beside a plain hook, each in a process of its own for its peak memory.
+
+python -m benchmarks.positions [--layer N]
+"""
+
+import multiprocessing
+import resource
+import sys
+from itertools import pairwise
+from typing import NamedTuple
+
+import click
+
+from benchmarks import machine
+
+# isort: split
+import torch
+
+from benchmarks import baselines
+from cdtrack.domain.catalogue import SITES
+from cdtrack_runner.engine import positions
+from cdtrack_runner.engine.cells import Decoder, MaskSettings
+from cdtrack_runner.engine.intervention import hook, network
+from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.masks import fitting
+from cdtrack_runner.engine.masks.objectives import downstream
+
+MODEL, BATCH, TOKENS, K, MEMORY = "pythia-70m", 16, 256, 64, 8 * 10**9
+LEAST_SPEED_UP, MOST_MEMORY = 1.5, 0.5
+
+
+class Step(NamedTuple):
+    seconds: float
+    peak: int  # bytes
+    loss: float
+    recording: float = 0  # seconds
+
+
+def _setting() -> tuple:
+    model, kind = machine.random_model(MODEL)
+    examples = positions.at_all({"calibration": machine.random_batch(BATCH, kind, TOKENS)}, kind, (), 0)[
+        "calibration"
+    ]
+    atoms = torch.linalg.qr(torch.randn(model.config.hidden_size, K)).Q.T.to(machine.DEVICE)
+    return model, kind, examples, atoms
+
+
+def _peak() -> int:
+    if machine.DEVICE.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def ours(site: str, layer: int) -> Step:
+    (model, kind, examples, atoms), ticks = _setting(), []
+    splits = dict.fromkeys(("train", "calibration"), examples)
+    subject = Activations(model, kind, splits, [layer], MEMORY, lambda *_: ticks.append(machine.now()), site)
+    recording = machine.seconds(lambda: subject.read("calibration"))
+    codes = subject.activation("calibration", layer) @ atoms.cpu().T
+    decoder = Decoder(layer, {"calibration": codes}, atoms, atoms[0] * 0)
+    problem = fitting.Problem(decoder, downstream.loss(subject, decoder), 0.001)
+    ticks.clear()
+    (mask,) = fitting.fit(subject, [problem], MaskSettings(2, BATCH, 0.1))
+    seconds = min(b - a for a, b in pairwise([*ticks, machine.now()]))
+    return Step(seconds, _peak(), float(mask.loss_curve[0]), recording)
+
+
+def plain(site: str, layer: int) -> Step:
+    """It is given p and the codes for nothing."""
+    model, _, examples, atoms = _setting()
+    anatomy, batch, losses = network.freeze(model, site), examples.take(slice(None), machine.DEVICE), []
+    with torch.no_grad():
+        codes = hook.read(anatomy, batch)[0][layer] @ atoms.T
+        log_p = hook.logits(anatomy, batch).log_softmax(-1)
+    intervene = baselines.plain_hook(anatomy, batch)
+    seconds = machine.seconds(
+        lambda: losses.append(baselines.mask_step(intervene, layer, codes, atoms, log_p)), 2
+    )
+    return Step(seconds, _peak(), float(losses[0]))
+
+
+@click.command()
+@click.option("--layer", default=2, show_default=True)
+def main(layer: int) -> None:
+    machine.describe()
+    click.echo(f"{MODEL}, layer {layer}: one mask's step on {BATCH} x {TOKENS} tokens")
+    missed = False
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for site in SITES:
+            own, theirs = (pool.apply(side, (site, layer)) for side in (ours, plain))
+            torch.testing.assert_close(own.loss, theirs.loss, rtol=0.02, atol=2e-6)
+            click.echo(
+                f"{site:10} {own.seconds:.1f} s against {theirs.seconds:.1f} s: {theirs.seconds / own.seconds:.2f} times as fast, or "
+                f"{theirs.seconds / (own.seconds + own.recording):.2f} if it records anew; {own.peak / 1e9:.2f} GB against {theirs.peak / 1e9:.2f} GB"
+            )
+            missed |= theirs.seconds < LEAST_SPEED_UP * own.seconds or own.peak > MOST_MEMORY * theirs.peak
+    sys.exit(
+        f"That misses {LEAST_SPEED_UP} times the speed in {MOST_MEMORY:.0%} of the memory." if missed else 0
+    )
+
+
+if __name__ == "__main__":
+    main()
