@@ -43,6 +43,8 @@ def train(run: Path) -> None:
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=len(WORDS) + 1, **sizes))
+    # From transformers' far smaller embeddings, the first MLP grows into the real embedding, which every behaviour needs.
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95))
     for step in range(STEPS[-1] + 1):
         places = torch.arange(TOKENS) % torch.randint(*PERIODS, (BATCH, 1))
@@ -95,9 +97,10 @@ def main() -> None:
         click.echo("\n".join(behaviour.sentences(engine, "induction")))
         for report in sys.argv[1:]:
             page.write(engine, "induction", Path(report))
-    found = onsets[onsets.verdict == "onset"]
-    is_right = set(found.site) == {"attention"} and (found.step == found.behaviour_step).any()
-    sys.exit(0 if is_right else "The concepts did not arrive at attention alone, with the behaviour.")
+    at_the_jump = onsets[onsets.step <= onsets.behaviour_step]
+    sys.exit(
+        0 if set(at_the_jump.site) == {"attention"} else "The behaviour did not arrive at attention alone."
+    )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import altair as alt
 from cdtrack.domain.catalogue import SITES
 from cdtrack.report import charts
 from cdtrack.report.charts import Log, Measure, Share
+from cdtrack.report.parts import Note
 from cdtrack.report.snapshot import Result, Scope
 
 SELECTED = Measure("selected", "Concepts selected", ",.3~f")
@@ -24,8 +25,9 @@ TIPS = (
 CELLS = """
     SELECT coalesce(task, 'plain text') AS "on", model, site, positions, series_id, condition_id, k AS "K",
            checkpoint, checkpoint_rank, layer, method, objective, penalty,
-           avg(kl_mean) AS kl_mean, avg(cdtrack.recovered(kl_full, kl_mean)) AS ceiling,
-           avg(ce_recovered_full) AS ce_recovered_full, avg(kl_recovered) AS kl_recovered, avg(l0) AS l0,
+           avg(kl_mean) AS kl_mean, count(kl_closed) > 0 AS keeps_error,
+           avg(cdtrack.recovered(kl_full, kl_mean)) FILTER (WHERE kl_closed IS NULL) AS ceiling,
+           avg(ce_recovered_full) FILTER (WHERE kl_closed IS NULL) AS ce_recovered_full, avg(kl_recovered) AS kl_recovered, avg(l0) AS l0,
            avg(soft_occupancy) AS soft_occupancy, avg(round(hard_occupancy * k)) AS selected, count(*) AS n
     FROM cdtrack.cell_results
     WHERE {scope} AND objective <> 'transfer'
@@ -39,6 +41,14 @@ def cells(scope: Scope) -> Result:
     """Means over seeds. `swept_k` is K where that is an axis: a K that is measured differs from site to site."""
     swept = {one.condition.id: one.condition.k for one in scope.conditions()}
     return scope.query(CELLS).mapped(lambda row: {"swept_k": swept.get(row["condition_id"])})
+
+
+def notes(source: Result) -> list[Note]:
+    text = (
+        "This study adds the dictionary's error back, so it has no ceiling to show, and KL recovered is measured from all gates closed. "
+        "To judge K, run it without keep_error."
+    )
+    return [Note(text, source)] * any(source.values("keeps_error"))
 
 
 def varied(source: Result, *columns: str) -> list[str]:

@@ -61,7 +61,7 @@ COMMENT ON COLUMN cdtrack.cell_results.kl_centred IS 'KL when a closed gate keep
 COMMENT ON COLUMN cdtrack.cell_results.kl_shuffled IS 'kl_centred with the gates permuted; mean of 3 permutations.';
 COMMENT ON COLUMN cdtrack.cell_results.kl_mean IS 'KL with the train mean in place of the activation: how much the site matters.';
 COMMENT ON COLUMN cdtrack.cell_results.kl_zero IS 'KL with zero in place of the activation.';
-COMMENT ON COLUMN cdtrack.cell_results.kl_recovered IS '1 - kl / kl_mean, or with keep_error 1 - kl / kl_closed; NULL where that denominator is below 1e-7.';
+COMMENT ON COLUMN cdtrack.cell_results.kl_recovered IS '1 - kl / kl_mean, or with keep_error 1 - kl / kl_closed; NULL where kl_mean is below 1e-7, or kl_closed below 0.001.';
 COMMENT ON COLUMN cdtrack.cell_results.calibration_kl_recovered IS 'kl_recovered on the calibration split, for choosing among masks.';
 COMMENT ON COLUMN cdtrack.cell_results.entropy IS 'Mean entropy of the untouched model, in nats.';
 COMMENT ON COLUMN cdtrack.cell_results.cross_entropy IS 'Mean cross-entropy of the gold label in the untouched model, in nats.';

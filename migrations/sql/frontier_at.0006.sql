@@ -12,7 +12,7 @@ WITH curves AS (
     SELECT model, checkpoint, layer, method, objective, seed, checkpoint_rank, layer_rank, series_id,
            max(ARRAY[soft_occupancy, -penalty, kl]) FILTER (WHERE soft_occupancy <= occupancy) AS below,
            min(ARRAY[soft_occupancy, penalty, kl]) FILTER (WHERE soft_occupancy >= occupancy) AS above,
-           avg(coalesce(kl_closed, kl_mean)) AS baseline,
+           avg(CASE WHEN kl_closed IS NULL THEN kl_mean WHEN kl_closed >= 0.001 THEN kl_closed END) AS baseline,
            bool_or(cdtrack.is_weak(kl_mean, kl_mean_low)) AS weak_site,
            count(kl) = count(*) AS finished
     FROM cdtrack.planned_results p LEFT JOIN (SELECT cell_id, kl_closed FROM cdtrack.results) AS r USING (cell_id)

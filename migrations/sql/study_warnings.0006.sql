@@ -37,13 +37,14 @@ WITH inputs AS (
     GROUP BY study, model, series_id
 ), ceilings AS (
     -- The best method's, since NMF's is low whatever K is.
-    SELECT s.name AS study, g.model, g.series_id, min(r.k) AS k, max(cdtrack.recovered(r.kl_full, r.kl_mean)) AS ceiling
+    SELECT s.name AS study, g.model, g.series_id, min(r.k) AS k, min(r.dictionary_id) AS dictionary_id,
+           max(cdtrack.recovered(r.kl_full, r.kl_mean)) AS ceiling
     FROM cdtrack.studies s
     JOIN cdtrack.study_cells g ON g.study_id = s.id AND g.objective <> 'transfer'
     JOIN cdtrack.results r ON r.cell_id = g.cell_id AND NOT cdtrack.is_weak(r.kl_mean, r.kl_mean_low)
     GROUP BY s.name, g.model, g.series_id, g.checkpoint_rank, g.layer, g.seed
 ), limited AS (
-    SELECT study, model, series_id, min(k) AS k, count(ceiling) AS sites, count(*) FILTER (WHERE ceiling < 0.5) AS low
+    SELECT study, model, series_id, min(k) AS k, min(dictionary_id) AS dictionary_id, count(ceiling) AS sites, count(*) FILTER (WHERE ceiling < 0.5) AS low
     FROM ceilings
     GROUP BY study, model, series_id
 ), warnings AS (
@@ -78,14 +79,29 @@ WITH inputs AS (
     WHERE n > 0
     UNION ALL
     SELECT study, limited.model, 'k_too_small', low, format(
-        'K = %s is too small: at %s of its %s sites, even all gates open recover under half of the site''s effect. Write concepts = [%s].',
+        'K = %s is too small: at %s of its %s sites, even all gates open recover under half of the site''s effect. %s',
         limited.k, low, sites,
-        concat_ws(', ', limited.k, least(2 * limited.k, width), CASE WHEN 2 * limited.k < width THEN least(4 * limited.k, width) END)
+        CASE WHEN limited.k >= most THEN 'A larger one needs more train examples.'
+             WHEN c.k IS NULL THEN format('Write concepts = [%s, %s].', limited.k, sizes)
+             ELSE format('Add %s to concepts.', sizes) END
     ), series_id
     FROM limited
     JOIN cdtrack.series own ON own.id = limited.series_id
     JOIN cdtrack.conditions c ON c.id = own.condition_id
     JOIN cdtrack.study_models m ON (m.study_id, m.model) = (own.study_id, own.model)
+    CROSS JOIN LATERAL (
+        -- The largest K that enqueue takes.
+        SELECT least(width, CASE WHEN c.positions = 'target' THEN count(*) - 1 END) AS most
+        FROM cdtrack.dictionaries d
+        JOIN cdtrack.inputs own_input ON own_input.id = d.input_id
+        JOIN cdtrack.inputs i ON i.id = coalesce(own_input.fit_input_id, own_input.id)
+        JOIN cdtrack.passages p ON (p.dataset_id, p.split) = (i.dataset_id, 'train')
+        LEFT JOIN cdtrack.task_examples e ON (e.input_id, e.split, e.position) = (i.id, p.split, p.position)
+        WHERE d.id = limited.dictionary_id AND e.left_out IS NULL
+    ) AS allowed
+    CROSS JOIN LATERAL (
+        SELECT concat_ws(', ', least(2 * limited.k, most), CASE WHEN 2 * limited.k < most THEN least(4 * limited.k, most) END) AS sizes
+    ) AS advice
     -- In a sweep, only the largest K can be too small.
     WHERE 2 * low > sites AND limited.k < width AND NOT EXISTS (
         SELECT FROM cdtrack.series other JOIN cdtrack.conditions larger ON larger.id = other.condition_id

@@ -80,7 +80,11 @@ def verify(
             "test": activations,
             "calibration": remeasure.activations(anatomy, splits["calibration"], cell.layer),
         }
-    decoder, mask = Decoder(cell.layer, codes, matrix, offset, true=true), (own["gates"], own["train_mean"])
+    of_target = Decoder.of(cell.layer, target) if "alignment" in own else None
+    decoder, mask = (
+        Decoder(cell.layer, codes, matrix, offset, true=true, target=of_target),
+        (own["gates"], own["train_mean"]),
+    )
 
     again, scores = remeasure.remeasure(anatomy, test, decoder, activations, *mask, cell.seed)
     again["nmse"] = dictionary.nmse(activations, decoder.gated("test", slice(None), own["gates"]))

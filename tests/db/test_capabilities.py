@@ -11,9 +11,9 @@ LATER = [
     ("method = 'topk'", 'method = "topk"', {"method": ["topk"]}),
     ("objective = 'fisher'", 'objective = "fisher"', {"objective": ["fisher"]}),
     (
-        "settings = settings || jsonb_build_object('keep_error', true)",
-        "keep_error = true",
-        {"keep_error": None},
+        "settings = settings || jsonb_build_object('anneal', true)",
+        "anneal = true",
+        {"anneal": None},
     ),
     (
         "settings = settings || jsonb_build_object('precision', 'fp8')",

@@ -7,7 +7,7 @@ import torch
 
 from cdtrack_runner.engine.cells import Decoder
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.evaluation import effects, measures
+from cdtrack_runner.engine.evaluation import effects, measures, predictions
 from cdtrack_runner.engine.intervention import hook
 from tests import tiny
 from tests.engine.common import cell, fitted, outcomes, subject
@@ -182,7 +182,7 @@ def test_float32_resolves_a_kl_of_any_size(size):
     logits = 6 * torch.randn(5, 50_000, generator=generator)
     moved = logits[:, None] + size * torch.randn(5, 4, 50_000, generator=generator)
     log_p, log_q = logits.double().log_softmax(-1)[:, None], moved.double().log_softmax(-1)
-    kl, _, correct, _ = effects.compare(moved, logits.log_softmax(-1), moved[:, 0].argmax(-1))
+    kl, _, correct, _ = predictions.compare(moved, logits.log_softmax(-1), moved[:, 0].argmax(-1))
     expected = (log_p.exp() * (log_p - log_q)).sum(-1)
     torch.testing.assert_close(kl, expected, rtol=1e-4, atol=2e-10)
     assert correct[:, 0].all()
@@ -190,6 +190,6 @@ def test_float32_resolves_a_kl_of_any_size(size):
 
 def test_a_head_that_ties_every_token_is_not_always_right():
     assert (
-        effects.compare(torch.zeros(4, 1, 4), torch.zeros(4, 4).log_softmax(-1), torch.arange(4))[2].sum()
+        predictions.compare(torch.zeros(4, 1, 4), torch.zeros(4, 4).log_softmax(-1), torch.arange(4))[2].sum()
         == 1
     )

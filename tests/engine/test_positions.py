@@ -15,7 +15,7 @@ from cdtrack_runner.engine.evaluation import concept_effects, concepts
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.model.head import Head
 from tests import tiny
-from tests.engine.common import SETTINGS, cell, fitted, near, outcomes
+from tests.engine.common import SETTINGS, cell, fitted, near, outcomes, subject
 from tests.engine.test_devices import GPU, within
 
 pytestmark = pytest.mark.usefixtures("brief_fits")
@@ -195,3 +195,17 @@ def test_the_strongest_passages_are_distinct_and_mark_the_token_with_the_code():
         place = int(codes[row.position].argmax())
         assert texts[row.position][: row.stop].split() == texts[row.position].split()[:place]
         assert row.stop - row.start == 2
+
+
+def test_the_kept_error_gives_transfer_nothing_that_its_source_does_not_know():
+    one = subject(train=256, calibration=32, test=32)
+    last, generator = fitted(one, method="pca", k=16), torch.Generator().manual_seed(0)
+    noise = {
+        split: torch.randn(codes.shape, generator=generator).double() for split, codes in last.codes.items()
+    }
+    cells = [
+        cell(last, "transfer", penalty=1e-5, source=source) for source in (last, replace(last, codes=noise))
+    ]
+    own, unrelated = outcomes(one, cells, replace(SETTINGS, keep_error=True))
+    assert own.measures["kl_recovered"] > 0.95
+    assert unrelated.measures["kl_recovered"] < 0.1

@@ -96,10 +96,10 @@ def test_verify_agrees(db, cdtrack, study, filters):
 
 def test_with_the_error_kept_all_gates_open_is_the_model_and_a_mask_is_judged_against_none(db):
     cells = db.view("cell_results", "kept")
-    assert (cells.kl_full < 1e-9).all()
+    assert list(cells.kl_full < 1e-9) == list(cells.objective == "task")
     np.testing.assert_allclose(cells.kl_recovered, 1 - cells.kl / cells.kl_closed)
     assert (cells.l0 < cells.k).all()
-    on_task = cells.dropna(subset="task")
+    on_task = cells[cells.objective == "task"]
     np.testing.assert_allclose(on_task.logit_diff_full, on_task.logit_diff_clean, atol=1e-5)
     assert on_task.logit_diff_closed.notna().all()
     first = cells.iloc[0]
@@ -142,9 +142,11 @@ def test_only_a_sweeps_largest_k_is_called_too_small_and_everywhere(db, cdtrack,
     cells = db.view("cell_results", "sweep", k=4)
     low = cells[1 - cells.kl_full / cells.kl_mean < 0.5]
     assert len(low) > 0
-    warned = db.view("study_warnings", ["sweep", "kept"], kind="k_too_small")
+    warned = db.view("study_warnings", "sweep", kind="k_too_small")
     assert sorted(warned.series_id) == sorted(low.series_id)
-    advice = "Write concepts = [4, 8, 16]."
+    advice = "Add 8, 16 to concepts."
+    (alone,) = db.view("study_warnings", "plain", kind="k_too_small").message
+    assert alone.endswith("Write concepts = [4, 8, 16].")
     with snapshot.snapshot(db.engine, "sweep") as whole:
         in_report = [warning for one in whole.conditions() for warning in overview.read(one).warnings]
     for said in (sites_finished[1]["work"], cdtrack("status").stdout, " ".join(in_report)):

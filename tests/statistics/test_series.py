@@ -125,4 +125,4 @@ def test_each_section_of_the_report_has_the_rows_that_a_study_of_that_condition_
         together = {scope.condition.label: scope for scope in whole.conditions()}
         assert len(together) == len(CONDITIONS)
         with snapshot(db.engine, "task") as alone:
-            assert rows(together["agreement, site mlp, positions target"]) == rows(*alone.conditions())
+            assert rows(together["agreement, mlp, the target"]) == rows(*alone.conditions())

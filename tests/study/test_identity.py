@@ -79,10 +79,10 @@ def test_a_new_field_of_an_input_or_a_budget_does_likewise():
 
         @dataclass(frozen=True)
         class Later(type(value)):
-            site: str = "mlp"
+            head: int | None = None
 
         assert isinstance(value, Input | Budget)
-        assert Later(**vars(value)).id == released != Later(**vars(value), site="residual").id
+        assert Later(**vars(value)).id == released != Later(**vars(value), head=3).id
 
 
 def test_a_study_that_was_stored_without_a_key_has_not_changed(enqueue, sql, folder, cdtrack):
@@ -117,7 +117,7 @@ def test_two_series_of_a_model_have_cells_of_their_own_which_keep_their_ids_and_
     worker, claimed = queues.register(database), []
     while cells := queue.claim(database, worker, 60, queue.Scope()):
         claimed += [cell.id for cell in cells]
-    assert sorted(claimed) == sql("SELECT cell_id FROM cell_status WHERE series_id = 1 ORDER BY 1")
-    assert len(claimed) == 8
+    assert sorted(claimed) == sql("SELECT cell_id FROM cell_status WHERE dtype = 'float32' ORDER BY 1")
+    assert len(claimed) == 16
     assert save(axes[:0:-1]) == before[1:]
     assert replace(axes[0], condition=Condition(task="a name", k=4)).settings == {}

@@ -89,9 +89,9 @@ def test_workers_that_fit_one_dictionary_at_once_both_use_the_first(
     gate.reached_by(slow)
 
     # On another machine a fit may come out otherwise. This one has four times the energy.
-    def fit(method, activations, k, seed, plain=dictionary.fit):
+    def fit(method, activations, *others, plain=dictionary.fit):
         fitted, quality = plain(
-            method, {split: -2 * values for split, values in activations.items()}, k, seed
+            method, {split: -2 * values for split, values in activations.items()}, *others
         )
         return fitted, quality
 

@@ -16,7 +16,10 @@ def build(scope: Scope) -> list[Part]:
     if cells.most("checkpoint", per="model") > 1:
         views += [_through_training(cells, measure) for measure in (KL_MEAN, CEILING, RECOVERED, OCCUPANCY)]
     pick = site_charts.varied(cells, "on", "model", "positions", "concepts", "method", "objective", "penalty")
-    return [Figure("Each site's effect, and what its concepts keep of it", cells, views, pick)]
+    return [
+        *site_charts.notes(cells),
+        Figure("Each site's effect, and what its concepts keep of it", cells, views, pick),
+    ]
 
 
 def _by_layer(cells: Result) -> View:

@@ -27,7 +27,10 @@ def build(scope: Scope) -> list[Part]:
     pick = site_charts.varied(
         cells, "on", "model", "site", "positions", "checkpoint", "method", "objective", "penalty"
     )
-    return [Figure("The ceiling, the mask and its size, as K grows", cells, [View(chart, caption)], pick)]
+    return [
+        *site_charts.notes(cells),
+        Figure("The ceiling, the mask and its size, as K grows", cells, [View(chart, caption)], pick),
+    ]
 
 
 SECTION = Section(

@@ -38,6 +38,8 @@ class Decoder:
     offset: Tensor  # (d,)
     artifacts: dict[str, Tensor] = field(default_factory=dict)
     true: dict[str, Tensor] | None = None  # by split: the activations a, if the error is kept
+    # For transfer, the error is the target dictionary's: its own would give back all that the source fails to predict.
+    target: "Decoder | None" = None
 
     @staticmethod
     def of(layer: int, dictionary: Dictionary) -> "Decoder":
@@ -59,7 +61,10 @@ class Decoder:
         if self.true is None:
             return self.decode(gates * codes + added if torch.is_tensor(added) else gates * codes)
         true = for_each_mask(self.true[split][rows].to(codes.device))
-        return true + ((gates - 1) * codes + added) @ self.matrix
+        if self.target is None:
+            return true + ((gates - 1) * codes + added) @ self.matrix
+        error = true - for_each_mask(self.target.decode(self.target.codes_at(split, rows)))
+        return self.decode(gates * codes + added) + error
 
     def slopes(self, split: str, rows: slice, by_activation: Tensor, about: Tensor | float = 0) -> Tensor:
         """(rows, K): each concept's term of â, with its code taken from `about`, along a gradient (rows, d)."""

@@ -7,6 +7,7 @@ class EngineError(Exception):
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:
-    if not torch.isfinite(values).all():
+    # NaN spreads to both ends, and these need no copy of a table that may be larger than memory.
+    if values.numel() and not torch.stack(values.aminmax()).isfinite().all():
         raise EngineError(f"Non-finite values in {what}. If training diverged, leave this checkpoint out.")
     return values

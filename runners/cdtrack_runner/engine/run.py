@@ -29,7 +29,7 @@ def run(
     ordered = sorted(cells, key=lambda cell: (cell.layer, cell.objective))
     decoders = _decoders(activations, ordered, settings.precision)
     if settings.keep_error:
-        kept = {decoder: _with_error(activations, decoder) for decoder in decoders.values()}
+        kept = {decoder: _with_error(activations, cell, decoder) for cell, decoder in decoders.items()}
         decoders = {cell: kept[decoder] for cell, decoder in decoders.items()}
     is_bound_by_weights = activations.network.is_one_token and activations.head.size >= _LARGE_HEAD
     fewest = _BUSY_ROWS // settings.batch_size if is_bound_by_weights else 1
@@ -67,9 +67,10 @@ def _decoders(
     return decoders
 
 
-def _with_error(activations: Activations, decoder: Decoder) -> Decoder:
+def _with_error(activations: Activations, cell: CellRequest, decoder: Decoder) -> Decoder:
     true = {split: activations.activation(split, decoder.layer) for split in ("calibration", "test")}
-    return replace(decoder, true=true)
+    is_own = decoder.matrix is cell.target.atoms
+    return replace(decoder, true=true, target=None if is_own else Decoder.of(cell.layer, cell.target))
 
 
 def _objective(name: str) -> ModuleType:

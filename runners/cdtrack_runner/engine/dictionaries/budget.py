@@ -45,8 +45,9 @@ def twonn(activations: Tensor) -> float | None:
 
 
 def twonn_of_tokens(activations: Tensor) -> float | None:
-    """At all positions: of evenly spaced rows, since the cost is quadratic."""
-    return twonn(activations[:: math.ceil(len(activations) / _MOST_TOKENS)])
+    """At all positions: of a sample, since the cost is quadratic."""
+    rows = torch.randperm(len(activations), generator=torch.Generator().manual_seed(0))[:_MOST_TOKENS]
+    return twonn(activations[rows.to(activations.device)])
 
 
 def choose(dimensions: Iterable[float | None], width: int, train_size: int) -> Budget:

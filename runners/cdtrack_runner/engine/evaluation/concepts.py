@@ -10,6 +10,7 @@ from torch import Tensor
 from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.positions import Rows
+from cdtrack_runner.engine.tables import column_means, pieces
 
 PASSAGES = 5
 
@@ -104,10 +105,15 @@ def match(earlier: Dictionary, later: Dictionary) -> list[Pair]:
 def _correlations(first: Tensor, second: Tensor) -> Tensor:
     """(K, K); NaN where a code is constant to within rounding."""
 
-    def unit(codes: Tensor) -> Tensor:
-        values = codes.cpu().double()
-        centred = values - values.mean(0)
-        length = centred.norm(dim=0)
-        return centred / torch.where(length > 1e-6 * values.norm(dim=0), length, torch.nan)
+    first, second = first.cpu(), second.cpu()
+    means = [column_means(codes) for codes in (first, second)]
 
-    return (unit(first).T @ unit(second)).clamp(-1, 1)
+    def spread(codes: Tensor, mean: Tensor) -> Tensor:
+        deviation = column_means(codes, lambda rows: (rows - mean).square()).sqrt()
+        return torch.where(deviation > 1e-6 * column_means(codes, torch.square).sqrt(), deviation, torch.nan)
+
+    products = sum(
+        (first[rows].double() - means[0]).T @ (second[rows].double() - means[1])
+        for rows in pieces(len(first))
+    )
+    return (products / len(first) / spread(first, means[0])[:, None] / spread(second, means[1])).clamp(-1, 1)

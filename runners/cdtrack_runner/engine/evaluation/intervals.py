@@ -8,6 +8,8 @@ from torch import Tensor
 
 # Rounding alone gives an unchanged activation of Pythia half this KL, so a share of less means nothing.
 NOISE_FLOOR = 1e-7
+# Such a site is flagged as weak. Nothing flags kl_closed, so no share is taken of less.
+WEAK = 1e-3
 # In nats. Rounding moves a logit by up to a tenth of this, and steadily enough to pass a test of significance.
 SMALLEST_DIFFERENCE = 1e-3
 # With fewer, an interval that claims 95% would miss far too often.
@@ -41,6 +43,11 @@ def is_clear(values: Tensor, documents: Tensor) -> bool:
     return abs(float(values.mean())) >= SMALLEST_DIFFERENCE and differs_from_zero(values, documents)
 
 
+def least_whole(keeps_error: bool) -> float:
+    """The smallest KL of which a share is given."""
+    return WEAK if keeps_error else NOISE_FLOOR
+
+
 def resampled(columns: Sequence[Tensor], documents: Tensor, seed: int) -> Sequence[Tensor] | None:
     """Each column's means in the same bootstrap resamples, so that ratios and gaps are paired. None with too few documents."""
     if not _are_enough(documents):
@@ -71,7 +78,9 @@ def intervals(kls: Mapping[str, Tensor], documents: Tensor, seed: int) -> dict[s
         [kls["kl"], kls["kl_mean"], kls["kl_shuffled"] - kls["kl_centred"], whole], documents, seed
     ):
         kl, kl_mean, gap, base = means
-        share = 1 - kl / base if whole.mean() >= NOISE_FLOOR and base.min() >= 1e-9 else None
+        share = (
+            1 - kl / base if whole.mean() >= least_whole("kl_closed" in kls) and base.min() >= 1e-9 else None
+        )
         found = kl, kl_mean, share, gap
     return {key: end for pair in zip(_NAMES, found, strict=True) for key, end in ends(*pair).items()}
 

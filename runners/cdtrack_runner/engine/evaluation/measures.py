@@ -9,7 +9,7 @@ from cdtrack_runner.engine.cells import CellRequest, Decoder, Outcome
 from cdtrack_runner.engine.dictionaries.dictionary import equal_within_rounding, nmse
 from cdtrack_runner.engine.evaluation import task_measures
 from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, margins, survey
-from cdtrack_runner.engine.evaluation.intervals import NOISE_FLOOR, clustered_error, intervals, is_clear
+from cdtrack_runner.engine.evaluation.intervals import clustered_error, intervals, is_clear, least_whole
 from cdtrack_runner.engine.evaluation.replacements import SHUFFLES, baseline, constant, gated, masked, of_task
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks.fitting import Mask
@@ -75,7 +75,7 @@ def measure(
             calibrated.effects[key].by_position(activations.measured["calibration"])
             for key in ((cell, "soft"), _baseline(decoder))
         )
-        measures["calibration_kl_recovered"] = recovered(soft, base)
+        measures["calibration_kl_recovered"] = recovered(soft, base, decoder.true is not None)
         if cell in further:
             found_margins = {name: one.margin for name, one in effects.items()} | further[cell]
             measures |= task_measures.summary(
@@ -157,7 +157,7 @@ def summary(
         "kl_se": clustered_error(soft.kl, documents),
         **intervals(kls(effects), documents, seed),
         "relative_kl": float(soft.kl.mean()) / mean_entropy if mean_entropy > _SMALLEST_ENTROPY else None,
-        "kl_recovered": recovered(soft, effects.get("closed", effects["mean"])),
+        "kl_recovered": recovered(soft, effects.get("closed", effects["mean"]), "closed" in effects),
         "ce_recovered": ce_recovered(soft),
         "ce_recovered_full": ce_recovered(effects["full"]),
         "delta_ce": float((soft.cross_entropy - untouched.cross_entropy).mean()),
@@ -168,9 +168,9 @@ def summary(
     }
 
 
-def recovered(soft: Effect, base: Effect) -> float | None:
+def recovered(soft: Effect, base: Effect, keeps_error: bool) -> float | None:
     whole = float(base.kl.mean())
-    return 1 - float(soft.kl.mean()) / whole if whole >= NOISE_FLOOR else None
+    return 1 - float(soft.kl.mean()) / whole if whole >= least_whole(keeps_error) else None
 
 
 def l0(decoder: Decoder) -> float:

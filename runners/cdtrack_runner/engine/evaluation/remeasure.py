@@ -49,7 +49,7 @@ def on_calibration(
     replacements = [gated(decoder, "calibration", gates), baseline(decoder, "calibration", train_mean)]
     measured = Rows(examples.measured, anatomy.model.device)
     untouched, soft, base = (one.by_position(measured) for one in _effects(anatomy, examples, replacements))
-    found = {"calibration_kl_recovered": measures.recovered(soft, base)}
+    found = {"calibration_kl_recovered": measures.recovered(soft, base, decoder.true is not None)}
     if examples.is_task:
         found["calibration_faithfulness"] = task_measures.faithfulness(soft, base, untouched, examples)
     return found

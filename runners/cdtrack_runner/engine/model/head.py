@@ -197,12 +197,12 @@ def whole_model_head(anatomy: Anatomy, skips_blocks: bool = False) -> Head:
 
     outputs: list[Any] = []
     with anatomy.blocks[-1].register_forward_hook(lambda _, __, output: outputs.append(output)):
-        no_logits = run(1)[:0]
+        zeros = torch.zeros_like(run(1)[0, 0])
 
     def logits(final: Tensor) -> Tensor:
         rows = final.reshape(-1, 1, final.shape[-1])
         if not len(rows):
-            return no_logits + final[..., :1]
+            return zeros + final[..., :1]
         with ExitStack() as stack:
             stack.enter_context(edited(anatomy.blocks[-1], lambda _: rows))
             for block in anatomy.blocks if skips_blocks else ():
