@@ -22,13 +22,19 @@ def leading_site(onsets: Sequence[Row]) -> Row:
 
 
 def one_for_each_site(leading: Sequence[Row]) -> list[Row]:
-    """Of a sweep, the smallest K whose concepts carry the behaviour, or else the largest."""
+    """Of a sweep, the smallest K whose concepts carry the behaviour, or else the largest. The earliest to carry it is first."""
     best: dict[tuple[str, ...], Row] = {}
     for row in sorted(leading, key=lambda row: row["series_k"] or 0):
         key = tuple(row[name] for name in ("task", "model", "site", "positions"))
         if key not in best or (best[key]["verdict"] or best[key]["transfer_verdict"]) != "onset":
             best[key] = row
-    return list(best.values())
+
+    def place(row: Row) -> tuple[str, str, float, bool]:
+        onset = math.inf if row["checkpoint_rank"] is None else row["checkpoint_rank"]
+        # The residual stream holds what the others wrote.
+        return row["task"], row["model"], onset, row["site"] == "residual"
+
+    return sorted(best.values(), key=place)
 
 
 def sentence(curve: Sequence[Row], onsets: Sequence[Row], thresholds: Thresholds) -> str:

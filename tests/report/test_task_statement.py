@@ -49,3 +49,18 @@ def test_without_foils_a_tile_is_a_share_of_the_probability():
     assert behaviour._carried(mask, point, point) == pytest.approx(
         (math.exp(-4.1) - math.exp(-10.1)) / math.exp(-0.1)
     )
+
+
+def test_a_sweep_is_told_by_its_smallest_k_that_carries_the_behaviour_and_the_earliest_site_leads():
+    def series(site, k, rank):
+        return SITE | {
+            "site": site,
+            "series_k": k,
+            "checkpoint_rank": rank,
+            "verdict": "onset" if rank else "never",
+        }
+
+    rows = [series("mlp", 8, None), series("mlp", 16, None), series("residual", 8, 2)]
+    rows += [series("attention", k, rank) for k, rank in ((32, 1), (8, None), (16, 2))]
+    told = [(row["site"], row["series_k"]) for row in task_statement.one_for_each_site(rows)]
+    assert told == [("attention", 16), ("residual", 8), ("mlp", 16)]

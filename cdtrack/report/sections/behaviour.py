@@ -139,8 +139,7 @@ def build(scope: Scope) -> list[Part]:
             task_statement.sentence(curve[key], first[key], scope.thresholds),
             onsets,
         )
-        for key, site in leading.items()
-        if site in told
+        for key, site in {site["series_id"]: site for site in told}.items()
     ]
     warnings = [
         Note(f"{row['model']} on {row['task']}: {row['message']}", doubts, True) for row in doubts.rows
@@ -151,6 +150,7 @@ def build(scope: Scope) -> list[Part]:
     masks = _with_curves(scope.query(MASKS, **chosen), curves, onsets).mapped(placed)
     concepts = scope.query(CONCEPTS, masks=onsets.values("cell_id")).mapped(placed).mapped(_effect_text)
     lineages = scope.query(LINEAGES, **chosen).mapped(placed)
+    start = dict.fromkeys(variant, where[told[0]["series_id"]])
     site = ["task", "model", *variant, "layer", "method", *seed]
     return [
         *statements,
@@ -160,6 +160,7 @@ def build(scope: Scope) -> list[Part]:
             masks,
             task_charts.through_training(masks, scope.thresholds),
             ["task", "model", *variant, "method", *seed],
+            start=start,
         ),
         Excerpts(
             "The concepts with the largest effects",
@@ -168,6 +169,7 @@ def build(scope: Scope) -> list[Part]:
             "prompts at the latest finished checkpoint. Beside it are the train prompts on which its code is highest and lowest, "
             "each with its answer and, struck out, its foil. A blue gate is selected.",
             [*site, "checkpoint"],
+            start,
             layout="prompts",
         ),
         Figure(
@@ -175,6 +177,7 @@ def build(scope: Scope) -> list[Part]:
             lineages,
             [task_charts.lineages(lineages, curves, scope.thresholds)],
             site,
+            start=start,
         ),
         Table(
             "Every layer at the last checkpoint",
