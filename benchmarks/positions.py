@@ -27,6 +27,8 @@ from cdtrack_runner.engine.masks.objectives import downstream
 
 MODEL, BATCH, TOKENS, K, MEMORY = "pythia-70m", 16, 256, 64, 8 * 10**9
 LEAST_SPEED_UP, MOST_MEMORY = 1.5, 0.5
+# The quickest counts.
+REPEATS = 3
 
 
 class Step(NamedTuple):
@@ -60,7 +62,7 @@ def ours(site: str, layer: int) -> Step:
     decoder = Decoder(layer, {"calibration": codes}, atoms, atoms[0] * 0)
     problem = fitting.Problem(decoder, downstream.loss(subject, decoder), 0.001)
     ticks.clear()
-    (mask,) = fitting.fit(subject, [problem], MaskSettings(2, BATCH, 0.1))
+    (mask,) = fitting.fit(subject, [problem], MaskSettings(REPEATS, BATCH, 0.1))
     seconds = min(b - a for a, b in pairwise([*ticks, machine.now()]))
     return Step(seconds, _peak(), float(mask.loss_curve[0]), recording)
 
@@ -74,7 +76,7 @@ def plain(site: str, layer: int) -> Step:
         log_p = hook.logits(anatomy, batch).log_softmax(-1)
     intervene = baselines.plain_hook(anatomy, batch)
     seconds = machine.seconds(
-        lambda: losses.append(baselines.mask_step(intervene, layer, codes, atoms, log_p)), 2
+        lambda: losses.append(baselines.mask_step(intervene, layer, codes, atoms, log_p)), REPEATS
     )
     return Step(seconds, _peak(), float(losses[0]))
 

@@ -8,7 +8,7 @@ import torch
 
 import cdtrack as package
 from cdtrack.db import connection
-from cdtrack.report import overview, snapshot
+from cdtrack.report import overview, sections, snapshot
 from tests import fits, tiny
 
 SWEEP = {"sites": ["mlp", "attention", "residual"], "positions": ["target", "all"], "concepts": [2, 4]}
@@ -153,12 +153,35 @@ def test_only_a_sweeps_largest_k_is_called_too_small_and_everywhere(db, cdtrack,
         assert advice in " ".join(said.split())
 
 
+def test_the_report_compares_sites_and_sizes_only_where_a_study_has_them(db):
+    with snapshot.snapshot(db.engine, "plain") as whole:
+        assert sections.leading([one.condition for one in whole.conditions()]) == []
+    with snapshot.snapshot(db.engine, "sweep") as whole:
+        leading = sections.leading([one.condition for one in whole.conditions()])
+        figures = [figure for section in leading for figure in section.build(whole)]
+    assert [figure.pick for figure in figures] == [["positions", "concepts"], ["site", "positions"]]
+    cells = db.view("cell_results", "sweep").set_index(["site", "positions", "k"])
+    for figure in figures:
+        assert all(view.chart.to_dict(validate=True) for view in figure.views)
+        assert len(figure.source.rows) == len(cells)
+        for row in figure.source.rows:
+            cell = cells.loc[row["site"], row["positions"], row["K"]]
+            assert (row["ceiling"], row["selected"]) == pytest.approx(
+                (1 - cell.kl_full / cell.kl_mean, cell.hard_occupancy * row["K"])
+            )
+
+
 def test_a_site_that_the_model_lacks_is_refused_at_enqueue(database, cdtrack, tmp_path):
     tiny.save_run(tmp_path / "run", [10], "mamba")
     study = tiny.write_study(tmp_path, models=[{"name": "m", "path": "run"}])
     said = " ".join(cdtrack("enqueue", study, status=1).stderr.split())
     assert "cannot find the MLP's output in a mamba model" in said
     assert 'sites = "residual"' in said
+    config = tmp_path / "run" / "checkpoint-10" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "gemma3n_text"}))
+    assert "gemma3n_text model pass several streams" in " ".join(
+        cdtrack("enqueue", study, status=1).stderr.split()
+    )
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "albert"])

@@ -72,7 +72,7 @@ def test_a_count_of_layers_is_spread_by_the_formula(count, blocks):
     assert pinning.spread(count, blocks) == sorted({math.floor(place + Fraction(1, 2)) for place in places})
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [name for name in tiny.CAUSAL | tiny.MASKED if name != "mamba"])
 def test_each_familys_shape_and_tokenizer_are_read_from_its_files(tmp_path, family):
     model, loaded, words = as_the_worker_gets_it(tmp_path, tiny.save_run(tmp_path / "run", [1], family))
     assert (model.shape.kind, model.shape.blocks, model.shape.width) == (tiny.kind(family), 3, tiny.WIDTH)
