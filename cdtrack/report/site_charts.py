@@ -36,6 +36,13 @@ CELLS = """
              abs(ln(greatest(penalty, 1e-12) / 0.001)), positions DESC, k, series_id, checkpoint_rank, layer
 """
 
+TOO_SMALL = """
+    SELECT model, condition_id, message
+    FROM cdtrack.study_warnings
+    WHERE {scope} AND kind = 'k_too_small'
+    ORDER BY model, series_id
+"""
+
 
 def cells(scope: Scope) -> Result:
     """Means over seeds. `swept_k` is K where that is an axis: a K that is measured differs from site to site."""
@@ -43,12 +50,22 @@ def cells(scope: Scope) -> Result:
     return scope.query(CELLS).mapped(lambda row: {"swept_k": swept.get(row["condition_id"])})
 
 
-def notes(source: Result) -> list[Note]:
+def notes(scope: Scope, source: Result, swept: bool) -> list[Note]:
+    """Further down, a condition's warnings show only while the menu is at it."""
+    conditions, limited = (
+        {one.condition.id: one.condition for one in scope.conditions()},
+        scope.query(TOO_SMALL),
+    )
+    warnings = [
+        Note(f"{row['model']} on {conditions[row['condition_id']].label}: {row['message']}", limited, True)
+        for row in limited.rows
+        if bool(conditions[row["condition_id"]].k) == swept
+    ]
     text = (
         "This study adds the dictionary's error back, so it has no ceiling to show, and KL recovered is measured from all gates closed. "
         "To judge K, run it without keep_error."
     )
-    return [Note(text, source)] * any(source.values("keeps_error"))
+    return warnings + [Note(text, source)] * any(source.values("keeps_error"))
 
 
 def varied(source: Result, *columns: str) -> list[str]:

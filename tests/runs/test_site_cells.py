@@ -158,7 +158,9 @@ def test_the_report_compares_sites_and_sizes_only_where_a_study_has_them(db):
         assert sections.leading([one.condition for one in whole.conditions()]) == []
     with snapshot.snapshot(db.engine, "sweep") as whole:
         leading = sections.leading([one.condition for one in whole.conditions()])
-        figures = [figure for section in leading for figure in section.build(whole)]
+        of_sites, (*warnings, of_sizes) = (section.build(whole) for section in leading)
+    figures = [*of_sites, of_sizes]
+    assert len(warnings) == len(db.view("study_warnings", "sweep", kind="k_too_small")) > 0
     assert [figure.pick for figure in figures] == [["positions", "concepts"], ["site", "positions"]]
     cells = db.view("cell_results", "sweep").set_index(["site", "positions", "k"])
     for figure in figures:

@@ -17,7 +17,7 @@ def build(scope: Scope) -> list[Part]:
         views += [_through_training(cells, measure) for measure in (KL_MEAN, CEILING, RECOVERED, OCCUPANCY)]
     pick = site_charts.varied(cells, "on", "model", "positions", "concepts", "method", "objective", "penalty")
     return [
-        *site_charts.notes(cells),
+        *site_charts.notes(scope, cells, swept=False),
         Figure("Each site's effect, and what its concepts keep of it", cells, views, pick),
     ]
 
@@ -50,7 +50,7 @@ SECTION = Section(
     "Sites",
     "Which part of a block matters?",
     "A site is the output of a block's MLP or attention, or the residual stream that leaves the block. Its effect is the KL with its mean "
-    "put in its place. The residual stream holds all that came before it, so its effect is large, and it needs more concepts. "
+    "put in its place. The residual stream holds all that came before it, so its effect is large. "
     "The ceiling is the share of the effect that the dictionary keeps with all gates open.",
     build,
     per_penalty=False,

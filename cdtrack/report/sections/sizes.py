@@ -28,7 +28,7 @@ def build(scope: Scope) -> list[Part]:
         cells, "on", "model", "site", "positions", "checkpoint", "method", "objective", "penalty"
     )
     return [
-        *site_charts.notes(cells),
+        *site_charts.notes(scope, cells, swept=True),
         Figure("The ceiling, the mask and its size, as K grows", cells, [View(chart, caption)], pick),
     ]
 
