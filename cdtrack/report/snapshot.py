@@ -123,8 +123,8 @@ class Scope:
                 row["condition_id"] if len(found.rows) > 1 else None,
                 row["task"],
                 ", ".join([row["task"] or "plain text", *axes]),
-                *(row[name] for name in _USUAL),
-                ", ".join(axes),
+                **{name: row[name] for name in _USUAL},
+                axes=", ".join(axes),
             )
 
         return [replace(self, condition=condition(row)) for row in found.rows] or [self]
