@@ -1,5 +1,6 @@
 """What the sections that compare sites and sizes have in common."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
@@ -95,3 +96,15 @@ def lines(source: Result, x: alt.X, measure: Measure, styles: dict[str, Any]) ->
         curve.mark_line(strokeWidth=1.8).encode(color=styles["color"]),
         curve.mark_point(filled=True, size=55, opacity=1).encode(tooltip=tooltip, **styles),
     ), note
+
+
+def side_by_side(
+    source: Result, x: alt.X, measures: Sequence[Measure], styles: dict[str, Any], *, margin: int
+) -> tuple[alt.HConcatChart, str]:
+    """A panel of `lines` for each measure, which leaves `margin` pixels for its axis."""
+    panels, width = (
+        [lines(source, x, measure, styles) for measure in measures],
+        charts.WIDTH // len(measures) - margin,
+    )
+    chart = alt.hconcat(*(one.properties(width=width, height=220) for one, _ in panels), data=charts.ROWS)
+    return chart, "".join(dict.fromkeys(note for _, note in panels))

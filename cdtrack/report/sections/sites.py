@@ -24,14 +24,8 @@ def build(scope: Scope) -> list[Part]:
 
 def _by_layer(cells: Result) -> View:
     x = alt.X("layer:O", title="Layer").axis(labelAngle=0)
-    panels = [
-        site_charts.lines(cells, x, measure, site_charts.by_site(cells))
-        for measure in (KL_MEAN, CEILING, RECOVERED, OCCUPANCY)
-    ]
-    chart = alt.hconcat(
-        *(one.properties(width=charts.WIDTH // 4 - 50, height=220) for one, _ in panels), data=charts.ROWS
-    )
-    notes = "".join(dict.fromkeys(note for _, note in panels))
+    measures = KL_MEAN, CEILING, RECOVERED, OCCUPANCY
+    chart, notes = site_charts.side_by_side(cells, x, measures, site_charts.by_site(cells), margin=50)
     caption = f"From the left: how much the site matters, how much of that the dictionary and then the mask keep, and the mask's size. {_OVER_SEEDS}"
     return View(chart, caption + notes, {"show": "By layer"}, pick=["checkpoint"])
 

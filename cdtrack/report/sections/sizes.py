@@ -14,16 +14,9 @@ def build(scope: Scope) -> list[Part]:
     cells = replace(cells, rows=[row for row in cells.rows if row["swept_k"]])
     x = alt.X("K:Q", title="K, the number of concepts").scale(type="log", base=2, nice=False, padding=14)
     x = x.axis(values=sorted(cells.distinct("K")), format="d")
-    panels = [
-        site_charts.lines(cells, x, measure, {"color": charts.depth()})
-        for measure in (charts.CEILING, charts.RECOVERED, site_charts.SELECTED)
-    ]
-    chart = alt.hconcat(
-        *(one.properties(width=charts.WIDTH // 3 - 75, height=220) for one, _ in panels), data=charts.ROWS
-    )
-    caption = "Each line is a layer, and each point a mean over seeds." + "".join(
-        dict.fromkeys(note for _, note in panels)
-    )
+    measures = charts.CEILING, charts.RECOVERED, site_charts.SELECTED
+    chart, notes = site_charts.side_by_side(cells, x, measures, {"color": charts.depth()}, margin=75)
+    caption = "Each line is a layer, and each point a mean over seeds." + notes
     pick = site_charts.varied(
         cells, "on", "model", "site", "positions", "checkpoint", "method", "objective", "penalty"
     )
