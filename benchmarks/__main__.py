@@ -11,6 +11,8 @@ PARTS = (
     "step",
     "positions",
     "dictionaries",
+    "topk",
+    "autoencoder",
     "precision",
     "scaling",
     "study",

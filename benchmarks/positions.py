@@ -19,7 +19,8 @@ import torch
 from benchmarks import baselines
 from cdtrack.domain.catalogue import SITES
 from cdtrack_runner.engine import positions
-from cdtrack_runner.engine.cells import Decoder, MaskSettings
+from cdtrack_runner.engine.cells import MaskSettings
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.intervention import hook, network
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks import fitting

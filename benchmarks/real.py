@@ -14,14 +14,18 @@ from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.intervention.activations import Activations
 
 
-def subject(repo: str, tokens: int, layers: list[int], **sizes: int) -> Activations:
+def passages(length: int, count: int) -> list[str]:
+    """At least so many, each of so many words."""
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))[:200]
     words = " ".join([*topics.values(), *(path.read_text(encoding="utf-8") for path in modules)]).split()
-    stride, tokenizer = len(words) // sum(sizes.values()), transformers.AutoTokenizer.from_pretrained(repo)
-    passages = [" ".join(words[start : start + tokens]) for start in range(0, len(words), stride)]
+    return [" ".join(words[start : start + length]) for start in range(0, len(words), len(words) // count)]
+
+
+def subject(repo: str, tokens: int, layers: list[int], site: str = "mlp", **sizes: int) -> Activations:
+    pool, tokenizer = passages(tokens, sum(sizes.values())), transformers.AutoTokenizer.from_pretrained(repo)
     order, splits = iter(torch.randperm(sum(sizes.values()), generator=torch.manual_seed(0))), {}
     for split, size in sizes.items():
-        texts = [passages[next(order)] for _ in range(size)]
+        texts = [pool[next(order)] for _ in range(size)]
         splits[split] = examples.tokenize(tokenizer, texts, range(size), "causal", tokens, 0)
     model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype="float32")
-    return Activations(model.to(machine.DEVICE), "causal", splits, layers, 8 * 10**9)
+    return Activations(model.to(machine.DEVICE), "causal", splits, layers, 8 * 10**9, site=site)

@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from cdtrack import moved
 from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.extras import require_worker
 
 if TYPE_CHECKING:
-    from cdtrack.api import Cell, Database, connect
+    from cdtrack.api import Analysis, Cell, Database, analyze, connect
+    from cdtrack_runner.callback import TrainerCallback as TrainerCallback
 
-__all__ = ["CdtrackError", "Cell", "Database", "connect"]
+__all__ = ["Analysis", "CdtrackError", "Cell", "Database", "analyze", "connect"]
 
 moved.install()
 
@@ -19,6 +21,12 @@ def __getattr__(name: str) -> Any:
         from cdtrack import api
 
         return getattr(api, name)
+    # Not in __all__: it derives from a class of transformers, which `import *` must not need.
+    if name == "TrainerCallback":
+        require_worker("cdtrack.TrainerCallback")
+        from cdtrack_runner.callback import TrainerCallback
+
+        return TrainerCallback
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -61,7 +61,11 @@ def check(engine):
         assert sorted(rows(engine, f"SELECT cell_id, attempt FROM {table}")) == sorted(done.items())
     concepts = Counter(dict(rows(engine, "SELECT cell_id, count(*) FROM concept_scores GROUP BY 1")))
     assert concepts == dict(
-        rows(engine, "SELECT c.id, k FROM cells c JOIN budgets b ON b.id = budget_id WHERE state = 'done'")
+        rows(
+            engine,
+            """SELECT c.id, coalesce(concept_rows, b.k) FROM cells c JOIN budgets b ON b.id = budget_id
+               JOIN results r ON r.cell_id = c.id WHERE state = 'done'""",
+        )
     )
 
     by_status = defaultdict(list)

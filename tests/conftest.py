@@ -40,6 +40,7 @@ GROUPS = {
     "statistics": {"awkward"},
     "finished": {"finished"},
     "sites": {"sites_finished"},
+    "dictionaries": {"sparse_finished"},
     "local": {"started_twice_at_once"},
 }
 

@@ -328,7 +328,7 @@ def _measures(study, model, cell, progress, gate, random):
     recovered = 1 - kl / kl_mean if kl_mean else None
     entropy = 7 - 3.5 * age
     measures = {
-        "soft_occupancy": occupancy, "hard_occupancy": (gate > 0.5).mean(), "nmse": nmse, "kl": kl, "kl_se": kl * 0.08,
+        "soft_occupancy": occupancy, "live_occupancy": occupancy, "hard_occupancy": (gate > 0.5).mean(), "nmse": nmse, "kl": kl, "kl_se": kl * 0.08,
         "relative_kl": kl / entropy, "delta_ce": delta_ce, "accuracy_damage": damage, "kl_hard": kl * 1.05,
         "kl_full": kl_mean * floor, "kl_centred": kl * 0.9, "kl_shuffled": (kl + kl_mean) / 2, "kl_mean": kl_mean,
         "kl_zero": kl_mean * 1.6, "kl_recovered": recovered,

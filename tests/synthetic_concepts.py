@@ -31,6 +31,20 @@ _STRONGEST = f"""
     WHERE NOT EXISTS (SELECT FROM cdtrack.concept_passages WHERE dictionary_id = d.id OFFSET 0)
 """
 
+_PROFILES = f"""
+    WITH added AS (
+        INSERT INTO cdtrack.concept_profiles
+        SELECT dictionary_id, concept, 1, avg(code), min(code), max(code), array_fill(2, ARRAY[20]),
+               array_agg(0.9 - place / 5.0 ORDER BY place), array_agg(code ORDER BY place),
+               array_agg(position ORDER BY place), array_agg(start ORDER BY place), array_agg(stop ORDER BY place)
+        FROM cdtrack.concept_passages WHERE dictionary_id IN (SELECT id FROM ({_USED}) AS used)
+        GROUP BY dictionary_id, concept
+        ON CONFLICT DO NOTHING RETURNING dictionary_id, concept
+    )
+    INSERT INTO cdtrack.concept_tokens
+    SELECT *, ARRAY[' the', '<b>'], ARRAY[0.5, 0.25], ARRAY['=1', ' λ'], ARRAY[-0.5, -0.25] FROM added
+"""
+
 # Early concepts and late checkpoints match best. Some concepts have no partner, or no test correlation.
 _MATCHINGS = f"""
     WITH used AS MATERIALIZED ({_USED}), wanted AS (
@@ -70,9 +84,11 @@ def add(cursor, study, study_id, datasets):
             _STRONGEST,
             {"study": study_id, "dataset": dataset, "starts": starts, "stops": stops, "count": count},
         )
+    cursor.execute(_PROFILES, {"study": study_id})
     cursor.execute(
         _MATCHINGS, {"study": study_id, "unmatched": study.unmatched, "vanishing": study.vanishing}
     )
     cursor.execute(
-        "ANALYZE cdtrack.passages, cdtrack.concept_passages, cdtrack.matchings, cdtrack.matched_concepts"
+        "ANALYZE cdtrack.passages, cdtrack.concept_passages, cdtrack.concept_profiles, cdtrack.concept_tokens, "
+        "cdtrack.matchings, cdtrack.matched_concepts"
     )

@@ -1,6 +1,5 @@
-"""The commands that compute. Only these load the runner, and with it torch."""
+"""The commands that compute cells. They load the runner, and with it torch."""
 
-import importlib.util
 import math
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import click
 from cdtrack.cli.group import main
 from cdtrack.cli.query import CELL_ID
 from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.extras import require_worker
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -43,16 +43,6 @@ class _Number(click.FloatRange):
         if math.isnan(number := super().convert(value, param, ctx)):
             self.fail("nan is not a number.", param, ctx)
         return number
-
-
-def require_worker() -> None:
-    if missing := [
-        name for name in ("torch", "transformers", "psutil") if not importlib.util.find_spec(name)
-    ]:
-        raise CdtrackError(
-            f"This command needs {missing[0]}. Install cdtrack with its worker extra: "
-            "`pip install '.[worker]'` in a checkout, or add [worker] to the wheel or URL that you installed."
-        )
 
 
 @main.command()

@@ -1,6 +1,7 @@
 """`cdtrack concepts`: what a cell's concepts respond to."""
 
 import itertools
+import math
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ def concepts(
     form: str,
     **place: Any,
 ) -> None:
-    """Show one cell's concepts with their gate, τ, ω, effect and strongest passages.
+    """Show one cell's concepts: gate, τ, ω and effect, how each fires, passages across its range, and the tokens it promotes.
 
     Name the cell by its ID, or by its study and as many coordinates as you care about.
     """
@@ -65,11 +66,16 @@ def concepts(
         sort = "effect"
     found = concepts.read(database, cell, numbers=numbers, selected=selected, search=search, sort=sort)
     shown = found[: top or None]
+    profiles = concepts.profiles(database, cell, [concept[0]["concept"] for concept in shown])
+    unknown = dict.fromkeys(concepts.PROFILE)
+    shown = [[row | profiles.get(row["concept"], unknown) for row in concept] for concept in shown]
     rows = [cell.place | row for concept in shown for row in concept]
     if form == "json":
         output.echo_json(rows)
     elif form == "csv":
-        spreadsheet.write_csv(sys.stdout, [*cell.place, *concepts.COLUMNS], (list(r.values()) for r in rows))
+        spreadsheet.write_csv(
+            sys.stdout, [*cell.place, *concepts.COLUMNS, *concepts.PROFILE], (list(r.values()) for r in rows)
+        )
     else:
         where = ", ".join(f"{name} {value}" for name, value in cell.place.items() if name != "cell_id")
         where += f", task {cell.task}" if cell.task else ""
@@ -82,6 +88,8 @@ def concepts(
             ),
             *itertools.chain.from_iterable(map(_lines, shown)),
         )
+    if form == "table" and any(row["place"] is not None and row["promoted"] is None for row in rows):
+        click.echo("\nSome lack their histogram, examples or tokens: `cdtrack describe` adds them.", err=True)
     if len(shown) < len(found):
         click.echo(f"\n{len(found) - len(shown)} more concepts match: --top 0 shows them all.", err=True)
 
@@ -98,9 +106,34 @@ def _lines(rows: list[dict[str, Any]]) -> list["Text"]:
     if first["place"] is None:
         return [output.heading(title), output.plain("  Its code is zero on every train passage.")]
     lines = [output.plain(f"{row['code']:>9.3g}  {_one_line(row['marked'])}") for row in rows]
+    if weaker := [
+        one for one in first["examples"] or () if one["marked"] not in {row["marked"] for row in rows}
+    ]:
+        lines.append(output.plain("  Across its range, by percentile:"))
+        lines += [
+            output.plain(f"{one['code']:>9.3g}  {one['quantile']:>4.0%}  {_one_line(one['marked'])}")
+            for one in weaker
+        ]
     for line in lines:
         line.highlight_regex("⟦[^⟦]*⟧", "reverse")
-    return [output.heading(title), *lines]
+    return [output.heading(title), *map(output.plain, _profile(first)), *lines]
+
+
+def _profile(row: dict[str, Any]) -> list[str]:
+    if row["frequency"] is None:
+        return []
+    # On a scale of square roots, so that a thin tail shows.
+    bars = "".join(
+        " ▁▂▃▄▅▆▇█"[math.ceil(8 * math.sqrt(count / max(row["histogram"])))] for count in row["histogram"]
+    )
+    return [
+        f"  Fires on {100 * row['frequency']:.3g}% of the train tokens: {row['lowest']:.3g} |{bars}| {row['highest']:.3g}",
+        *(
+            f"  {verb} {' '.join(map(repr, row[way]))}"
+            for verb, way in (("Promotes  ", "promoted"), ("Suppresses", "suppressed"))
+            if row[way]
+        ),
+    ]
 
 
 def _one_line(text: str) -> str:

@@ -30,6 +30,23 @@ def cell(cell_id: int, output: Path) -> None:
 
 
 @export.command()
+@click.argument("cell_id", metavar="ID", type=click.IntRange(0, 2**63 - 1))
+@click.option(
+    "-o", "--output", required=True, metavar="DIR", type=click.Path(file_okay=False, path_type=Path)
+)
+@click.option(
+    "--format", "library", type=click.Choice(["saelens", "sparsify"]), default="saelens", show_default=True
+)
+def dictionary(cell_id: int, output: Path, library: str) -> None:
+    """Write a cell's topk autoencoder as a folder that SAELens or sparsify loads."""
+    from cdtrack.db.connection import connect
+    from cdtrack.export import autoencoders, cell_files
+
+    autoencoders.write(cell_files.export(connect(), cell_id), output, library)
+    click.echo(f"Wrote {output}.", err=True)
+
+
+@export.command()
 @click.argument("name", metavar="STUDY")
 @click.option(
     "-o", "--output", required=True, metavar="DIR", type=click.Path(file_okay=False, path_type=Path)

@@ -11,6 +11,7 @@ from click.core import ParameterSource
 from cdtrack.cli import compute
 from cdtrack.cli.group import main
 from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.extras import require_worker
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -71,7 +72,7 @@ def launch(
     passed = [*arguments, *["--drain"] * (slurm if drain is None else drain)]
     # A typo should not wait in Slurm's queue to be found.
     asked = compute.work.make_context("work", list(passed), parent=context.parent).params
-    compute.require_worker()
+    require_worker()
     from cdtrack.db import connection, rights, steering
 
     url = connection.team_url()

@@ -19,12 +19,12 @@ def places(database: sa.Engine, cell_ids: Sequence[int]) -> dict[int, dict[str, 
         database,
         """SELECT c.id AS cell_id, named.study, coalesce(named.model, '(no study)') AS model,
                   coalesce(named.checkpoint, left(c.checkpoint_id, 12)) AS checkpoint,
-                  c.layer, c.method, c.objective, c.penalty, i.seed, named.task,
+                  c.layer, coalesce(named.method, split_part(c.method, ':', 1)) AS method, c.objective, c.penalty, i.seed, named.task,
                   c.settings ->> 'site' AS site, c.settings ->> 'positions' AS positions, named.swept_k
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
            LEFT JOIN LATERAL (
-               SELECT s.name AS study, g.model, g.checkpoint, axes.task, swept.k AS swept_k
+               SELECT s.name AS study, g.model, g.checkpoint, g.method, axes.task, swept.k AS swept_k
                FROM cdtrack.study_cells g JOIN cdtrack.studies s ON s.id = g.study_id
                JOIN cdtrack.series_axes axes ON axes.series_id = g.series_id
                JOIN cdtrack.conditions swept ON swept.id = axes.condition_id
@@ -53,7 +53,7 @@ def provenance(database: sa.Engine, cell_id: int) -> dict[str, Any]:
                    JOIN cdtrack.studies s ON s.id = g.study_id WHERE g.cell_id = c.id) AS studies,
                   c.checkpoint_id, here.location AS checkpoint_location,
                   c.target_id AS target_checkpoint_id, there.location AS target_checkpoint_location,
-                  i.kind, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version,
+                  i.kind, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version, c.method AS method_id,
                   checked.leaked_test AS leaked_examples, retraction.reason AS retracted
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
@@ -69,7 +69,7 @@ def provenance(database: sa.Engine, cell_id: int) -> dict[str, Any]:
 def result(database: sa.Engine, cell_id: int) -> sa.Row | None:
     found = execute(
         database,
-        f"""SELECT r.*, {", ".join(TASK_MEASURES)}, c.checkpoint_id, c.target_id, c.layer, c.method, i.kind, i.seed, s.module AS site, s.twonn,
+        f"""SELECT r.*, {", ".join(TASK_MEASURES)}, c.checkpoint_id, c.target_id, c.layer, d.method, target.method AS target_method, i.tokenizer_id, i.kind, i.seed, s.module AS site, s.twonn,
                   s.site AS site_kind, s.positions, c.settings,
                   d.rank, d.iterations, d.converged, d.train_nmse, d.artifact_id AS dictionary_artifact_id,
                   target.artifact_id AS target_dictionary_artifact_id, ids.artifact_id AS token_ids_artifact_id

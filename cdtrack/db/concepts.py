@@ -17,9 +17,10 @@ _PLACE = ("study", "cell_id", "model", "checkpoint", "layer", "method", "objecti
 _SCORES = ("concept", "gate", "selected", "energy", "tau", "omega")
 _PASSAGE = ("place", "code", "position", "token", "marked")
 COLUMNS = (*_SCORES, *_PASSAGE, "task", "effect", "attribution", "site", "positions", "series_k")
+PROFILE = ("frequency", "lowest", "highest", "histogram", "promoted", "suppressed", "examples")
 
 _CELLS = f"""
-    SELECT {", ".join(_PLACE)}, k IS NOT NULL AS done, series_k AS k, series_id, coalesce(task, '') AS task, site, positions
+    SELECT {", ".join(_PLACE)}, k IS NOT NULL AS done, k, dictionary_id, series_id, series_k, coalesce(task, '') AS task, site, positions
     FROM planned_results
     WHERE study = %(study)s AND cell_id IS NOT NULL OR cell_id = %(id)s
     ORDER BY model, series_id, checkpoint_rank DESC, objective = 'task' DESC, objective = 'downstream' DESC, objective,
@@ -38,12 +39,22 @@ _CONCEPTS = f"""
     ) AS p USING (concept)
     ORDER BY concept, place
 """
+_PROFILES = f"""
+    SELECT concept, {", ".join(PROFILE[:-1])}, (
+        SELECT json_agg(json_build_object('quantile', e.quantile, 'code', e.code, 'marked', marked) ORDER BY e.place)
+        FROM unnest(quantiles, codes, positions, starts, stops) WITH ORDINALITY AS e (quantile, code, position, start, stop, place),
+             excerpt(dictionary_id, e.position, e.start, e.stop)
+    ) AS examples
+    FROM concept_profiles LEFT JOIN concept_tokens USING (dictionary_id, concept)
+    WHERE dictionary_id = %(dictionary_id)s AND concept = ANY(%(concepts)s::integer[])
+"""
 
 
 @dataclass(frozen=True)
 class FoundCell:
     place: dict[str, Any]
     k: int
+    dictionary_id: int
     series_id: int
     task: str | None
     axes: list[str]  # in words, if they are not the paper's
@@ -59,16 +70,25 @@ def find_cell(database: sa.Engine, subject: str, wanted: Mapping[str, Any]) -> F
     if not cells:
         raise CdtrackError(f"No study has a cell {subject}." if by_id else f"{subject} has no cells.")
     for name, value in wanted.items():
-        known = list(dict.fromkeys(cell[name] for cell in cells))
+        # A method with a K of its own lies in the series of any.
+        column = "series_k" if name == "k" and value not in {cell["k"] for cell in cells} else name
+        known = list(dict.fromkeys(cell[column] for cell in cells))
         if value not in known:
             raise CdtrackError(
                 f"No such cell has the {name} {value}. There are: {', '.join(str(one) or repr(one) for one in known)}."
             )
-        cells = [cell for cell in cells if cell[name] == value]
+        cells = [cell for cell in cells if cell[column] == value]
     for cell in cells:
         if cell["done"]:
             place = {name: cell[name] for name in _PLACE}
-            return FoundCell(place, cell["k"], cell["series_id"], cell["task"] or None, unusual_axes(cell))
+            return FoundCell(
+                place,
+                cell["k"],
+                cell["dictionary_id"],
+                cell["series_id"],
+                cell["task"] or None,
+                unusual_axes(cell),
+            )
     raise CdtrackError("No such cell is done yet. `cdtrack status` shows the progress.")
 
 
@@ -93,11 +113,17 @@ def read(
         and (not selected or concept[0]["selected"])
         and (search is None or any(_mentions(row["marked"] or "", search) for row in concept))
     ]
-    if all(concept[0][sort] is None for concept in concepts):
+    if concepts and all(concept[0][sort] is None for concept in concepts):
         raise CdtrackError(
             "This cell has no effects. Set `effects = true` in its study, enqueue it, and run a worker."
         )
     return sorted(kept, key=lambda concept: math.inf if concept[0][sort] is None else -concept[0][sort])
+
+
+def profiles(database: sa.Engine, cell: FoundCell, concepts: list[int]) -> dict[int, dict[str, Any]]:
+    """The values of PROFILE, for those of the concepts that have them."""
+    rows = _records(database, _PROFILES, {"dictionary_id": cell.dictionary_id, "concepts": concepts})
+    return {row.pop("concept"): row for row in rows}
 
 
 def _mentions(marked: str, text: str) -> bool:

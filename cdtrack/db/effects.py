@@ -52,7 +52,7 @@ def exist(database: sa.Engine, dictionary_id: int) -> bool:
 
 
 def read(database: sa.Engine, dictionary_id: int) -> Sequence[sa.Row]:
-    """A row for every concept, or none."""
+    """A row for every stored concept, or none."""
     return execute(
         database, sa.select(t.concept_effects).filter_by(dictionary_id=dictionary_id).order_by("concept")
     )

@@ -24,6 +24,7 @@ _LONGEST_ERROR = 4000
 _WINDOW = 8192
 # A try is lost when another worker takes the same group first.
 _CLAIM_TRIES = 16
+_NEEDS = {"method": "split_part(c.method, ':', 1)", "objective": "c.objective"}
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class Scope:
         ]
         for name, values in self.capabilities.items():
             if values is not None:
-                needed = f"c.{name}" if name in ("method", "objective") else f"c.settings ->> '{name}'"
+                needed = _NEEDS.get(name, f"c.settings ->> '{name}'")
                 parts.append(f"({needed} = ANY(CAST(:known_{name} AS text[]))) IS NOT false")
         return " AND ".join(parts)
 

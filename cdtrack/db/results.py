@@ -23,16 +23,21 @@ class Result:
     intervention: str  # "replay" or "hook", which is the column `engine`
     parameters: int
     measures: Mapping[str, float | None]  # those of TASK_MEASURES too, for a task
-    scores: Mapping[str, Sequence[float]]  # K values under each name of SCORES
+    scores: Mapping[
+        str, Sequence[float]
+    ]  # under each name of SCORES, a value for each concept that is stored
+    sparse: tuple[int, Sequence[int]] | None = None  # K and the stored concepts, if those need not be all
 
 
-_COLUMNS = ", ".join(("dictionary_id", "target_dictionary_id", "engine", "parameters", "k", *MEASURES))
+_COLUMNS = ", ".join(
+    ("dictionary_id", "target_dictionary_id", "engine", "parameters", "k", "concept_rows", *MEASURES)
+)
 _COMMIT = f"""
     WITH given AS MATERIALIZED (
         -- json hands a number's text straight to its column, so that floats arrive exactly.
         SELECT * FROM json_to_recordset(CAST(:rows AS json)) AS given (
             cell_id bigint, attempt integer, run_id text, path text, sha256 text, dictionary_id bigint,
-            target_dictionary_id bigint, engine text, parameters bigint, k integer,
+            target_dictionary_id bigint, engine text, parameters bigint, k integer, concept_rows integer, concepts integer[],
             {", ".join([*(f"{name} float8" for name in MEASURES + TASK_MEASURES), *(f"{name} float8[]" for name in SCORES)])})
     ), own AS MATERIALIZED (
         SELECT given.* FROM cdtrack.cells c JOIN given ON given.cell_id = c.id AND given.attempt = c.attempt
@@ -53,9 +58,9 @@ _COMMIT = f"""
         SELECT cell_id, {", ".join(TASK_MEASURES)} FROM own WHERE logit_diff IS NOT NULL
     ), scores AS (
         INSERT INTO cdtrack.concept_scores (cell_id, concept, {", ".join(SCORES)})
-        SELECT cell_id, place - 1, {", ".join(f"score.{name}" for name in SCORES)}
-        FROM own, unnest({", ".join(f"own.{name}" for name in SCORES)})
-             WITH ORDINALITY AS score ({", ".join(SCORES)}, place)
+        SELECT cell_id, coalesce(score.concept, place - 1), {", ".join(f"score.{name}" for name in SCORES)}
+        FROM own, unnest(own.concepts, {", ".join(f"own.{name}" for name in SCORES)})
+             WITH ORDINALITY AS score (concept, {", ".join(SCORES)}, place)
     ), noted AS (
         INSERT INTO cdtrack.unmatched_cells (cell_id) SELECT cell_id FROM own
     )
@@ -75,7 +80,10 @@ def commit(database: sa.Engine, finished: Sequence[tuple[ClaimedCell, Result, Ar
             "target_dictionary_id": result.target_dictionary_id,
             "engine": result.intervention,
             "parameters": result.parameters,
-            "k": len(result.scores["gate"]),
+            "k": result.sparse[0] if result.sparse else len(result.scores["gate"]),
+            **(
+                {"concept_rows": len(result.sparse[1]), "concepts": result.sparse[1]} if result.sparse else {}
+            ),
             **vars(artifact),
             **{name: result.measures[name] for name in MEASURES},
             **{name: result.measures[name] for name in TASK_MEASURES if "logit_diff" in result.measures},

@@ -95,7 +95,7 @@ def token_ids_are_as_saved(database: sa.Engine, input_id: str) -> bool:
 
 
 def add_token_ids(database: sa.Engine, input_id: str, file: Artifact) -> None:
-    _add(database, t.token_ids, input_id=input_id, as_saved=True, artifact_id=_add_artifact(database, file))
+    _add(database, t.token_ids, input_id=input_id, as_saved=True, artifact_id=add_artifact(database, file))
 
 
 def site(database: sa.Engine, key: SiteKey) -> sa.Row | None:
@@ -126,7 +126,7 @@ def add_dictionary(
     file: Artifact,
     strongest: Sequence[Mapping[str, Any]],
 ) -> None:
-    values = {**asdict(key), **quality, "artifact_id": _add_artifact(database, file)}
+    values = {**asdict(key), **quality, "artifact_id": add_artifact(database, file)}
     insert_family(database, t.dictionaries, values, t.concept_passages, strongest)
 
 
@@ -139,7 +139,7 @@ def note_fingerprint(database: sa.Engine, checkpoint_id: str, fingerprint: str) 
     )
 
 
-def _add_artifact(database: sa.Engine, file: Artifact) -> int:
+def add_artifact(database: sa.Engine, file: Artifact) -> int:
     return execute(database, insert(t.artifacts).values(**asdict(file)).returning(t.artifacts.c.id))[0].id
 
 

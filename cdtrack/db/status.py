@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from cdtrack.db import steering, warnings
 from cdtrack.db.statement import execute
 from cdtrack.db.workers import ALIVE
-from cdtrack.domain import capabilities
+from cdtrack.domain import capabilities, methods
 from cdtrack.domain.catalogue import METHOD_VERSION
 
 STATES = ("pending", "running", "done", "failed", "paused", "cancelled")
@@ -169,7 +169,7 @@ def _waiting(connection: sa.Connection, study: str | None) -> Rows:
         study=study,
     )
     living = f"SELECT DISTINCT capabilities FROM cdtrack.workers w WHERE {ALIVE} AND capabilities IS NOT NULL"
-    fleet = [row["capabilities"] for row in _rows(connection, living)] or [capabilities.OWN]
+    fleet = [row["capabilities"] for row in _rows(connection, living)] or [_next_worker(connection)]
     cells: Counter[tuple[str, str]] = Counter()
     for group in groups:
         if reason := _needed_release(group, fleet) or group["reason"]:
@@ -180,11 +180,27 @@ def _waiting(connection: sa.Connection, study: str | None) -> Rows:
     return sorted(rows, key=lambda row: (row["study"], -row["cells"], row["reason"]))
 
 
+def _next_worker(connection: sa.Connection) -> capabilities.Capabilities:
+    """One of this release, with the plug-ins that the latest worker had or, before the first, those installed here."""
+    latest = _rows(
+        connection, "SELECT capabilities -> 'method' AS known FROM cdtrack.workers ORDER BY id DESC LIMIT 1"
+    )
+    known = (latest[0]["known"] or ()) if latest else methods.plug_ins()
+    return capabilities.with_plug_ins(method for method in known if "@" in method)
+
+
 def _needed_release(cells: dict[str, Any], fleet: list[capabilities.Capabilities]) -> str | None:
     """None if one of these workers can compute the cells."""
-    needs = {"method": cells["method"], "objective": cells["objective"], **cells["settings"]}
+    needs = {
+        "method": methods.capability(cells["method"]),
+        "objective": cells["objective"],
+        **cells["settings"],
+    }
     if not (least := min((capabilities.lacking(own, needs) for own in fleet), key=len)):
         return None
+    name, is_plug_in, version = least.get("method", "").partition("@")
+    if is_plug_in:
+        return f"Needs a worker that has the method {name}: install version {version} of its package there."
     listed = ", ".join(f"{name} = {json.dumps(value)}" for name, value in least.items())
     return f"Needs a worker of cdtrack {cells['release']} or later, for {listed}."
 

@@ -192,7 +192,8 @@ def save(connection: sa.Connection, study: PlannedStudy) -> None:
     for planned in series:
         _name_model(connection, study_id, planned)
     now = _place_cells(connection, study_id, study, _name_series(connection, study_id, series), before)
-    if not all(one.files for planned in series for one in planned.model.checkpoints):
+    has_deleted = not all(one.files for planned in series for one in planned.model.checkpoints)
+    if has_deleted or any(None not in method.ids for planned in series for method in planned.methods):
         _mark_holes(connection, study_id)
     steering.refresh_priorities(connection, list({*before, *now}))
 
@@ -233,7 +234,8 @@ def _define_inputs(
                 for passage, row in zip(dataset.passages, dataset.rows, strict=True)
             ]
             _add(connection, t.task_examples, examples)
-    _add(connection, t.budgets, [{"id": planned.budget.id, **asdict(planned.budget)}])
+    budgets = {one.id: one for one in (planned.budget, *(method.budget for method in planned.methods))}
+    _add(connection, t.budgets, [{"id": key, **asdict(one)} for key, one in budgets.items()])
 
 
 def _define_model(connection: sa.Connection, planned: PlannedSeries) -> None:
@@ -318,7 +320,7 @@ def _place_cells(
     connection.exec_driver_sql("""
         CREATE TEMPORARY TABLE planned (
             place serial, identity text, group_key text, input_id text, budget_id text, checkpoint_id text,
-            target_id text, layer integer, method text, objective text, penalty double precision, model text,
+            target_id text, layer integer, method_id text, objective text, penalty double precision, model text, method text,
             checkpoint text, seed integer, checkpoint_rank integer, layer_rank integer, step bigint, series_id bigint
         ) ON COMMIT DROP""")
     driver = cast(psycopg.Connection, connection.connection.driver_connection)
@@ -333,7 +335,7 @@ def _place_cells(
             INSERT INTO cdtrack.cells (identity, group_key, input_id, budget_id, checkpoint_id, target_id, layer,
                                        method, objective, penalty, settings, method_version, priority, release)
             SELECT identity, group_key, input_id, budget_id, checkpoint_id, target_id, layer,
-                   method, objective, penalty, :settings -> series_id::text, :version, :priority, :release
+                   method_id, objective, penalty, :settings -> series_id::text, :version, :priority, :release
             FROM planned p WHERE NOT EXISTS (SELECT FROM cdtrack.cells c WHERE c.identity = p.identity)
             ORDER BY place
             ON CONFLICT (identity) DO NOTHING""").bindparams(sa.bindparam("settings", type_=JSONB)),
@@ -359,15 +361,15 @@ def _place_cells(
 
 
 def _mark_holes(connection: sa.Connection, study_id: int) -> None:
-    """A deleted checkpoint may lack some cells. Without their rows, the views would take what is left for whole."""
+    """A checkpoint that is deleted, or has no saved dictionary, lacks some cells. Without their rows, the views would take what is left for whole."""
     holes = sa.text("""
         WITH grid AS (SELECT * FROM cdtrack.study_cells WHERE study_id = :study_id)
         INSERT INTO cdtrack.study_cells (study_id, model, checkpoint, checkpoint_rank, step, layer, layer_rank,
                                          method, objective, penalty, seed, series_id)
         SELECT study_id, model, checkpoint, checkpoint_rank, step, layer, layer_rank, method, objective, penalty, seed, series_id
         FROM cdtrack.study_checkpoints
-        JOIN (SELECT DISTINCT model, series_id, layer, layer_rank FROM grid) AS layers USING (model)
-        JOIN (SELECT DISTINCT series_id, method, objective, penalty, seed FROM grid) AS others USING (series_id)
+        JOIN (SELECT DISTINCT model, series_id, method, layer, layer_rank FROM grid) AS layers USING (model)
+        JOIN (SELECT DISTINCT series_id, method, objective, penalty, seed FROM grid) AS others USING (series_id, method)
         WHERE study_id = :study_id
         ON CONFLICT DO NOTHING""")
     connection.execute(holes, {"study_id": study_id})

@@ -18,8 +18,12 @@ _ARROW = {
     "int8": pa.int64(),
     "float8": pa.float64(),
     "numeric": pa.float64(),
+    "_int4": pa.list_(pa.int64()),
+    "_float4": pa.list_(pa.float64()),
+    "_text": pa.list_(pa.string()),
 }
 _SQL = {pa.bool_(): "bool", pa.int64(): "int8", pa.float64(): "float8", pa.string(): "text"}
+_SQL |= {pa.list_(kind): f"{name}[]" for kind, name in _SQL.items()}
 
 _COLUMNS = """
     SELECT relname, obj_description(c.oid, 'pg_class'), array_agg(ARRAY[attname::text, typname::text] ORDER BY attnum), 0

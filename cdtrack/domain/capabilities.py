@@ -1,16 +1,16 @@
 """What a worker can compute. A cell needs its method, its objective and each of its settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cdtrack.domain import catalogue
+from cdtrack.domain import catalogue, methods
 
 # By name: the values that are known, or None for any.
 Capabilities = Mapping[str, Sequence[str] | None]
 
 # Those of this release. No worker claims a cell with a setting that is not listed here.
 OWN: Capabilities = {
-    "method": catalogue.METHODS,
+    "method": (*catalogue.METHODS, methods.SAVED),
     "objective": catalogue.OBJECTIVES,
     "steps": None,
     "batch_size": None,
@@ -20,6 +20,10 @@ OWN: Capabilities = {
     "site": catalogue.SITES,
     "positions": catalogue.POSITIONS,
 }
+
+
+def with_plug_ins(ids: Iterable[str]) -> Capabilities:
+    return {**OWN, "method": [*(OWN["method"] or ()), *ids]}
 
 
 def lacking(capabilities: Capabilities, needs: Mapping[str, Any]) -> dict[str, Any]:

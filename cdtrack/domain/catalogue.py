@@ -1,13 +1,16 @@
 """The names that studies, the database and the engine agree on.
 
-The engine holds one module for each method and each objective, under the same name.
+The engine holds one module for each method and each objective, under the same name. `methods` has a method's full id.
 """
 
 # Part of every cell's identity. A release that changes any number raises it, unless that number was wrong.
 METHOD_VERSION = 1
 
 DEFAULT_METHODS = ("svd", "ica", "nmf", "seminmf")
-METHODS = (*DEFAULT_METHODS, "pca", "nmf_signed")
+NEURONS, TOPK = "neurons", "topk"
+# These have at most as many concepts as the activations have dimensions.
+LOW_RANK_METHODS = (*DEFAULT_METHODS, "pca", "nmf_signed", "random")
+METHODS = (*LOW_RANK_METHODS, NEURONS, TOPK)
 # These take away the train mean, which costs a dimension.
 CENTRED_METHODS = ("ica", "pca")
 

@@ -180,6 +180,20 @@ class Axes:
 
 
 @dataclass(frozen=True)
+class PlannedMethod:
+    """A method at one layer of a series."""
+
+    name: str
+    layer: int
+    budget: Budget  # the series', unless the method has a K of its own
+    # For each checkpoint that it serves, by label; under None, for all others.
+    ids: dict[str | None, str]
+
+    def id_at(self, checkpoint: Checkpoint) -> str | None:
+        return self.ids.get(checkpoint.label, self.ids.get(None))
+
+
+@dataclass(frozen=True)
 class PlannedSeries:
     model: Model
     tokenizer: Tokenizer
@@ -191,6 +205,7 @@ class PlannedSeries:
     in_use: frozenset[str] = frozenset()  # deleted checkpoints whose cells a worker is running
     reading: Reading | None = None  # of a task
     fit_inputs: tuple[Input, ...] = ()  # those that its inputs name
+    methods: tuple[PlannedMethod, ...] = ()
 
 
 class PlannedCell(NamedTuple):
@@ -201,10 +216,11 @@ class PlannedCell(NamedTuple):
     checkpoint_id: str
     target_id: str
     layer: int
-    method: str
+    method_id: str
     objective: str
     penalty: float
     model: str
+    method: str
     checkpoint: str
     seed: int
     checkpoint_rank: int
@@ -218,7 +234,7 @@ class Remains:
     done: set[str]  # identities of cells
     dictionaries: set[
         tuple[str, str, int, str, str, str]
-    ]  # input, checkpoint, layer, method, site, positions
+    ]  # input, checkpoint, layer, method's id, site, positions
     in_use: set[str]  # checkpoints on which a worker runs cells, and so may hold in memory
 
 

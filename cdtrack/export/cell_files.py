@@ -1,14 +1,16 @@
 """A finished cell with its files, and its export."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 import sqlalchemy as sa
 
-from cdtrack.db import cells, effects, shared, stores, warnings
+from cdtrack.db import cells, effects, saved, shared, stores, warnings
 from cdtrack.db.results import SCORES
+from cdtrack.domain import methods
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.tracking.artifacts import Archive
 
@@ -16,8 +18,8 @@ from cdtrack.tracking.artifacts import Archive
 @dataclass(frozen=True)
 class Stored:
     row: sa.Row
-    scores: dict[str, list[float]]
-    files: dict[str, bytes]  # safetensors: cell, dictionary, target_dictionary and token_ids
+    scores: dict[str, list[float]]  # zero for a concept that has no row
+    files: dict[str, dict[str, np.ndarray]]  # cell, dictionary, target_dictionary and token_ids
     effects: Sequence[sa.Row]  # of each concept of its own dictionary, if they have been measured
 
 
@@ -42,38 +44,66 @@ def load(database: sa.Engine, cell_id: int) -> Stored:
         "target_dictionary": row.target_dictionary_artifact_id,
         "token_ids": row.token_ids_artifact_id,
     }
-    data = {one: archive.get(shared.artifact(database, one)) for one in set(ids.values())}
-    concepts = cells.scores(database, cell_id)
-    scores = {name: [getattr(concept, name) for concept in concepts] for name in SCORES}
-    return Stored(
-        row, scores, {name: data[one] for name, one in ids.items()}, effects.read(database, row.dictionary_id)
-    )
+    data = {
+        one: safetensors.numpy.load(archive.get(shared.artifact(database, one))) for one in set(ids.values())
+    }
+    files = {name: data[one] for name, one in ids.items()}
+    by_side = {"dictionary": row.method, "target_dictionary": row.target_method}
+    weights = {method: _saved_weights(database, archive, method) for method in set(by_side.values())}
+    files |= {name: files[name] | weights[method] for name, method in by_side.items()}
+    concepts = {one.concept: one for one in cells.scores(database, cell_id)}
+    scores = {
+        name: [getattr(concepts.get(concept), name, 0.0) for concept in range(row.k)] for name in SCORES
+    }
+    return Stored(row, scores, files, effects.read(database, row.dictionary_id))
+
+
+def _saved_weights(database: sa.Engine, archive: Archive, method: str) -> dict[str, np.ndarray]:
+    files = filter(None, (saved.file(database, digest) for digest in methods.saved_digests(method)))
+    return next((safetensors.numpy.load(archive.get(file)) for file in files), {})
 
 
 def export(database: sa.Engine, cell_id: int) -> Exported:
     stored = load(database, cell_id)
-    files = {name: safetensors.numpy.load(data) for name, data in stored.files.items()}
-    own, source, target = files["cell"], files["dictionary"], files["target_dictionary"]
-    names = ("input_ids", "attention_mask", "position", "gold", "document")
-    tensors = {name: files["token_ids"][f"test.{name}"] for name in names}
-    tensors |= {name: source[name] for name in ("atoms", "offset", "encoder", "basis") if name in source}
-    tensors |= {"gates": own["gates"], "codes": source["codes.test"], "kl": own["kl"]}
-    tensors |= {"train_mean": own["train_mean"], "code_means": source["codes.train"].mean(0)}
-    if "changed.test" in source:
-        tensors["changed"] = source["changed.test"]
-    if "test.foil" in files["token_ids"]:
-        tensors["foil"] = files["token_ids"]["test.foil"]
-        tensors |= {name: values for name, values in own.items() if name.startswith("logit_diff")}
-    for name in ("effect", "attribution"):
-        if any(row._mapping[name] is not None for row in stored.effects):
-            tensors[name] = np.array([row._mapping[name] for row in stored.effects], dtype=float)
-    if "alignment" in own:
-        tensors |= {name: own[name] for name in ("alignment", "alignment_bias")}
-        tensors |= {"target_atoms": target["atoms"], "target_offset": target["offset"]}
     described = cells.coordinates(database, cell_id) | cells.provenance(database, cell_id)
     described |= {name: stored.row._mapping[name] for name in ("site", "site_kind", "positions")}
     described["keep_error"] = stored.row.settings.get("keep_error", False)
     metadata = {
         name: str(value) for name, value in described.items() if value is not None and name != "state"
     }
-    return Exported(tensors, metadata)
+    return Exported(tensors_of(stored.files, [row._asdict() for row in stored.effects]), metadata)
+
+
+def tensors_of(
+    files: Mapping[str, Mapping[str, np.ndarray]], effects: Sequence[Mapping[str, Any]]
+) -> dict[str, np.ndarray]:
+    own, source, target = files["cell"], files["dictionary"], files["target_dictionary"]
+    names = ("input_ids", "attention_mask", "position", "gold", "document")
+    tensors = {name: files["token_ids"][f"test.{name}"] for name in names}
+    tensors |= {name: one for name, one in source.items() if "." not in name}
+    tensors |= {
+        name.replace(".test", ""): one for name, one in source.items() if name.startswith("codes.test")
+    }
+    tensors |= {name: own[name] for name in ("gates", "kl", "train_mean")}
+    tensors |= {name: one for name, one in own.items() if "alignment" in name}
+    tensors["code_means"] = _code_means(source)
+    if "changed.test" in source:
+        tensors["changed"] = source["changed.test"]
+    if "test.foil" in files["token_ids"]:
+        tensors["foil"] = files["token_ids"]["test.foil"]
+        tensors |= {name: values for name, values in own.items() if name.startswith("logit_diff")}
+    for name in ("effect", "attribution"):
+        if known := {row["concept"]: row[name] for row in effects if row[name] is not None}:
+            tensors[name] = np.array(
+                [known.get(concept) for concept in range(len(own["gates"]))], dtype=float
+            )
+    if "alignment" in own:
+        tensors |= {"target_atoms": target["atoms"], "target_offset": target["offset"]}
+    return tensors
+
+
+def _code_means(source: Mapping[str, np.ndarray]) -> np.ndarray:
+    if "codes.train" in source:
+        return source["codes.train"].mean(0)
+    sums = np.bincount(source["codes.train.concepts"], source["codes.train.values"], len(source["atoms"]))
+    return (sums / len(source["codes.train.scale"])).astype(source["atoms"].dtype)

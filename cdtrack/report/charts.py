@@ -13,12 +13,16 @@ from cdtrack.report.snapshot import Result
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, VERMILION, PINK, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+PURPLE, BROWN, OLIVE = "#5D3A9B", "#8C510A", "#999933"
 INK, GREY, PALE = "#1c2430", "#667085", "#e4e7ec"
 SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "cross")
 
 _KINDS = {
     "objective": (catalogue.OBJECTIVES, (ORANGE, GREEN, BLUE, PINK, VERMILION)),
-    "method": (catalogue.METHODS, (BLUE, ORANGE, GREEN, VERMILION, PINK, SKY)),
+    "method": (
+        catalogue.METHODS,
+        (BLUE, ORANGE, GREEN, VERMILION, PINK, SKY, GREY, INK, PURPLE, BROWN, OLIVE),
+    ),
 }
 
 WIDTH = 1000
@@ -65,6 +69,13 @@ RELATIVE_KL = Measure("relative_kl", "Relative KL")
 RECOVERED = Measure("kl_recovered", "KL recovered", ".1%")
 OCCUPANCY = Measure("soft_occupancy", "Soft occupancy", ".1%")
 CEILING = Measure("ceiling", "Ceiling, with all gates open", ".1%")
+
+
+def occupancy(source: Result) -> Measure:
+    """Over the live concepts, if a sparse dictionary is among the rows."""
+    if all(row["compared_occupancy"] == row["soft_occupancy"] for row in source.rows):
+        return OCCUPANCY
+    return Measure("compared_occupancy", "Occupancy (of live concepts, if sparse)", ".1%")
 
 
 def base() -> alt.Chart:
@@ -116,7 +127,8 @@ def kind(source: Result, column: str) -> dict[str, Any]:
     """Colour and shape by objective or method: the same in every chart, and neither relied on alone."""
     known, colours = _KINDS[column]
     names = order(source, column)
-    places = [known.index(name) if name in known else i for i, name in enumerate(names)]
+    others = [name for name in names if name not in known]
+    places = [[*known, *others].index(name) for name in names]
     return series(
         column,
         names,

@@ -69,6 +69,16 @@ class Exhibit {
 
 const visible = (text) => (text ?? "").replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/ {3,}/g, "  ");
 
+function profile({ frequency, histogram, lowest, highest }) {
+  // On a scale of square roots, so that a thin tail shows.
+  const bars = histogram.map((count) => element("i", { style: `height: ${100 * Math.sqrt(count / Math.max(...histogram))}%` }));
+  const short = (value) => Number(value.toPrecision(2));
+  return [
+    element("div", { className: "histogram", role: "img", ariaLabel: `Counts of its codes: ${histogram.join(", ")}` }, ...bars),
+    element("small", {}, `${short(lowest)} to ${short(highest)} · fires on ${short(100 * frequency)}%`),
+  ];
+}
+
 class Excerpts extends Exhibit {
   show() {
     const concepts = this.narrow(this.rows, this.data.pick).map((row) => {
@@ -81,14 +91,21 @@ class Excerpts extends Exhibit {
         element("span", { className: row.selected ? "kept" : "" }, `gate ${row.gate.toFixed(2)}`),
         element("small", {}, scores.join(" · ")),
       );
-      const passages = row.passages?.map(([before, token, after]) =>
+      const passages = [...row.passages, ...row.weaker].map(([before, token, after, percentile]) =>
         element(
           "li",
-          {},
+          { className: percentile ? "weaker" : "" },
           element("span", { className: "before" }, element("span", {}, visible(before))),
           element("span", { className: row.model_kind }, element("mark", {}, visible(token)), visible(after)),
+          ...(percentile ? [element("small", {}, `${percentile}%`)] : []),
         ),
-      ) ?? [element("li", { className: "causal" }, "Its code is zero on every train passage.")];
+      );
+      if (!passages.length) passages.push(element("li", { className: "causal" }, "Its code is zero on every train passage."));
+      if (row.histogram) about.append(...profile(row));
+      if (row.promoted) {
+        const listed = (tokens) => tokens.map((token) => JSON.stringify(token)).join(" ");
+        passages.push(element("li", { className: "tokens" }, `↑ ${listed(row.promoted)}   ↓ ${listed(row.suppressed)}`));
+      }
       return element("div", { className: "concept" }, about, element("ul", {}, ...passages));
     });
     this.root.querySelector(".chart").replaceChildren(...concepts);

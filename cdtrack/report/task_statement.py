@@ -69,7 +69,7 @@ def _of_concepts(site: Row, onsets: Sequence[Row], thresholds: Thresholds, is_ti
         since = f" from {site['checkpoint']} on" * is_timed
         return (
             f"{so_far}the concepts of {layer} carry it{since}: {'in the end ' * is_timed}that site {_part(site)}, and a "
-            f"mask that selects {site['selected']} of its {site['k']} {site['method']} concepts keeps "
+            f"mask that selects {site['selected']} of its {site['k']} {'live ' * bool(site.get('is_of_live'))}{site['method']} concepts keeps "
             f"{percent(site['faithfulness'])} of that ({percent(site['faithfulness_random'])} with as many at random)"
         )
     if site["verdict"] is None and site["transfer_verdict"] == "onset":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from cdtrack.domain import methods
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.plan import Budget, Checkpoint, EarlierModel, Model, PlannedCell, PlannedSeries, Remains
 from cdtrack.study import grid
@@ -43,7 +44,8 @@ def settle(
     gone = {one.id for one in model.checkpoints} - {one.id for one in model.checkpoints if one.files}
     if not gone:
         return series, [cell for planned in series for cell in grid.cells(study, planned)]
-    left = {planned.budget.id: remains(planned.budget, gone) for planned in series}
+    budgets = {method.budget.id: method.budget for planned in series for method in planned.methods}
+    left = {key: remains(budget, gone) for key, budget in budgets.items()}
     in_use = frozenset(one for found in left.values() for one in found.in_use)
     gone -= in_use
 
@@ -51,7 +53,14 @@ def settle(
         if cell.target_id in gone:
             return cell.identity in left[cell.budget_id].done
         at = cell.axes.condition
-        needed = (cell.input_id, cell.checkpoint_id, cell.layer, cell.method, at.site, at.positions)
+        needed = (
+            cell.input_id,
+            cell.checkpoint_id,
+            cell.layer,
+            methods.sides(cell.method_id)[0],
+            at.site,
+            at.positions,
+        )
         return cell.checkpoint_id not in gone or needed in left[cell.budget_id].dictionaries
 
     missed: list[Checkpoint] = []

@@ -4,7 +4,7 @@ import getpass
 import logging
 import os
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from dataclasses import replace as changed
 from functools import partial
@@ -20,7 +20,6 @@ from cdtrack.db import steering, stores, studies
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import (
-    Axes,
     EarlierBudget,
     EarlierModel,
     Model,
@@ -29,6 +28,8 @@ from cdtrack.domain.plan import (
     Sample,
 )
 from cdtrack.study import deleted, grid, spec
+from cdtrack.study.dictionaries.plan import Methods
+from cdtrack.study.dictionaries.upload import upload
 from cdtrack.study.models import order, pinning
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.models.snapshots import Incomplete
@@ -78,22 +79,25 @@ class Texts:
         return Texts(passages.sample(study.data, study.seeds) if study.data else Sample({}, []), tasks)
 
 
-def enqueue(database: sa.Engine, path: Path, *, dry_run: bool = False, replace: bool = False) -> Summary:
+def enqueue(
+    database: sa.Engine, given: Path | Mapping[str, Any], *, dry_run: bool = False, replace: bool = False
+) -> Summary:
     """All that is slow or can be wrong happens first, the quickest checks foremost."""
-    study = spec.load(path)
+    path, study = spec.read(given)
     # What the file alone tells, before any request to the hub.
     limit(path, study, sum(len(model.checkpoints or [0]) * len(model.conditions()) for model in study.models))
     found = [pinning.find(path, study, model, log.warning) for model in study.models]
     limit(path, study, sum(one.sites for one in found))
-    texts = Texts.of(study)
+    methods, texts = Methods(path, study, log.warning), Texts.of(study)
     pinned = [one.pin() for one in found]
-    return write(database, study, texts, pinned, log.warning, dry_run=dry_run, replace=replace)
+    return write(database, study, texts, methods, pinned, log.warning, dry_run=dry_run, replace=replace)
 
 
 def write(
     database: sa.Engine,
     study: spec.Study,
     texts: Texts,
+    methods: Methods,
     pinned: Sequence[Model],
     warn: Warn,
     *,
@@ -109,6 +113,11 @@ def write(
     for model, task in product(pinned, texts.tasks):
         if len(model.tokenizers) == 1:
             task.read(study, model, model.tokenizers[0], lambda _: None)
+    for model in pinned:
+        # Its deleted checkpoints are not known yet.
+        methods.check(model, is_growing=model.scanned)
+    if not dry_run:
+        upload(database, methods.saved)
     with database.begin() as connection:
         if dry_run:
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
@@ -127,20 +136,12 @@ def write(
             earlier = kept.get(model.name)
             whole = deleted.restore(model, earlier, warn)
             order.warn_of_repeats(whole, warn)
+            methods.check(whole, is_growing=model.name in live)
             plan = grid.ModelPlan(
-                study, whole, grid.choose_tokenizer(whole, earlier, warn), earlier, wrong_inputs
+                study, whole, grid.choose_tokenizer(whole, earlier, warn), earlier, wrong_inputs, methods
             )
-            conditions = study.model(model.name).conditions
-            series = [
-                plan.text_series(Axes(one), texts.sample) for one in conditions() if None in study.measured
-            ]
-            for task in texts.tasks:
-                reading, summary = task.read(study, whole, plan.tokenizer, warn)
-                series += [
-                    plan.task_series(Axes(one), task.planned, reading, texts.sample)
-                    for one in conditions(task.spec.name)
-                ]
-                readings.append(summary)
+            series, read = plan.series(texts.sample, texts.tasks, warn)
+            readings += read
             series, own = deleted.settle(study, series, partial(studies.remains, connection), warn)
             planned += series
             cells += [cell for cell in own if cell.objective != TRANSFER or cell.model not in live]

@@ -5,8 +5,9 @@ All that matters is in the database and the folders, so a follower may be stoppe
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -14,6 +15,7 @@ from cdtrack.db import studies
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.errors import CdtrackError, first_line
 from cdtrack.study import enqueue, spec
+from cdtrack.study.dictionaries.plan import Methods
 from cdtrack.study.enqueue import Summary
 from cdtrack.study.models import architecture, pinning
 from cdtrack.study.models.checkpoints import WRITTEN_LAST, Run, Stamps
@@ -23,9 +25,9 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
-    def __init__(self, database: sa.Engine, path: Path, replace: bool = False) -> None:
-        self._database, self._path, self._replace = database, path, replace
-        self._study = study = spec.load(path)
+    def __init__(self, database: sa.Engine, given: Path | Mapping[str, Any], replace: bool = False) -> None:
+        path, study = spec.read(given)
+        self._database, self._path, self._study, self._replace = database, path, study, replace
         self._runs = _live_runs(path, study)
         self._said: set[str] = set()
         self._others = {
@@ -33,10 +35,14 @@ class Follower:
             for model in study.models
             if model.name not in self._runs
         }
-        self._texts = enqueue.Texts.of(study)
+        self._methods, self._texts = Methods(path, study, self._warn), enqueue.Texts.of(study)
         self._listing: list[dict[Path, Stamps]] | None = None
         self._in_use: set[str] = set()
         self._has_written = False
+
+    @property
+    def folders(self) -> list[Path]:
+        return [run.folder for run in self._runs.values()]
 
     def watch(self, interval: float, show: Callable[[Summary], None]) -> None:
         """Until it is interrupted. It outlasts a database or a disk that is away for a while."""
@@ -103,6 +109,7 @@ class Follower:
             self._database,
             study,
             self._texts,
+            self._methods,
             pinned,
             self._warn,
             # Whoever takes the name over later, or sets a priority, has the last word.

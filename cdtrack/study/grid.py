@@ -1,10 +1,11 @@
 """A study's cells, and the identity of each: everything that decides its result, and no name."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from cdtrack.domain import methods
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.identity import digest, hashed_keys
 from cdtrack.domain.plan import (
@@ -23,8 +24,10 @@ from cdtrack.domain.plan import (
     Tokenizer,
 )
 from cdtrack.domain.tasks import Reading
+from cdtrack.study.dictionaries.plan import Methods
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.spec import Study
+from cdtrack.study.tasks.plan import Task, TaskSummary
 
 
 def choose_tokenizer(model: Model, earlier: EarlierModel | None, warn: Warn) -> Tokenizer:
@@ -46,6 +49,22 @@ class ModelPlan:
     tokenizer: Tokenizer
     earlier: EarlierModel | None  # None for a new model, and after a change of all its text
     wrong_inputs: Collection[str]
+    methods: Methods
+
+    def series(
+        self, sample: Sample, tasks: Sequence[Task], warn: Warn
+    ) -> tuple[list[PlannedSeries], list[TaskSummary]]:
+        """Those that some method serves."""
+        conditions, readings = self.study.model(self.model.name).conditions, []
+        series = [self.text_series(Axes(one), sample) for one in conditions() if None in self.study.measured]
+        for task in tasks:
+            reading, summary = task.read(self.study, self.model, self.tokenizer, warn)
+            series += [
+                self.task_series(Axes(one), task.planned, reading, sample)
+                for one in conditions(task.spec.name)
+            ]
+            readings.append(summary)
+        return [one for one in series if one.methods], readings
 
     def text_series(self, axes: Axes, sample: Sample) -> PlannedSeries:
         assert self.study.data
@@ -76,7 +95,13 @@ class ModelPlan:
 
     def _series(self, axes: Axes, inputs: dict[int, Input], budget: Budget) -> PlannedSeries:
         return PlannedSeries(
-            self.model, self.tokenizer, inputs, budget, settings_of(self.study) | axes.settings, axes
+            self.model,
+            self.tokenizer,
+            inputs,
+            budget,
+            settings_of(self.study) | axes.settings,
+            axes,
+            methods=self.methods.of_series(self.model, axes.condition, budget),
         )
 
     def _budget(self, inputs: Mapping[int, Input], condition: Condition) -> Budget:
@@ -122,29 +147,55 @@ def cells(study: Study, planned: PlannedSeries) -> Iterator[PlannedCell]:
 
     The last checkpoint is first, since it gives K. Transfer is last, since it needs every dictionary.
     """
-    model, budget_id, settings = planned.model, planned.budget.id, planned.settings
-    ranked = list(enumerate(model.checkpoints))
+    model, ranked = planned.model, list(enumerate(planned.model.checkpoints))
     wanted = study.objectives_of(planned.axes.condition.task)
     own = [objective for objective in wanted if objective != TRANSFER]
     stages = [(checkpoint, [(rank, checkpoint)], own) for rank, checkpoint in reversed(ranked)]
     stages += [(model.checkpoints[-1], ranked, [TRANSFER])] if TRANSFER in wanted else []
+    at_layer = {
+        layer: [(one, one.budget.id) for one in planned.methods if one.layer == layer]
+        for layer in model.layers
+    }
+    budget_ids = {budget_id for held in at_layer.values() for _, budget_id in held}
     for (target, sources, objectives), (seed, given) in product(stages, planned.inputs.items()):
-        shared: dict[str, Any] = {
-            "input": given.id,
-            "budget": budget_id,
-            "target": target.id,
-            "settings": settings,
-        }
-        group = digest(**shared, transfer=objectives == [TRANSFER])
-        for (layer_rank, layer), objective, (rank, source), method, penalty in product(
-            enumerate(model.layers), objectives, sources, study.methods, study.penalties
+        shared: dict[str, Any] = {"input": given.id, "target": target.id, "settings": planned.settings}
+        # Masks that are fitted together have one K.
+        groups = {one: digest(**shared, budget=one, transfer=objectives == [TRANSFER]) for one in budget_ids}
+        for (layer_rank, layer), objective, (rank, source) in product(
+            enumerate(model.layers), objectives, sources
         ):
-            identity = digest(
-                **shared, source=source.id, layer=layer, method=method, objective=objective, penalty=penalty
-            )
-            decided = (shared["input"], budget_id, source.id, target.id, layer, method, objective, penalty)
-            named = (model.name, source.label, seed, rank, layer_rank, source.step, planned.axes)
-            yield PlannedCell(identity, group, *decided, *named)
+            for (method, budget_id), penalty in product(at_layer[layer], study.penalties):
+                if (method_id := methods.joined(method.id_at(source), method.id_at(target))) is None:
+                    continue
+                decides = {
+                    "source": source.id,
+                    "layer": layer,
+                    "method": method_id,
+                    "objective": objective,
+                    "penalty": penalty,
+                }
+                identity = digest(**shared, budget=budget_id, **decides)
+                decided = (
+                    shared["input"],
+                    budget_id,
+                    source.id,
+                    target.id,
+                    layer,
+                    method_id,
+                    objective,
+                    penalty,
+                )
+                named = (
+                    model.name,
+                    method.name,
+                    source.label,
+                    seed,
+                    rank,
+                    layer_rank,
+                    source.step,
+                    planned.axes,
+                )
+                yield PlannedCell(identity, groups[budget_id], *decided, *named)
 
 
 def settings_of(study: Study) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import difflib
 import os
 import tomllib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationInfo
 
-from cdtrack.domain import catalogue
+from cdtrack.domain import catalogue, methods
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import Condition
 
@@ -21,6 +21,8 @@ MOST_EXAMPLES = 100_000
 MOST_TOKENS = 8192
 MOST_TOKENS_IN_ALL = 100_000_000
 MOST_CONCEPTS = 8192
+MOST_SPARSE_CONCEPTS = 131_072
+MOST_TOPK_TOKENS = 2_000_000_000
 MOST_ROWS = 100_000
 MOST_BUILTIN_ROWS = 10_000
 _INTEGER = 2**31 - 1
@@ -44,9 +46,13 @@ def _distinct(values: list[T]) -> list[T]:
     return values
 
 
+def _spelt(value: Any) -> Any:
+    return value.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(value, str) else value
+
+
 def _choice(*known: str) -> BeforeValidator:
     def check(value: Any) -> Any:
-        name = value.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(value, str) else value
+        name = _spelt(value)
         if name not in known:
             raise ValueError(f"is {value!r}, which is unknown. {suggestion(str(name), known)}")
         return name
@@ -232,7 +238,7 @@ _Layers = Annotated[
     Annotated[Annotated[int, Field(ge=1)], Tag("")] | Annotated[Several[Count], Tag(" ")],
     Discriminator(lambda value: " " if isinstance(value, list) else ""),
 ]
-_K = Annotated[int, Field(ge=1, le=MOST_CONCEPTS)]
+_K = Annotated[int, Field(ge=1, le=MOST_SPARSE_CONCEPTS)]
 _Concepts = Annotated[
     Annotated[_K, Tag("")] | Annotated[Several[_K], Tag(" ")],
     Discriminator(lambda value: " " if isinstance(value, list) else ""),
@@ -271,9 +277,60 @@ class Model(_Table):
         return [Condition(task, *axes) for axes in product(self.sites, self.positions, swept)]
 
 
+class TopK(_Table):
+    concepts: _K | None = None
+    active: Annotated[int, Field(ge=1, le=MOST_CONCEPTS)] = 32
+    tokens: Annotated[int, Field(ge=1, le=MOST_TOPK_TOKENS)] = 2_000_000
+    learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+class SavedDictionary(_Table):
+    name: Name
+    format: Annotated[str, _choice("saelens", "sparsify")]
+    path: Location | None = None
+    repo: Text | None = None
+    subfolder: Text | None = None
+    revision: Text | None = None
+    model: Name
+    site: Annotated[str, _choice(*catalogue.SITES)]
+    layer: Count
+    checkpoint: Name | None = None
+    centred: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.path is None) == (self.repo is None):
+            raise ValueError("needs either `path` or `repo`.")
+        if self.path and self.revision:
+            raise ValueError("has a `path`, so it cannot have a `revision` too.")
+        if _spelt(self.name) in catalogue.METHODS:
+            raise ValueError(f"has the name {self.name!r}, which is a method's. Rename it.")
+        return self
+
+
+def _method(value: Any, info: ValidationInfo) -> Any:
+    """A plug-in and a saved dictionary keep their spelling."""
+    if "dictionaries" not in info.data:
+        # They have an error of their own.
+        return value
+    others = [
+        *(one.name for one in info.data["dictionaries"]),
+        *(one.name for one in methods.plug_ins().values()),
+    ]
+    if value in others:
+        return value
+    if _spelt(value) not in catalogue.METHODS:
+        raise ValueError(
+            f"is {value!r}, which is unknown. {suggestion(str(_spelt(value)), [*catalogue.METHODS, *others])} "
+            "Another package's method must be installed here, and a saved autoencoder needs a [[dictionaries]] table."
+        )
+    return _spelt(value)
+
+
 class Study(_Table):
     name: Name
-    methods: Several[Annotated[str, _choice(*catalogue.METHODS)]] = list(catalogue.DEFAULT_METHODS)
+    dictionaries: Annotated[list[SavedDictionary], BeforeValidator(_listed)] = []
+    methods: Several[Annotated[str, BeforeValidator(_method)]] = list(catalogue.DEFAULT_METHODS)
     objectives: Several[Annotated[str, _choice(*catalogue.OBJECTIVES)]] = list(catalogue.DEFAULT_OBJECTIVES)
     penalties: Several[Annotated[float, Field(ge=0, le=1e6), AfterValidator(abs)]] = [0.001]
     seeds: Several[Count] = [0]
@@ -283,6 +340,7 @@ class Study(_Table):
     data: Data | None = None
     tasks: Annotated[list[Task], BeforeValidator(_listed)] = []
     mask: Mask = Mask()
+    topk: TopK = TopK()
     models: Several[Model]
 
     def objectives_of(self, task: str | None) -> list[str]:
@@ -295,6 +353,16 @@ class Study(_Table):
 
     def model(self, name: str) -> Model:
         return next(model for model in self.models if model.name == name)
+
+    @property
+    def fitted_methods(self) -> set[str]:
+        """Those whose K is the model's `concepts`."""
+        own_k = {
+            catalogue.NEURONS,
+            *[catalogue.TOPK] * bool(self.topk.concepts),
+            *(one.name for one in self.dictionaries),
+        }
+        return set(self.methods) - own_k
 
     @property
     def measured(self) -> list[str | None]:
@@ -342,11 +410,36 @@ _HOMES: dict[str, type[_Table]] = {
     "under [[models]]": Model,
     "under [[data.sources]]": Source,
     "under [[tasks]]": Task,
+    "under [topk]": TopK,
+    "under [[dictionaries]]": SavedDictionary,
 }
 _MISSING = {
     "data.sources": "a [[data.sources]] table, or remove [data]: tasks have keys of their own",
     "models": "a [[models]] table",
 }
+
+
+# Stands for the file of a study that has none. Its folder is the working directory.
+UNSAVED = Path("study")
+
+
+def read(given: Path | Mapping[str, Any]) -> tuple[Path, Study]:
+    return (given, load(given)) if isinstance(given, Path) else (UNSAVED, of_keys(given))
+
+
+def of_keys(given: Mapping[str, Any]) -> Study:
+    """From what `tomllib` would read. Paths, tuples, ranges and arrays may stand for text and lists, and None for no key."""
+    return _validated(_plain(given), UNSAVED)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(one) for key, one in value.items() if one is not None}
+    if isinstance(value, list | tuple | range):
+        return [_plain(one) for one in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def load(path: Path) -> Study:
@@ -358,6 +451,10 @@ def load(path: Path) -> Study:
         raise CdtrackError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise CdtrackError(f"{path} is not valid TOML: {error}. `cdtrack init` writes an example.") from None
+    return _validated(given, path)
+
+
+def _validated(given: dict[str, Any], path: Path) -> Study:
     try:
         return Study.model_validate(given, context={"folder": path.absolute().parent})
     except pydantic.ValidationError as error:

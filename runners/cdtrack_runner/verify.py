@@ -1,10 +1,9 @@
 """Measuring a finished cell again, by the slow and obvious way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import safetensors.torch
 import sqlalchemy as sa
 import torch
 from torch import Tensor
@@ -15,9 +14,9 @@ from cdtrack.domain.catalogue import ALL
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.export import cell_files
 from cdtrack_runner.engine import examples, positions
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.dictionaries import dictionary
-from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
+from cdtrack_runner.engine.dictionaries.autoencoder import SparseDictionary
 from cdtrack_runner.engine.evaluation import remeasure
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.intervention.network import freeze
@@ -52,12 +51,18 @@ def verify(
 ) -> list[Check]:
     """From the stored dictionary, alignment, gates and train mean; nothing is fitted again."""
     stored, where = cell_files.load(database, cell_id), device.choose(device_name)
-    cell, files = stored.row, {name: safetensors.torch.load(data) for name, data in stored.files.items()}
+    cell = stored.row
+    files = {
+        name: {key: torch.from_numpy(one) for key, one in held.items()} for name, held in stored.files.items()
+    }
     own, source_file, target_file = (
-        {key: tensor.to(where, torch.float64) for key, tensor in files[name].items()}
+        {
+            key: one.to(where, torch.float64) if one.is_floating_point() else one
+            for key, one in files[name].items()
+        }
         for name in ("cell", "dictionary", "target_dictionary")
     )
-    source, target = Dictionary.unpack(source_file), Dictionary.unpack(target_file)
+    source, target = dictionary.unpack(source_file), dictionary.unpack(target_file)
     splits = examples.unpack(files["token_ids"])
     if cell.positions == ALL:
         splits = {
@@ -68,23 +73,28 @@ def verify(
 
     anatomy = freeze(_in_float64(_load(database, cell, where, trust or Trust())), cell.site_kind)
     activations = remeasure.activations(anatomy, test, cell.layer)
-    codes = dict(source.codes)
-    if cell.checkpoint_id == cell.target_id:
-        codes["test"] = dictionary.encode(cell.method, source, activations)
-    matrix, offset = target.atoms, target.offset
-    if "alignment" in own:
-        matrix, offset = own["alignment"] @ matrix, own["alignment_bias"] @ matrix + offset
+    is_own = (cell.checkpoint_id, cell.method) == (cell.target_id, cell.target_method)
+    if isinstance(source, SparseDictionary):
+        source = (
+            replace(source, codes={**source.codes, "test": source.autoencoder.encode(activations)})
+            if is_own
+            else source
+        )
+    elif is_own:
+        source = replace(
+            source, codes={**source.codes, "test": dictionary.encode(cell.method, source, activations)}
+        )
     true = None
     if cell.settings.get("keep_error"):
         true = {
             "test": activations,
             "calibration": remeasure.activations(anatomy, splits["calibration"], cell.layer),
         }
-    of_target = Decoder.of(cell.layer, target) if "alignment" in own else None
-    decoder, mask = (
-        Decoder(cell.layer, codes, matrix, offset, true=true, target=of_target),
-        (own["gates"], own["train_mean"]),
-    )
+    decoder, mask = replace(Decoder.of(cell.layer, source), true=true), (own["gates"], own["train_mean"])
+    if any("alignment" in name for name in own):
+        decoder = replace(
+            Decoder.aligned(cell.layer, source, target, own), true=true, target=Decoder.of(cell.layer, target)
+        )
 
     again, scores = remeasure.remeasure(anatomy, test, decoder, activations, *mask, cell.seed)
     again["nmse"] = dictionary.nmse(activations, decoder.gated("test", slice(None), own["gates"]))
@@ -100,9 +110,8 @@ def verify(
     scales = {name: max(stored.scores["tau" if name == "omega" else name]) for name in SCORES}
     checks += [_worst(name, stored.scores[name], scores[name], scales[name]) for name in SCORES]
     # Effects are of the dictionary's own checkpoint, which for transfer is not the one that is loaded.
-    if stored.effects and cell.checkpoint_id == cell.target_id:
-        own_decoder = Decoder(cell.layer, codes, source.atoms, source.offset)
-        checks += _effects(stored.effects, anatomy, test, own_decoder, activations)
+    if stored.effects and is_own:
+        checks += _effects(stored.effects, anatomy, test, Decoder.of(cell.layer, source), activations)
     return checks
 
 
@@ -119,7 +128,8 @@ def _effects(
         for row, value in zip(largest, again, strict=True)
     ]
     if test.is_task:
-        estimates = [row.attribution for row in stored]
+        by_concept = {row.concept: row.attribution for row in stored}
+        estimates = [by_concept.get(concept, 0) for concept in range(len(attributions))]
         checks.append(_worst("attribution", estimates, attributions, max(map(abs, estimates)) + _MARGIN))
     return checks
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cdtrack.domain.catalogue import DEFAULT_OBJECTIVES, METHODS
+from cdtrack.domain.catalogue import DEFAULT_OBJECTIVES, LOW_RANK_METHODS
+from cdtrack_runner.engine.decompose import decompose
 from cdtrack_runner.engine.dictionaries import budget
-from cdtrack_runner.engine.evaluation import concepts
+from cdtrack_runner.engine.evaluation import concept_effects, concepts, logit_lens
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks.objectives import fixed_head, transfer
 from tests import tiny
@@ -55,7 +56,7 @@ def test_another_device_gives_the_cpus_cells(family, device):
 
 
 @pytest.mark.parametrize("device", ["meta", GPU])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", LOW_RANK_METHODS)
 def test_another_device_gives_the_cpus_dictionary(method, device, monkeypatch):
     monkeypatch.setattr("cdtrack_runner.engine.dictionaries.linalg._MOST_ITERATIONS", 10)
     monkeypatch.setattr("cdtrack_runner.engine.dictionaries.methods.ica._MOST_ITERATIONS", 5)
@@ -69,6 +70,23 @@ def test_another_device_gives_the_cpus_dictionary(method, device, monkeypatch):
             return made.to("cpu").pack(), budget.twonn(subject.activation("train", 1))
 
     torch.testing.assert_close(fit(device), fit("cpu"), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("device", ["meta", GPU])
+def test_another_device_trains_the_cpus_autoencoder_and_gives_its_cells(device):
+    def run(where):
+        with within(where):
+            subject = on(where)
+            made, _ = decompose(subject, 1, 'topk:{"active": 4, "tokens": 8000}', 256, 0)
+            cells = [cell(made, name) for name in DEFAULT_OBJECTIVES]
+            found = outcomes(subject, cells, replace(SETTINGS, steps=2, keep_error=True))
+            assert concept_effects.measure(subject, 1, made, 0)
+            assert logit_lens.tokens(subject, made.atoms[:2], tiny.WORDS)
+            return made.atoms.cpu(), [one.measures["kl"] for one in found]
+
+    (atoms, kls), (their_atoms, their_kls) = run("cpu"), run(device)
+    torch.testing.assert_close(their_atoms, atoms, atol=0.02, rtol=0)
+    assert their_kls == pytest.approx(kls, rel=0.05)
 
 
 def test_the_stand_in_notices_a_tensor_left_on_the_cpu():

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.decomposition import NMF, PCA, FastICA, TruncatedSVD
 
-from cdtrack.domain.catalogue import METHODS
+from cdtrack.domain.catalogue import LOW_RANK_METHODS
 from cdtrack_runner.engine.dictionaries import budget, dictionary, nnls
 
 
@@ -30,7 +30,7 @@ def matched(ours, theirs):
     return np.abs(ours.numpy() @ (theirs / np.linalg.norm(theirs, axis=1, keepdims=True)).T).max(0).min()
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", LOW_RANK_METHODS)
 def test_atoms_have_unit_length_and_falling_energy_and_codes_ignore_their_batch(method):
     values = skewed()
     made, quality = fit(method, values, 8)
@@ -63,7 +63,7 @@ def test_beyond_the_rank_atoms_are_zero(method):
     assert quality.train_nmse < 0.01
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in LOW_RANK_METHODS if name != "random"])
 @pytest.mark.parametrize("constant", [0.0, 0.3, -2.0])
 def test_constant_activations_give_a_finite_dictionary_of_rank_at_most_one(method, constant):
     made, quality = fit(method, np.full((40, 16), constant), 4)
@@ -165,3 +165,21 @@ def test_signed_nmf_keeps_the_negative_part_that_nmf_loses():
     stored = dictionary.Dictionary.unpack(made.pack())
     again = dictionary.encode("nmf_signed", stored, torch.tensor(values))
     np.testing.assert_allclose(again, made.codes["train"], atol=1e-4)
+
+
+def test_a_random_basis_is_orthonormal_about_the_mean_and_follows_the_seed_alone():
+    values = skewed()
+    made, quality = fit("random", values, 8)
+    torch.testing.assert_close(made.atoms @ made.atoms.T, torch.eye(8), atol=1e-6, rtol=0)
+    np.testing.assert_allclose(made.offset, values.mean(0), rtol=1e-5)
+    assert matched(made.atoms, fit("random", skewed(seed=1), 8)[0].atoms.numpy()) > 0.9999
+    assert matched(made.atoms, fit("random", values, 8, seed=1)[0].atoms.numpy()) < 0.8
+    assert quality.train_nmse > 2 * fit("pca", values, 8)[1].train_nmse
+
+
+def test_neurons_keep_their_numbers_and_their_signs():
+    values = -skewed()
+    made, quality = fit("neurons", values, 24)
+    assert torch.equal(made.atoms, torch.eye(24))
+    assert torch.equal(made.codes["train"], torch.tensor(values).float())
+    assert (quality.rank, quality.train_nmse) == (24, 0)

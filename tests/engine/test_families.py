@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cdtrack_runner.engine import positions
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.evaluation import effects, measures
 from cdtrack_runner.engine.intervention import network, replay
@@ -105,7 +105,7 @@ def test_kl_and_tau_equal_the_hooks_at_each_site_and_both_positions(family):
             assert float(found.effects["soft"].by_position(one.measured["test"]).kl.mean()) == pytest.approx(
                 kl, rel=2e-3, abs=3e-7
             )
-            ours_tau = measures.concept_scores(decoder, found.gradients[decoder])["tau"].float()
+            ours_tau = measures.concept_scores(decoder, found.gradients[decoder] / 5)["tau"].float()
             torch.testing.assert_close(ours_tau, tau, rtol=0, atol=1e-3 * float(tau.max()))
             assert not found.quadratics if family == "bloom" else found.quadratics["soft"].mean() > 0
 

@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 import torch
 
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.evaluation import effects, measures, predictions
 from cdtrack_runner.engine.intervention import hook
@@ -74,6 +74,7 @@ def test_every_measure_and_control_equals_its_definition_through_the_hook(case):
         "cross_entropy": case.cross_entropy().mean(),
         "accuracy": accuracy(),
         "l0": (c != 0).sum() / 20,
+        "live_occupancy": z.mean(),
     }
     slope = (case.log_q(a + 1e-5 * (soft - a)) - case.log_q(a - 1e-5 * (soft - a))) / 2e-5
     expected["kl_quadratic"] = (case.log_q().exp() * slope**2).sum(-1).mean() / 2
@@ -122,7 +123,9 @@ def test_gate_gradients_equal_finite_differences_and_give_tau_and_omega(case):
     survey = effects.survey(
         case.subject, "test", {}, {decoder: measures.gated(decoder, "test", torch.ones(8))}
     )
-    torch.testing.assert_close(survey.gradients[decoder], g, atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        survey.gradients[decoder], torch.stack([g.sum(0), g.square().sum(0)]), atol=1e-6, rtol=0
+    )
     torch.testing.assert_close(scores["tau"], g.square().mean(0), atol=1e-7, rtol=1e-4)
     torch.testing.assert_close(scores["omega"], g.mean(0).square(), atol=1e-7, rtol=1e-4)
     torch.testing.assert_close(scores["energy"], case.concepts.codes["test"].square().mean(0))

@@ -3,7 +3,7 @@ import pytest
 import torch
 from sklearn.linear_model import Ridge
 
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.intervention import hook
 from cdtrack_runner.engine.intervention.activations import Chunk
 from cdtrack_runner.engine.masks.objectives import fixed_head, transfer

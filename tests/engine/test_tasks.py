@@ -8,7 +8,7 @@ import torch
 
 from cdtrack.domain.catalogue import OBJECTIVES
 from cdtrack_runner.engine import run
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.evaluation import concept_effects, intervals, measures, replacements, task_measures
 from cdtrack_runner.engine.evaluation.effects import Effect
 from cdtrack_runner.engine.examples import NO_FOIL

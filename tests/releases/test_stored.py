@@ -82,6 +82,36 @@ def test_its_artifacts_open_and_its_cells_verify_and_report(stored, upgraded, cd
 
 
 @pytest.mark.usefixtures("brief_fits")
+def test_describe_adds_to_its_concepts_and_needs_a_checkpoint_only_for_their_tokens(
+    stored, upgraded, cdtrack
+):
+    passages, cells = upgraded.view("strongest_passages"), upgraded.view("cell_results")
+    assert upgraded.view("concept_summaries").empty
+    # Dead concepts' gates have closed.
+    assert (cells.live_concepts < cells.k).any()
+    assert list(cells.live_occupancy) == pytest.approx(
+        list(cells.soft_occupancy * cells.k / cells.live_concepts), abs=0.01
+    )
+    gone = Path(
+        upgraded.query(
+            "SELECT min(location) FROM study_checkpoints JOIN cell_results USING (model, checkpoint)"
+        )["min"][0]
+    )
+    gone.rename(stored.root / "aside")
+    assert "others have only what could be had" in cdtrack("describe", "--device", "cpu", status=1).stderr
+    summaries = upgraded.view("concept_summaries")
+    assert set(summaries.dictionary_id) == set(cells.query("retracted.isna()").dictionary_id)
+    assert 0 < summaries.promoted.isna().mean() < 1
+
+    (stored.root / "aside").rename(gone)
+    cdtrack("describe", "--device", "cpu")
+    assert upgraded.view("concept_summaries").promoted.notna().all()
+    assert upgraded.view("strongest_passages").equals(passages)
+    strongest = passages.query("place == 0 and code > 0").merge(summaries, on=["dictionary_id", "concept"])
+    assert list(strongest.code) == list(strongest.highest)
+    assert "No concept lacks anything" in cdtrack("describe").stdout
+
+
 def test_its_roles_go_on_with_their_work_and_may_do_no_more(stored, upgraded, cdtrack, monkeypatch):
     def act_as(kind):
         url = stored.url.update_query_dict({"options": f"-crole=released_{kind}"})

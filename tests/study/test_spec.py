@@ -14,7 +14,17 @@ SOURCE = '[[data.sources]]\npath = "text.jsonl"\n'
 MODEL = '[[models]]\nname = "m"\npath = "run"\n'
 LEAST = f'name = "s"\n{SOURCE}{MODEL}'
 MANUAL = (Path(__file__).parents[2] / "docs/study-file.md").read_text()
-TABLES = (spec.Study, spec.Data, spec.Source, spec.Task, spec.Mask, spec.Model, spec.Checkpoint)
+TABLES = (
+    spec.Study,
+    spec.Data,
+    spec.Source,
+    spec.Task,
+    spec.Mask,
+    spec.Model,
+    spec.Checkpoint,
+    spec.TopK,
+    spec.SavedDictionary,
+)
 
 
 @pytest.fixture
@@ -160,7 +170,8 @@ def test_the_manuals_examples_are_valid(load):
         r"(?s)```toml\n(.*?)```",
         MANUAL
         + "".join(
-            (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("live-runs", "tasks")
+            (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
+            for page in ("live-runs", "tasks", "dictionaries")
         ),
     )
     assert len(examples) >= 3

@@ -40,6 +40,7 @@ MEASURES = (
     number("ce_recovered", nullable=True),
     number("ce_recovered_full", nullable=True),
     number("l0", 0, nullable=True),
+    number("live_occupancy", 0, 1, nullable=True),
 )
 
 results = sa.Table(
@@ -55,6 +56,8 @@ results = sa.Table(
     required("parameters", sa.BigInteger),
     required("k", sa.Integer),
     *MEASURES,
+    # Of a sparse dictionary, whose concepts that never fire have no scores. NULL stands for K.
+    sa.Column("concept_rows", sa.Integer),
     sa.ForeignKeyConstraint(["cell_id", "attempt"], list(attempts.primary_key)),
     one_of("engine", "replay", "hook"),
     sa.CheckConstraint("k > 0", name="k_positive"),
@@ -71,5 +74,5 @@ concept_scores = sa.Table(
     number("tau", 0),
     number("omega", 0),
     sa.CheckConstraint("concept >= 0", name="concept_valid"),
-    comment="K rows for each finished cell.",
+    comment="A row for each finished cell and concept; of a sparse dictionary, for those that fire.",
 )

@@ -1,8 +1,19 @@
 """What cells share. Each row is written once: the first commit wins."""
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import ARRAY
 
-from cdtrack.db.tables.columns import Time, metadata, number, one_of, refers, required, serial, site_columns
+from cdtrack.db.tables.columns import (
+    Time,
+    digest,
+    metadata,
+    number,
+    one_of,
+    refers,
+    required,
+    serial,
+    site_columns,
+)
 from cdtrack.db.tables.definitions import (
     checkpoints,
     inputs,
@@ -48,6 +59,7 @@ dictionaries = sa.Table(
     number("train_nmse", 0, nullable=True),
     refers("artifact_id", artifacts),
     *site_columns(),
+    number("dead_share", 0, 1, nullable=True),
     sa.ForeignKeyConstraint(
         ["input_id", "checkpoint_id", "layer", "site", "positions"], list(sites.primary_key)
     ),
@@ -69,6 +81,40 @@ concept_passages = sa.Table(
     required("stop", sa.Integer),
     sa.CheckConstraint("start BETWEEN 0 AND stop", name="span_valid"),
     comment="The train passages with a concept's largest codes. The target token is characters [start, stop), from 0.",
+)
+
+concept_profiles = sa.Table(
+    "concept_profiles",
+    metadata,
+    refers("dictionary_id", dictionaries, primary_key=True),
+    sa.Column("concept", sa.Integer, primary_key=True, autoincrement=False),
+    *(required(name, sa.Double) for name in ("frequency", "mean", "lowest", "highest")),
+    required("histogram", ARRAY(sa.Integer)),
+    *(required(name, ARRAY(sa.REAL)) for name in ("quantiles", "codes")),
+    *(required(name, ARRAY(sa.Integer)) for name in ("positions", "starts", "stops")),
+    comment="A concept's train codes, and examples across their range: one for each element of the last five arrays.",
+)
+
+concept_tokens = sa.Table(
+    "concept_tokens",
+    metadata,
+    refers("dictionary_id", dictionaries, primary_key=True),
+    sa.Column("concept", sa.Integer, primary_key=True, autoincrement=False),
+    *(
+        required(f"{way}{part}", ARRAY(kind))
+        for way in ("promoted", "suppressed")
+        for part, kind in (("", sa.Text), ("_logits", sa.REAL))
+    ),
+    comment="The tokens whose logits a concept's atom raises and lowers most.",
+)
+
+saved_dictionaries = sa.Table(
+    "saved_dictionaries",
+    metadata,
+    digest(),
+    required("origin", sa.Text),
+    refers("artifact_id", artifacts),
+    comment="An autoencoder that a study brought, known by its files. `origin` is where it was first seen.",
 )
 
 matchings = sa.Table(

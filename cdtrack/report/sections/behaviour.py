@@ -20,7 +20,7 @@ CURVES = """
 
 ONSETS = """
     SELECT o.*, has_foil, EXISTS (SELECT FROM cdtrack.cell_results WHERE {scope} AND kl_closed IS NOT NULL) AS keeps_error,
-           k, round(hard_occupancy * k)::int AS selected,
+           compared_k AS k, compared_k < k AS is_of_live, round(hard_occupancy * k)::int AS selected,
            faithfulness_low, faithfulness_high, faithfulness_random, necessity_low, necessity_high, necessity_random
     FROM cdtrack.task_onset_at({study}, {min_accuracy}, {min_site_share}, {min_faithfulness}, {max_occupancy}) AS o
     JOIN (SELECT DISTINCT series_id, has_foil FROM cdtrack.task_curves WHERE {scope}) AS curves USING (series_id)

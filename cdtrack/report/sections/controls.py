@@ -77,16 +77,20 @@ COMPARISONS = (
 
 def build(scope: Scope) -> list[Part]:
     masks, summary = scope.query(MASKS), scope.query(SUMMARY)
-    views = [_lines(masks, *comparison) for comparison in COMPARISONS]
     caption = (
         "The last three shares are of cells. A site hardly matters if its mean activation, which keeps no "
         "concept, costs a KL under 1% of the model's entropy."
     )
     return [
         *_finding(summary),
-        Figure("Masks beside their controls", masks, views, pick=["model", "method", "objective"]),
+        figure(masks),
         Table("Controls by objective", summary, COLUMNS, caption),
     ]
+
+
+def figure(masks: Result) -> Figure:
+    views = [_lines(masks, *comparison) for comparison in COMPARISONS]
+    return Figure("Masks beside their controls", masks, views, pick=["model", "method", "objective"])
 
 
 def _finding(summary: Result) -> list[Finding]:

@@ -3,14 +3,14 @@
 import altair as alt
 
 from cdtrack.report import charts
-from cdtrack.report.charts import KL, KL_MEAN, OCCUPANCY, RECOVERED, Log, Measure, Share
+from cdtrack.report.charts import KL, KL_MEAN, RECOVERED, Log, Measure, Share
 from cdtrack.report.parts import Figure, Note, Part, Section, View
 from cdtrack.report.snapshot import Result, Scope
 from cdtrack.report.words import level
 
 CURVES = """
     SELECT model, checkpoint, layer, method, objective, seed, penalty,
-           soft_occupancy, kl, kl_mean, kl_recovered, ceiling
+           compared_occupancy, soft_occupancy, kl, kl_mean, kl_recovered, ceiling
     FROM cdtrack.frontiers
     WHERE {scope} AND planned > 1
     ORDER BY model, checkpoint_rank, objective = 'downstream' DESC, objective, method = 'svd' DESC, method,
@@ -31,8 +31,7 @@ def build(scope: Scope) -> list[Part]:
     curves = scope.query(CURVES)
     if not curves.rows:
         return [Note(SECTION.needs, curves)]
-    views = [_curves(curves, compared, measure) for compared in _OTHER for measure in (RECOVERED, KL)]
-    parts: list[Part] = [Figure("Frontiers", curves, views, pick=["model", "checkpoint"])]
+    parts: list[Part] = [figure(curves)]
     matched = scope.query(MATCHED, occupancies=sorted({0.25, 0.5, 0.75, 0.9, scope.thresholds.max_occupancy}))
     for compared, held in _OTHER.items():
         pairs = matched.where(compared=compared).mapped(
@@ -47,19 +46,24 @@ def build(scope: Scope) -> list[Part]:
     return parts
 
 
+def figure(curves: Result) -> Figure:
+    views = [_curves(curves, compared, measure) for compared in _OTHER for measure in (RECOVERED, KL)]
+    return Figure("Frontiers", curves, views, pick=["model", "checkpoint"])
+
+
 def _curves(curves: Result, compared: str, measure: Measure) -> View:
     scale = (Log if measure == KL else Share).over(curves, measure.column)
-    styles = charts.kind(curves, compared)
+    styles, occupancy = charts.kind(curves, compared), charts.occupancy(curves)
     curve = (
         alt.Chart()
         .transform_calculate(**scale.lift(y=measure.column))
         .encode(
-            x=alt.X(**Share().position(OCCUPANCY.column, OCCUPANCY.title)),
+            x=alt.X(**Share().position(occupancy.column, occupancy.title)),
             y=alt.Y(**scale.position("y", measure.title)),
         )
     )
     tooltip = charts.tips(
-        "layer", "method", "objective", "seed", "penalty", OCCUPANCY, KL, KL_MEAN, RECOVERED, charts.CEILING
+        "layer", "method", "objective", "seed", "penalty", occupancy, KL, KL_MEAN, RECOVERED, charts.CEILING
     )
     layers = alt.layer(
         curve.mark_line(strokeWidth=1.6).encode(color=styles["color"], detail="seed:N"),

@@ -3,14 +3,14 @@
 import altair as alt
 
 from cdtrack.report import charts
-from cdtrack.report.charts import KL, KL_MEAN, OCCUPANCY, RECOVERED, Log, Measure
+from cdtrack.report.charts import KL, KL_MEAN, RECOVERED, Log, Measure
 from cdtrack.report.parts import Figure, Part, Section, View
 from cdtrack.report.snapshot import Result, Scope
 
 SITES = """
     SELECT model, checkpoint, checkpoint_rank, layer, method, objective,
            avg(kl) AS kl, avg(kl_mean) AS kl_mean, avg(kl_recovered) AS kl_recovered,
-           avg(soft_occupancy) AS soft_occupancy, count(kl) AS n
+           avg(soft_occupancy) AS soft_occupancy, avg(compared_occupancy) AS compared_occupancy, count(kl) AS n
     FROM cdtrack.cell_status
     LEFT JOIN cdtrack.cell_results
          USING (study, model, condition_id, checkpoint, checkpoint_rank, layer, method, objective, penalty, seed)
@@ -24,8 +24,12 @@ def build(scope: Scope) -> list[Part]:
     planned = scope.query(SITES)
     begun = {(row["model"], row["method"]) for row in planned.rows if row["n"]}
     sites = Result(planned.sql, [row for row in planned.rows if (row["model"], row["method"]) in begun])
-    views = [_map(sites, measure) for measure in (KL, RECOVERED, OCCUPANCY, KL_MEAN)]
-    return [Figure("Checkpoint × layer", sites, views, pick=["method"], repeat="model")]
+    return [figure(sites)]
+
+
+def figure(sites: Result) -> Figure:
+    views = [_map(sites, measure) for measure in (KL, RECOVERED, charts.occupancy(sites), KL_MEAN)]
+    return Figure("Checkpoint × layer", sites, views, pick=["method"], repeat="model")
 
 
 def _map(sites: Result, measure: Measure) -> View:
@@ -48,7 +52,7 @@ def _map(sites: Result, measure: Measure) -> View:
         y=alt.Y("layer:O", title="Layer", sort="descending", axis=alt.Axis(ticks=False, domain=False)),
         color=alt.Color("value:Q", title=measure.title, scale=scale, legend=legend),
         tooltip=charts.tips(
-            "checkpoint", "layer", KL, KL_MEAN, RECOVERED, OCCUPANCY, charts.cases("Seeds done")
+            "checkpoint", "layer", KL, KL_MEAN, RECOVERED, charts.occupancy(sites), charts.cases("Seeds done")
         ),
     )
     return View(

@@ -13,8 +13,21 @@ CONCEPTS = """
     )
     SELECT model, model_kind, checkpoint, layer, method, objective, seed, c.*
     FROM cells, LATERAL (
-        SELECT concept, gate, selected, tau, omega, effect,
-               array_agg(ARRAY[before, token, after] ORDER BY place) FILTER (WHERE place < 3) AS passages
+        SELECT strongest.*, frequency, histogram, lowest, highest, promoted[:5] AS promoted, suppressed[:5] AS suppressed,
+               ARRAY(
+                   SELECT ARRAY[before, token, after]
+                   FROM cdtrack.concept_passages p, cdtrack.excerpt(p.dictionary_id, position, start, stop)
+                   WHERE (p.dictionary_id, p.concept) = (cells.dictionary_id, strongest.concept) AND place < 3
+                   ORDER BY place
+               ) AS passages,
+               ARRAY(
+                   -- The median, and the lowest of its examples.
+                   SELECT ARRAY[before, token, after, round(100 * quantiles[place])::text]
+                   FROM generate_subscripts(codes, 1) AS place,
+                        cdtrack.excerpt(cells.dictionary_id, positions[place], starts[place], stops[place])
+                   WHERE place > 3 AND place IN (4, cardinality(codes))
+                   ORDER BY place
+               ) AS weaker
         FROM (
             SELECT DISTINCT concept, gate, selected, tau, omega, effect
             FROM cdtrack.concept_results r
@@ -22,8 +35,8 @@ CONCEPTS = """
             ORDER BY tau DESC, concept
             LIMIT 8
         ) AS strongest
-        LEFT JOIN cdtrack.excerpts(cells.dictionary_id) USING (concept)
-        GROUP BY concept, gate, selected, tau, omega, effect
+        LEFT JOIN cdtrack.concept_profiles p ON (p.dictionary_id, p.concept) = (cells.dictionary_id, strongest.concept)
+        LEFT JOIN cdtrack.concept_tokens t ON (t.dictionary_id, t.concept) = (p.dictionary_id, p.concept)
     ) AS c
     ORDER BY model, layer, method = 'svd' DESC, method, tau DESC, concept
 """
@@ -33,7 +46,8 @@ def build(scope: Scope) -> list[Part]:
     concepts = scope.query(CONCEPTS)
     caption = (
         "The eight concepts with the largest τ at the latest finished checkpoint, each with the three train passages "
-        "where its code is largest. A blue gate is selected. Grey text comes after the target token, and a causal "
+        "where its code is largest, and two from lower down, marked with their percentile. The bars count its codes from "
+        "the lowest to the highest; ↑ and ↓ are tokens that it promotes and suppresses directly. A blue gate is selected. Grey text comes after the target token, and a causal "
         "model has not read it; a masked model saw all but the token. “cdtrack concepts” shows any cell in full."
     )
     pick = ["model", "layer", "method", "checkpoint", "objective", "seed"]

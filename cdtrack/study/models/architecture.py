@@ -99,6 +99,13 @@ def weight_files(snapshot: Snapshot, chosen: str | None = None) -> list[str]:
 def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
     """`weights` is the file that holds or lists the tensors."""
     config = _json(snapshot, CONFIG)
+    found = shape_of(snapshot.label, config, kind)
+    if found.model_type in _DEEP_HEADS or config.get("tie_word_embeddings") is False:
+        _require_head(snapshot, weights)
+    return found
+
+
+def shape_of(label: str, config: dict[str, Any], kind: str | None) -> Shape:
     is_multimodal = isinstance(config.get("text_config"), dict)
     text = config["text_config"] if is_multimodal else config
 
@@ -111,35 +118,29 @@ def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
         found = "causal"
     if config.get("is_encoder_decoder") or text.get("is_encoder_decoder") or (classes and not found):
         raise CdtrackError(
-            f"{snapshot.label} is a {', '.join(classes) or model_type}, which has no causal or masked "
+            f"{label} is a {', '.join(classes) or model_type}, which has no causal or masked "
             "language-model head. Use a checkpoint that was saved with one."
         )
     if config.get("quantization_config"):
-        raise CdtrackError(f"{snapshot.label} is quantized. Use the checkpoint that it was made from.")
+        raise CdtrackError(f"{label} is quantized. Use the checkpoint that it was made from.")
     if text.get("enable_moe_block"):
         cause = "its blocks have experts beside their `mlp`, which is therefore only part of the feed-forward output."
         raise Unmeasurable(
-            f"{snapshot.label} cannot be studied: {cause} Use a model without them.", cause.capitalize()
+            f"{label} cannot be studied: {cause} Use a model without them.", cause.capitalize()
         )
     if model_type.startswith("gemma3n"):
         raise CdtrackError(
-            f"{snapshot.label} cannot be studied: the blocks of a {model_type} model pass several streams at once. "
+            f"{label} cannot be studied: the blocks of a {model_type} model pass several streams at once. "
             "Use another model."
         )
     if found and kind and found != kind:
-        raise CdtrackError(
-            f"{snapshot.label} is a {found} model ({classes[0]}), not a {kind} one. Remove `kind`."
-        )
+        raise CdtrackError(f"{label} is a {found} model ({classes[0]}), not a {kind} one. Remove `kind`.")
     if not (kind := kind or found):
-        raise CdtrackError(f"{snapshot.label} does not say whether it is causal or masked. Set `kind`.")
+        raise CdtrackError(f"{label} does not say whether it is causal or masked. Set `kind`.")
     blocks = number("num_hidden_layers", "n_layer", "n_layers", "num_layers")
     width = number("hidden_size", "n_embd", "n_embed", "dim", "d_model")
     if not blocks or not width:
-        raise CdtrackError(
-            f"{snapshot.label}: {CONFIG} gives no number of blocks or no width. Write them into it."
-        )
-    if model_type in _DEEP_HEADS or config.get("tie_word_embeddings") is False:
-        _require_head(snapshot, weights)
+        raise CdtrackError(f"{label}: {CONFIG} gives no number of blocks or no width. Write them into it.")
     longest = number("max_position_embeddings", "n_positions", "max_seq_len")
     if longest and model_type in _ROBERTAS:
         # These count positions from after the padding id.

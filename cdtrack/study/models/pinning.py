@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cdtrack.domain.catalogue import CENTRED_METHODS
+from cdtrack.domain.catalogue import CENTRED_METHODS, LOW_RANK_METHODS, TOPK
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import Model, Shape, Tokenizer
 from cdtrack.study import spec
@@ -73,7 +73,7 @@ def find(path: Path, study: spec.Study, model: spec.Model, warn: Warn, run: Run 
         if repeated := [label for label, n in Counter(one.label for one in found).items() if n > 1]:
             raise CdtrackError(f"two checkpoints are called {repeated[0]!r}. Give each its own `label`.")
         for one in found:
-            _check_shape(one.shape, found[-1].shape, one.label, study.data.tokens if study.data else 0)
+            check_shape(one.shape, found[-1].shape, one.label, study.data.tokens if study.data else 0)
         if model.tokenizer:
             tokenizers = [_named_tokenizer(model.tokenizer, path.absolute().parent)]
         else:
@@ -81,14 +81,20 @@ def find(path: Path, study: spec.Study, model: spec.Model, warn: Warn, run: Run 
     except CdtrackError as error:
         raise type(error)(f"{place} ({model.name}): {error}") from error
 
-    blocks = found[-1].shape.blocks
-    layers = spread(model.layers, blocks) if isinstance(model.layers, int) else sorted(model.layers)
-    if layers[-1] >= blocks:
-        raise CdtrackError(f"{place}.layers has {layers[-1]}, but {model.name} has blocks 0 to {blocks - 1}.")
-    _check_concepts(f"{place}.concepts", model, found[-1].shape.width, study)
+    layers = checked_layers(place, study, model, found[-1].shape)
     order.warn_of_falling_steps(model.name, found, warn)
     order.warn_of_left_out(model, found, run is not None, warn)
     return Found(model, layers, found, tokenizers, run is not None)
+
+
+def checked_layers(place: str, study: spec.Study, model: spec.Model, shape: Shape) -> list[int]:
+    layers = spread(model.layers, shape.blocks) if isinstance(model.layers, int) else sorted(model.layers)
+    if layers[-1] >= shape.blocks:
+        raise CdtrackError(
+            f"{place}.layers has {layers[-1]}, but {model.name} has blocks 0 to {shape.blocks - 1}."
+        )
+    _check_concepts(f"{place}.concepts", model, shape.width, study)
+    return layers
 
 
 def _check_concepts(place: str, model: spec.Model, width: int, study: spec.Study) -> None:
@@ -97,13 +103,19 @@ def _check_concepts(place: str, model: spec.Model, width: int, study: spec.Study
     most, bound = width, f"the model's width is {width}"
     if study.data and "target" in model.positions and study.data.train - centred <= most:
         most, bound = study.data.train - centred, f"data.train is {study.data.train}"
+    is_bound = study.fitted_methods & set(LOW_RANK_METHODS)
+    if study.fitted_methods - {TOPK} and (most > spec.MOST_CONCEPTS or not is_bound):
+        most, bound = spec.MOST_CONCEPTS, "a method has dense codes"
+    elif not is_bound:
+        return
     if (model.largest_k or 0) > most:
         raise CdtrackError(
             f"{place} is {model.concepts}, but {bound}, which allows at most {most}. Lower it."
+            + " topk alone can have more: set `concepts` under [topk]." * (TOPK in study.methods)
         )
 
 
-def _check_shape(shape: Shape, last: Shape, label: str, tokens: int) -> None:
+def check_shape(shape: Shape, last: Shape, label: str, tokens: int) -> None:
     if replace(shape, longest_input=None) != replace(last, longest_input=None):
         raise CdtrackError(
             f"{label} is a {shape.kind} {shape.model_type} of {shape.blocks} blocks and width {shape.width}, but the "

@@ -1,10 +1,11 @@
 """A study's tasks, read and divided once, and then tokenised and checked for each model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from cdtrack.domain.catalogue import CENTRED_METHODS, SPLITS
+from cdtrack.domain.catalogue import CENTRED_METHODS, LOW_RANK_METHODS, SPLITS
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.identity import digest
 from cdtrack.domain.plan import Model, PlannedTask, Tokenizer
@@ -48,9 +49,10 @@ class TaskSummary:
 
 
 class Task:
-    def __init__(self, given: spec.Task, seeds: Sequence[int]) -> None:
+    def __init__(self, given: spec.Task, seeds: Sequence[int], records: Iterable[Any] | None = None) -> None:
+        """`records` stand in for its file's."""
         self.spec, self._seeds = given, seeds
-        self.rows = rows.read(given)
+        self.rows = rows.read(given, records)
         self._readings: dict[tuple[str, str, int], tuple[Vocabulary, Reading]] = {}
 
     @cached_property
@@ -112,7 +114,8 @@ class Task:
                 )
             most = sizes["train"] - bool(set(study.methods) & set(CENTRED_METHODS))
             at_target = "target" in study.model(model.name).positions
-            if self.spec.fit_on == "task" and at_target and (model.concepts or 0) > most:
+            is_bound = at_target and study.fitted_methods & set(LOW_RANK_METHODS)
+            if self.spec.fit_on == "task" and is_bound and (model.concepts or 0) > most:
                 raise CdtrackError(
                     f"`concepts` is {model.concepts}, but its {sizes['train']} train rows allow at most {most}. "
                     'Lower it, add rows, or set fit_on = "data".'

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -28,10 +28,11 @@ _HIDDEN = re.compile("[\x1b\xa0\xad\u2007\u200b\u202f\u2060\ufeff]")
 _CLOSING = tuple(".,;:!?)]}%…’”'")
 
 
-def read(task: Task) -> list[Row]:
+def read(task: Task, records: Iterable[Any] | None = None) -> list[Row]:
     if task.builtin:
         return builtin.rows(task.builtin, task.rows)
-    rows = list(itertools.islice(_rows(task), min(task.max_documents or MOST_ROWS + 1, MOST_ROWS + 1)))
+    found = _rows(task) if records is None else _parsed(task, task.label, formats.counted(records))
+    rows = list(itertools.islice(found, min(task.max_documents or MOST_ROWS + 1, MOST_ROWS + 1)))
     if not rows:
         raise CdtrackError(f"{task.label} has no rows.")
     if len(rows) > MOST_ROWS:

@@ -87,11 +87,12 @@ class _Pool:
         return [self._kept[key] for key in sorted(self._kept, reverse=True)]
 
 
-def sample(data: Data, seeds: Sequence[int]) -> Sample:
+def sample(data: Data, seeds: Sequence[int], records: Iterable[object] | None = None) -> Sample:
+    """`records` stand in for those of its only source."""
     chosen: dict[int, list[tuple[str, int, _Candidate]]] = {seed: [] for seed in seeds}
     digests = []
     in_blocks: set[str] = set()
-    streams = [sources.documents(source) for source in data.sources]
+    streams = [sources.documents(source, records) for source in data.sources]
     for index, source in enumerate(data.sources):
         count = len(data.sources)
         needs = {split: size // count + (index < size % count) for split, size in data.sizes.items()}

@@ -22,8 +22,10 @@ _PATIENCE = 1000
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt))?", re.IGNORECASE)
 
 
-def documents(source: Source) -> Iterator[str]:
+def documents(source: Source, records: Iterable[Any] | None = None) -> Iterator[str]:
     """A path that leads nowhere is refused at once, before any source has been read."""
+    if records is not None:
+        return _texts(records, source, source.label)
     return _documents(source, find_files(source) if source.path else [])
 
 

@@ -198,6 +198,20 @@ def tokenize(
     )
 
 
+def token_texts(tokenizer: Any, ids: Sequence[int] | None = None) -> list[str]:
+    """By default of all ids. Each is decoded after itself, since some decoders drop the space before a text's first word."""
+    ids = range(len(tokenizer)) if ids is None else ids
+    once, twice = (
+        tokenizer.batch_decode([[one] * n for one in ids], clean_up_tokenization_spaces=False) for n in (1, 2)
+    )
+    names = tokenizer.convert_ids_to_tokens(list(ids))
+    return [
+        # A part of a character has no text of its own.
+        (str(name) if "\ufffd" in two else two.removeprefix(one)).replace("\0", "\\0")
+        for name, one, two in zip(names, once, twice, strict=True)
+    ]
+
+
 def _label_place(own: list[int], tokens: int, draw: float) -> int:
     if own[-1] >= tokens:
         return tokens

@@ -39,6 +39,12 @@ def changed_at(batch: Batch, kind: str, changed: Tensor) -> Batch:
     return replace(batch, changed=changed, measured=changed)
 
 
+def inner(batch: Batch, kind: str) -> Tensor:
+    """(n, T): the target, and every token but the first and, in a masked model, the last. Those are mostly special."""
+    places, lengths = torch.arange(batch.input_ids.shape[1]), batch.attention_mask.sum(1, keepdim=True)
+    return batch.with_target((places > 0) & (places < lengths - int(kind == "masked")), torch.tensor(True))
+
+
 def _sample(chosen: Tensor, seed: int) -> Tensor:
     places = chosen.flatten().nonzero()[:, 0]
     kept = places[torch.randperm(len(places), generator=torch.Generator().manual_seed(seed))[:TRAIN_TOKENS]]
@@ -129,9 +135,13 @@ class Rows:
         """Each example's value, once for each of its rows. For its mean, this keeps every statistic over documents."""
         return values if self._counts is None else values.repeat_interleave(self._counts.to(values.device), 0)
 
-    def present(self, values: Tensor) -> Tensor:
-        """Those of the examples that have rows."""
-        return values if self._counts is None else values[self._counts.to(values.device) > 0]
+    def present(self, examples: int) -> int:
+        """How many of the split's examples have rows."""
+        return examples if self._counts is None else int(self._counts.count_nonzero())
+
+    def members(self, examples: slice, like: Tensor) -> Tensor | None:
+        """(n, r): 1 where a row is that example's. None if each has one row."""
+        return None if self._counts is None else self._members(examples, like)
 
     def _members(self, examples: slice, like: Tensor) -> Tensor:
         numbers = torch.arange(examples.start, examples.stop, device=like.device)

@@ -7,7 +7,8 @@ from itertools import groupby
 from types import ModuleType
 
 from cdtrack_runner.engine import kernels
-from cdtrack_runner.engine.cells import CellRequest, Decoder, MaskSettings, Outcome
+from cdtrack_runner.engine.cells import CellRequest, MaskSettings, Outcome
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.evaluation.measures import measure
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks import fitting
@@ -69,8 +70,9 @@ def _decoders(
 
 def _with_error(activations: Activations, cell: CellRequest, decoder: Decoder) -> Decoder:
     true = {split: activations.activation(split, decoder.layer) for split in ("calibration", "test")}
-    is_own = decoder.matrix is cell.target.atoms
-    return replace(decoder, true=true, target=None if is_own else Decoder.of(cell.layer, cell.target))
+    return replace(
+        decoder, true=true, target=Decoder.of(cell.layer, cell.target) if decoder.alignment else None
+    )
 
 
 def _objective(name: str) -> ModuleType:

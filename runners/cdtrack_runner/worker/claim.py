@@ -1,7 +1,6 @@
 """Running one claim, so that a cell that fails takes no other with it."""
 
 import logging
-import math
 import traceback
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,10 +10,12 @@ import torch
 
 from cdtrack.db import effects, queue, results
 from cdtrack.db.shared import DictionaryKey
+from cdtrack.domain import methods
 from cdtrack.domain.errors import CdtrackError, first_line
 from cdtrack.tracking.artifacts import Damaged
 from cdtrack_runner.engine import cells as engine_cells
 from cdtrack_runner.engine import run as engine_run
+from cdtrack_runner.engine.dictionaries.autoencoder import SparseDictionary
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.worker import retry
@@ -81,13 +82,25 @@ class Claim:
             self._on_target(lambda activations: activations.read("train"))
         return self._shared_results.k(first.budget_id, self._layers)
 
-    def _key(self, cell: queue.ClaimedCell, checkpoint_id: str) -> DictionaryKey:
-        return DictionaryKey(cell.input_id, checkpoint_id, cell.layer, cell.method, self._k, *self._site)
+    def _keys(self, cell: queue.ClaimedCell) -> list[DictionaryKey]:
+        """Its source's, and its target's."""
+        return [
+            DictionaryKey(cell.input_id, checkpoint_id, cell.layer, method, self._k, *self._site)
+            for checkpoint_id, method in zip(
+                (cell.checkpoint_id, cell.target_id), methods.sides(cell.method), strict=True
+            )
+        ]
 
     def _gather_dictionaries(self, checkpoint_id: str) -> None:
-        for step in (self._fit_on_text, self._gather, self._measure_effects):
-            users = [cell for cell in self.open if checkpoint_id in (cell.checkpoint_id, cell.target_id)]
-            keys = list(dict.fromkeys(self._key(cell, checkpoint_id) for cell in users))
+        for step in (self._fit_on_text, self._gather, self._describe, self._measure_effects):
+            keys = list(
+                dict.fromkeys(
+                    key
+                    for cell in self.open
+                    for key in self._keys(cell)
+                    if key.checkpoint_id == checkpoint_id
+                )
+            )
             for place, key in enumerate(keys):
                 try:
                     step(key)
@@ -96,8 +109,8 @@ class Claim:
                     whole = self._shared_results.model_cache.loaded != checkpoint_id and not isinstance(
                         error, Damaged
                     )
-                    lost = keys[place:] if whole else [key]
-                    self._fail([cell for cell in users if self._key(cell, checkpoint_id) in lost], error)
+                    lost = set(keys[place:] if whole else [key])
+                    self._fail([cell for cell in self.open if lost.intersection(self._keys(cell))], error)
                     if whole:
                         break
 
@@ -107,11 +120,22 @@ class Claim:
     def _gather(self, key: DictionaryKey) -> None:
         self._dictionaries[key] = self._shared_results.dictionary(key, self._layers)
 
+    def _describe(self, key: DictionaryKey) -> None:
+        if self._is_at_hand(key):
+            stored = self._dictionaries[key]
+            try:
+                self._shared_results.describe(stored.id, self._layers, stored.dictionary)
+            except EngineError as error:
+                # No measure depends on them.
+                log.warning("The concepts of layer %d get no promoted tokens. %s", key.layer, error)
+
     def _measure_effects(self, key: DictionaryKey) -> None:
-        """Only of a checkpoint that this claim loads anyway. Another may be gone, and no cell needs its effects."""
-        at_hand = self._first.target_id, self._shared_results.model_cache.loaded
-        if key.checkpoint_id in at_hand and self._wants_effects:
+        if self._is_at_hand(key) and self._wants_effects:
             self._shared_results.measure_effects(self._dictionaries[key].id, self._layers)
+
+    def _is_at_hand(self, key: DictionaryKey) -> bool:
+        """Whether this claim loads its checkpoint anyway. Another may be gone, and no cell needs more than its codes."""
+        return key.checkpoint_id in (self._first.target_id, self._shared_results.model_cache.loaded)
 
     @cached_property
     def _wants_effects(self) -> bool:
@@ -140,10 +164,7 @@ class Claim:
         self._compute(cells[len(cells) // 2 :])
 
     def _run_engine(self, activations: Activations, cells: Sequence[queue.ClaimedCell]) -> None:
-        stored = {
-            cell: [self._dictionaries[self._key(cell, c)] for c in (cell.checkpoint_id, cell.target_id)]
-            for cell in cells
-        }
+        stored = {cell: [self._dictionaries[key] for key in self._keys(cell)] for cell in cells}
         placed = {
             one.id: one.dictionary.to(activations.device, activations.all_positions)
             for pair in stored.values()
@@ -162,11 +183,12 @@ class Claim:
             finished = []
             for outcome in wave:
                 cell = asked[outcome.cell]
-                if name := _not_finite(outcome):
+                if name := outcome.not_finite():
                     self._fail([cell], EngineError(f"The cell's {name} came out non-finite."))
                     continue
-                scores = {name: values.tolist() for name, values in outcome.scores.items()}
                 source, target = stored[cell]
+                kept = source.dictionary.stored
+                scores = {name: values.cpu()[kept].tolist() for name, values in outcome.scores.items()}
                 result = results.Result(
                     source.id,
                     target.id,
@@ -174,6 +196,7 @@ class Claim:
                     parameters,
                     outcome.measures,
                     scores,
+                    (self._k, kept.tolist()) if isinstance(source.dictionary, SparseDictionary) else None,
                 )
                 finished.append(Finished(cell, outcome, result))
             if finished:
@@ -217,9 +240,3 @@ class Claim:
 
 def _is_fatal(error: Exception) -> bool:
     return isinstance(error, (*REFUSALS, torch.AcceleratorError))
-
-
-def _not_finite(outcome: engine_cells.Outcome) -> str | None:
-    bad = [name for name, value in outcome.measures.items() if not math.isfinite(value or 0)]
-    tensors = outcome.scores | {name: outcome.artifacts[name] for name in ("loss_curve", "occupancy_curve")}
-    return next(iter(bad or [name for name, values in tensors.items() if not values.isfinite().all()]), None)

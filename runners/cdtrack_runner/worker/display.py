@@ -6,6 +6,7 @@ from typing import Self
 
 from rich import progress
 from rich.console import Console
+from tqdm.auto import tqdm
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,42 @@ class Display:
         log.info("%s %s", time.strftime("%H:%M:%S"), text)
         self._last_line = time.monotonic()
 
+    def finished(self, cells: int) -> None:
+        """The lines say so already."""
+
     def stage(self, name: str, done: int, total: int) -> None:
         self._bar.update(self._task, description=name, completed=done, total=total)
         if not self._live and total and time.monotonic() - self._last_line > _QUIET_SECONDS:
             self.line(f"  {name}: {done} of {total}")
+
+
+class CellBar(Display):
+    """For a call from Python: one bar over the cells, which a notebook can draw too."""
+
+    def __init__(self, cells: int, is_shown: bool) -> None:
+        self._cells, self._is_shown = cells, is_shown
+
+    def __enter__(self) -> Self:
+        self._tqdm = tqdm(
+            total=self._cells,
+            unit="cell",
+            disable=not (self._is_shown and self._cells),
+            miniters=0,
+            mininterval=0.5,
+            smoothing=0,
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._tqdm.set_postfix_str("", refresh=False)
+        self._tqdm.close()
+
+    def line(self, text: str) -> None:
+        log.debug("%s", text)
+
+    def finished(self, cells: int) -> None:
+        self._tqdm.update(cells)
+
+    def stage(self, name: str, done: int, total: int) -> None:
+        self._tqdm.set_postfix_str(name, refresh=False)
+        self._tqdm.update(0)

@@ -1,11 +1,9 @@
 """A model's examples: token ids that are read if stored and else made here, as one site and its positions see them."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -53,6 +51,7 @@ class Inputs:
     ) -> None:
         self._database, self._upload, self._download, self._progress = database, upload, download, progress
         self._at_target, self._at_all = lru_cache(4)(self._read), lru_cache(2)(self._spread)
+        self.token_texts = lru_cache(4)(self._token_texts)
 
     def get(self, input_id: str, site: str, positions: str) -> Input:
         return replace((self._at_all if positions == ALL else self._at_target)(input_id), site=site)
@@ -73,13 +72,15 @@ class Inputs:
             train_spans=engine_positions.spans(tokenizer, texts, train),
         )
 
+    def _token_texts(self, input_id: str) -> list[str]:
+        return examples.token_texts(
+            self._tokenizer(retry.database(shared.row, self._database, tables.inputs, input_id))
+        )
+
     def _tokenizer(self, given: sa.Row) -> Any:
-        with tempfile.TemporaryDirectory() as scratch:
-            for name, content in retry.database(
-                shared.tokenizer_files, self._database, given.tokenizer_id
-            ).items():
-                Path(scratch, Path(name).name).write_bytes(content)
-            return loading.load_tokenizer(Path(scratch))
+        return loading.tokenizer_of_files(
+            retry.database(shared.tokenizer_files, self._database, given.tokenizer_id)
+        )
 
     def _read(self, input_id: str) -> Input:
         given = retry.database(shared.row, self._database, tables.inputs, input_id)

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 
 from cdtrack.db import matchings
 from cdtrack.domain.errors import first_line
-from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
-from cdtrack_runner.engine.evaluation import concepts
+from cdtrack_runner.engine.dictionaries.dictionary import AnyDictionary
+from cdtrack_runner.engine.evaluation import matching
 from cdtrack_runner.engine.intervention.activations import Progress
 from cdtrack_runner.worker import retry
 from cdtrack_runner.worker.retry import REFUSALS
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def match_missing(
     database: sa.Engine,
     study_id: int | None,
-    dictionary: Callable[[int], Dictionary],
+    dictionary: Callable[[int], AnyDictionary],
     progress: Progress,
     signals: StopSignals,
 ) -> None:
@@ -33,7 +33,7 @@ def match_missing(
             if retry.database(matchings.exists, database, earlier_id, later_id):
                 continue
             try:
-                pairs = concepts.match(recent(earlier_id), recent(later_id))
+                pairs = matching.match(recent(earlier_id), recent(later_id))
             except REFUSALS:
                 raise
             except Exception as error:

@@ -13,11 +13,12 @@ import sqlalchemy as sa
 
 from cdtrack.db import cells as cell_rows
 from cdtrack.db import queue, steering, stores, workers
+from cdtrack.domain import capabilities
 from cdtrack.domain.plan import unusual_axes
 from cdtrack.domain.store import Address
 from cdtrack.tracking import artifacts
 from cdtrack_runner.engine.model.loading import Trust
-from cdtrack_runner.worker import device, lineage, missing_effects, retry, weights
+from cdtrack_runner.worker import device, lineage, missing_effects, plug_ins, retry, weights
 from cdtrack_runner.worker.claim import Claim, LeaseLost
 from cdtrack_runner.worker.display import Display
 from cdtrack_runner.worker.downloads import DEFAULT_DISK, Downloads
@@ -65,18 +66,21 @@ class WorkSummary:
     loads: Sequence[str]  # the checkpoints that it loaded, in order
 
 
-def work(database: sa.Engine, options: Options) -> WorkSummary:
-    return _Worker(database, options).run()
+def work(database: sa.Engine, options: Options, display: Display | None = None) -> WorkSummary:
+    return _Worker(database, options, display or Display()).run()
 
 
 class _Worker:
-    def __init__(self, database: sa.Engine, options: Options) -> None:
+    def __init__(self, database: sa.Engine, options: Options, display: Display) -> None:
         self._database, self._options = database, options
         self._timings = Timings()
-        self._device = device.choose(options.device)
+        self._device, self._capabilities = (
+            device.choose(options.device),
+            capabilities.with_plug_ins(plug_ins.usable()),
+        )
         with database.connect() as connection:
             self._study_id = steering.study_id(connection, options.study) if options.study else None
-        self._display, self._signals, self._downloads = Display(), StopSignals(), Downloads(options.disk)
+        self._display, self._signals, self._downloads = display, StopSignals(), Downloads(options.disk)
         allowance = weights.Allowance(
             Trust(options.trust_remote_code, options.trust_pickles),
             self._downloads,
@@ -101,7 +105,9 @@ class _Worker:
             gc.freeze()
             stack.callback(gc.unfreeze)
             name, lease = device.describe(self._device), self._options.lease
-            self._id = retry.database(workers.register, self._database, name, device.versions(), lease)
+            self._id = retry.database(
+                workers.register, self._database, name, device.versions(), lease, self._capabilities
+            )
             self._heartbeat = stack.enter_context(Heartbeat(self._database, self._id, lease))
             stack.enter_context(self._display)
             stack.callback(self._leave)
@@ -138,7 +144,7 @@ class _Worker:
     def _scope(self) -> queue.Scope:
         now, drain = time.monotonic(), self._options.drain
         refused = [one for one, (since, length) in self._refused.items() if drain or now < since + length]
-        return queue.Scope(self._study_id, refused)
+        return queue.Scope(self._study_id, refused, capabilities=self._capabilities)
 
     def _claim(self) -> list[queue.ClaimedCell]:
         # If the answer to an earlier claim was lost on its way, those cells are ours without our knowing.
@@ -219,6 +225,7 @@ class _Worker:
             before = self._done
             for kept in self._publisher.publish(finished, places):
                 self._done += kept
+                self._display.finished(kept)
             committed = self._done - before
             layers = ", ".join(map(str, sorted({one.cell.layer for one in finished})))
             self._display.line(f"  layer {layers}: {committed} done, {self._done} in all.")

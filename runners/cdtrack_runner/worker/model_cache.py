@@ -30,7 +30,7 @@ class ModelCache:
         progress: Progress,
         on_load: Callable[[str], None],
     ) -> None:
-        self._database, self._device, self._allowance = database, device, allowance
+        self._database, self.device, self._allowance = database, device, allowance
         self._progress, self._on_load = progress, on_load
         self._model: Any = None
         self._kind, self._reading = "", ("", "", "")
@@ -52,7 +52,7 @@ class ModelCache:
             if self._subject is None or not self._subject.shrink():
                 self.clear()
                 raise weights.CannotRunHere(
-                    checkpoint_id, f"The model does not fit in the memory of {self._device}."
+                    checkpoint_id, f"The model does not fit in the memory of {self.device}."
                 )
             log.warning("Out of memory. Trying again with smaller chunks.")
             self._free()
@@ -63,7 +63,7 @@ class ModelCache:
 
     def _free(self) -> None:
         gc.collect()
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def _place(self, checkpoint_id: str, given: Input, layers: set[int]) -> Activations:
@@ -96,7 +96,7 @@ class ModelCache:
         return self._subject
 
     def _load(self, checkpoint_id: str, kind: str) -> None:
-        model = weights.load(self._database, checkpoint_id, kind, self._device, self._allowance)
+        model = weights.load(self._database, checkpoint_id, kind, self.device, self._allowance)
         self._on_load(checkpoint_id)
         if retry.database(shared.row, self._database, tables.checkpoints, checkpoint_id).fingerprint is None:
             retry.database(shared.note_fingerprint, self._database, checkpoint_id, loading.fingerprint(model))

@@ -1,10 +1,10 @@
-"""Budgets, dictionaries and effects: read if stored, else computed here. No cell waits for another."""
+"""Budgets, dictionaries, and their concepts' profiles and effects: read if stored, else computed here. No cell waits for another."""
 
 import logging
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, fields, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import safetensors.torch
@@ -12,15 +12,18 @@ import sqlalchemy as sa
 import torch
 from torch import Tensor
 
-from cdtrack.db import effects, shared, tables
+from cdtrack.db import effects, profiles, saved, shared, tables
 from cdtrack.db.shared import DictionaryKey, SiteKey
-from cdtrack.domain.catalogue import ALL, SPLITS
+from cdtrack.domain import methods
+from cdtrack.domain.catalogue import ALL
 from cdtrack.domain.store import Artifact
 from cdtrack.tracking import artifacts
-from cdtrack_runner.engine.dictionaries import budget, dictionary
-from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
+from cdtrack_runner.engine.decompose import Given, decompose
+from cdtrack_runner.engine.dictionaries import budget, dictionary, registry
+from cdtrack_runner.engine.dictionaries.autoencoder import Autoencoder
+from cdtrack_runner.engine.dictionaries.dictionary import AnyDictionary, Dictionary
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.evaluation import concept_effects, concepts
+from cdtrack_runner.engine.evaluation import concept_effects, concepts, logit_lens
 from cdtrack_runner.engine.intervention.activations import Activations, Progress
 from cdtrack_runner.worker import retry
 from cdtrack_runner.worker.inputs import Input, Inputs
@@ -32,7 +35,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class StoredDictionary:
     id: int
-    dictionary: Dictionary
+    dictionary: AnyDictionary
 
 
 def serialised(tensors: Mapping[str, Tensor]) -> bytes:
@@ -60,7 +63,8 @@ class SharedResults:
     ) -> None:
         self._database, self._store, self._archive, self._progress = database, store, archive, progress
         self.model_cache = model_cache
-        self.input = Inputs(database, self._upload, self._download, progress).get
+        self._inputs = Inputs(database, self._upload, self._download, progress)
+        self.input, self._recent_weights = self._inputs.get, lru_cache(8)(self._read_saved_weights)
 
     def stored_k(self, budget_id: str) -> int | None:
         return retry.database(shared.row, self._database, tables.budgets, budget_id).k
@@ -94,48 +98,64 @@ class SharedResults:
     def dictionary(self, key: DictionaryKey, layers: Collection[int]) -> StoredDictionary:
         """Always the stored one, so that all objectives of a site use the very same, whoever runs them."""
 
-        def fit(activations: Activations, given: Input, of_text: StoredDictionary | None) -> None:
+        def fit(activations: Activations, given: Input, applied: Given | None) -> None:
             self._site(activations, key.of_site)
-            by_split = {split: activations.activation(split, key.layer) for split in SPLITS}
-            activations.progress(f"fitting {key.method} at layer {key.layer}", 0, 1)
-            if of_text is None:
-                fitted, quality = dictionary.fit(
-                    key.method, by_split, key.k, given.seed, activations.all_positions
-                )
-            else:
-                fitted, error = dictionary.applied(
-                    key.method, of_text.dictionary.to(activations.device, activations.all_positions), by_split
-                )
-                row = retry.database(shared.row, self._database, tables.dictionaries, of_text.id)
-                quality = dictionary.Quality(row.rank, row.iterations, row.converged, error)
-            if quality.rank < key.k and of_text is None:
+            fitted, quality = decompose(activations, key.layer, key.method, key.k, given.seed, applied)
+            name = registry.name_of(key.method)
+            if quality.rank < key.k and applied is None and isinstance(fitted, Dictionary):
                 log.warning(
                     "At layer %d, %s finds only %d live concepts of %d. The others' gates close at no cost.",
-                    *(key.layer, key.method, quality.rank, key.k),
+                    *(key.layer, name, quality.rank, key.k),
                 )
             changed = {
                 f"changed.{split}": one.changed
                 for split, one in given.examples.items()
                 if one.changed is not None
             }
-            file = self._upload(f"dictionary-{key.method}-layer{key.layer}", fitted.pack() | changed)
+            # A saved autoencoder's weights have a file already.
+            packed = fitted.pack_codes() if methods.saved_digests(key.method) else fitted.pack()
+            file = self._upload(f"dictionary-{name}-layer{key.layer}", packed | changed)
             strongest = _placed(concepts.strongest(fitted, given.examples["train"], given.train_spans), given)
             retry.database(shared.add_dictionary, self._database, key, asdict(quality), file, strongest)
 
         while (found := retry.database(shared.dictionary, self._database, key)) is None:
             given = self.input(key.input_id, key.site, key.positions)
-            of_text = (
-                self.dictionary(replace(key, input_id=given.fit_input_id), layers)
-                if given.fit_input_id
-                else None
-            )
-            self.model_cache.run(key.checkpoint_id, given, layers, partial(fit, given=given, of_text=of_text))
-        return StoredDictionary(found[0], self._stored_dictionary(found[1], key.positions))
+            applied = self._applied(key, given, layers)
+            self.model_cache.run(key.checkpoint_id, given, layers, partial(fit, given=given, applied=applied))
+        return StoredDictionary(found[0], self._stored_dictionary(found[1], key.method, key.positions))
+
+    def _applied(self, key: DictionaryKey, given: Input, layers: Collection[int]) -> Given | None:
+        if weights := self._saved_weights(key.method):
+            return Autoencoder.unpack(weights)
+        if not given.fit_input_id:
+            return None
+        of_text = self.dictionary(replace(key, input_id=given.fit_input_id), layers)
+        row = retry.database(shared.row, self._database, tables.dictionaries, of_text.id)
+        return of_text.dictionary, dictionary.Quality(
+            *(row._mapping[one.name] for one in fields(dictionary.Quality))
+        )
+
+    def _read_saved_weights(self, method: str) -> dict[str, Tensor]:
+        """On the device, where all checkpoints' dictionaries then share them."""
+        (digest,) = methods.saved_digests(method)
+        file = retry.database(saved.file, self._database, digest)
+        assert file, "Enqueue uploads it before it adds a cell."
+        return {
+            name: one.to(self.model_cache.device) if one.ndim else one
+            for name, one in self._download(file).items()
+        }
+
+    def _saved_weights(self, method: str) -> dict[str, Tensor]:
+        return self._recent_weights(method) if methods.saved_digests(method) else {}
 
     def fit_on_text(self, key: DictionaryKey, layers: Collection[int]) -> None:
         """For a task that is fitted on the text. Done for all its dictionaries first, the text is read only once."""
         of_text = self.input(key.input_id, key.site, key.positions).fit_input_id
-        if of_text and retry.database(shared.dictionary, self._database, key) is None:
+        if (
+            of_text
+            and not methods.saved_digests(key.method)
+            and retry.database(shared.dictionary, self._database, key) is None
+        ):
             self.dictionary(replace(key, input_id=of_text), layers)
 
     def measure_effects(self, dictionary_id: int, layers: Collection[int]) -> None:
@@ -158,17 +178,42 @@ class SharedResults:
         prompts = _placed(concepts.extremes(fitted, given.examples["train"], shown), given)
         retry.database(effects.add, self._database, dictionary_id, [one._asdict() for one in found], prompts)
 
-    def dictionary_by_id(self, dictionary_id: int) -> Dictionary:
+    def describe(
+        self, dictionary_id: int, layers: Collection[int], known: AnyDictionary | None = None
+    ) -> None:
+        """Its concepts' profiles and then, from the checkpoint, their tokens; unless they are stored."""
+        if retry.database(profiles.exist, self._database, tables.concept_tokens, dictionary_id):
+            return
+        row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
+        given, fitted = (
+            self.input(row.input_id, row.site, row.positions),
+            known or self.dictionary_by_id(dictionary_id),
+        )
+        found = concepts.profiles(fitted, given.examples["train"], given.train_spans)
+        rows = [one._asdict() | {"positions": [*map(given.position, one.positions)]} for one in found]
+        retry.database(profiles.add, self._database, tables.concept_profiles, dictionary_id, rows)
+
+        shown, texts = [one.concept for one in found], self._inputs.token_texts(row.input_id)
+        read = self.model_cache.run(
+            row.checkpoint_id,
+            given,
+            layers,
+            lambda activations: logit_lens.tokens(activations, fitted.atoms[shown], texts),
+        )
+        rows = [{"concept": concept, **one._asdict()} for concept, one in zip(shown, read, strict=True)]
+        retry.database(profiles.add, self._database, tables.concept_tokens, dictionary_id, rows)
+
+    def dictionary_by_id(self, dictionary_id: int) -> AnyDictionary:
         row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
         return self._stored_dictionary(
-            retry.database(shared.artifact, self._database, row.artifact_id), row.positions
+            retry.database(shared.artifact, self._database, row.artifact_id), row.method, row.positions
         )
 
     def _site(self, activations: Activations, key: SiteKey) -> sa.Row:
         while (site := retry.database(shared.site, self._database, key)) is None:
             train = activations.activation("train", key.layer)
             self._progress("estimating the dimension", 0, 1)
-            dimension = budget.twonn_of_tokens(train) if key.positions == ALL else budget.twonn(train)
+            dimension = budget.dimension(train, key.positions == ALL)
             module = activations.network.anatomy.site_path(key.layer)
             retry.database(shared.add_site, self._database, key, module, dimension)
         return site
@@ -179,11 +224,12 @@ class SharedResults:
     def _download(self, file: Artifact) -> dict[str, Tensor]:
         return safetensors.torch.load(retry.mlflow(self._archive.get, file))
 
-    def _stored_dictionary(self, file: Artifact, positions: str) -> Dictionary:
+    def _stored_dictionary(self, file: Artifact, method: str, positions: str) -> AnyDictionary:
+        weights = self._saved_weights(method)
         if positions != ALL:
-            return Dictionary.unpack(self._download(file))
+            return dictionary.unpack(self._download(file) | weights)
         # Mapped from a file, since a claim's codes together may be larger than memory.
         with tempfile.NamedTemporaryFile(prefix="cdtrack-") as copy:
             copy.write(retry.mlflow(self._archive.get, file))
             copy.flush()
-            return Dictionary.unpack(safetensors.torch.load_file(copy.name))
+            return dictionary.unpack(safetensors.torch.load_file(copy.name) | weights)

@@ -44,8 +44,10 @@ def twonn(activations: Tensor) -> float | None:
     return float(x @ y / (x @ x)) if x.max() > 1e-6 else None
 
 
-def twonn_of_tokens(activations: Tensor) -> float | None:
-    """At all positions: of a sample, since the cost is quadratic."""
+def dimension(activations: Tensor, all_positions: bool) -> float | None:
+    """At all positions it is a sample's, since the cost is quadratic."""
+    if not all_positions:
+        return twonn(activations)
     rows = torch.randperm(len(activations), generator=torch.Generator().manual_seed(0))[:_MOST_TOKENS]
     return twonn(activations[rows.to(activations.device)])
 

@@ -1,16 +1,16 @@
 """A site's activations as a sum of K concepts: what all methods have in common."""
 
-import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from cdtrack_runner.engine import tables
-from cdtrack_runner.engine.dictionaries import nnls
-from cdtrack_runner.engine.errors import require_finite
+from cdtrack_runner.engine.codes import frequencies
+from cdtrack_runner.engine.dictionaries import nnls, registry
+from cdtrack_runner.engine.dictionaries.autoencoder import Autoencoder, SparseDictionary
+from cdtrack_runner.engine.errors import EngineError, require_finite
 from cdtrack_runner.engine.examples import SPLITS
 
 # Equal inputs in different batches give activations that differ by up to this share of their length.
@@ -27,6 +27,7 @@ class Fit:
     iterations: int = 0
     converged: bool = True
     basis: Tensor | None = None  # (rank, any): what `encode` solves against, if not the atoms
+    is_numbered: bool = False  # whether the atoms keep their order and signs
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,17 @@ class Dictionary:
     codes: Mapping[str, Tensor]  # by split: (changed positions, K)
     basis: Tensor | None = None
 
+    @property
+    def stored(self) -> Tensor:
+        """The concepts that get rows in the tables: all."""
+        return torch.arange(len(self.atoms))
+
     def pack(self) -> dict[str, Tensor]:
         parts = {"atoms": self.atoms, "offset": self.offset, "encoder": self.encoder, "basis": self.basis}
-        codes = {f"codes.{split}": codes for split, codes in self.codes.items()}
-        return {name: part for name, part in parts.items() if part is not None} | codes
+        return {name: part for name, part in parts.items() if part is not None} | self.pack_codes()
+
+    def pack_codes(self) -> dict[str, Tensor]:
+        return {f"codes.{split}": codes for split, codes in self.codes.items()}
 
     @staticmethod
     def unpack(tensors: Mapping[str, Tensor]) -> "Dictionary":
@@ -57,36 +65,65 @@ class Dictionary:
         )
 
 
+AnyDictionary = Dictionary | SparseDictionary
+
+
+def unpack(tensors: Mapping[str, Tensor]) -> AnyDictionary:
+    return (SparseDictionary if "encoder_weight" in tensors else Dictionary).unpack(tensors)
+
+
 @dataclass(frozen=True)
 class Quality:
-    rank: int
+    rank: int  # the live concepts
     iterations: int
     converged: bool
     train_nmse: float | None
+    dead_share: float | None = None  # of a sparse dictionary
 
 
 def fit(
     method: str, activations: Mapping[str, Tensor], k: int, seed: int, all_positions: bool = False
-) -> tuple[Dictionary, Quality]:
+) -> tuple[AnyDictionary, Quality]:
     """Fit on the train split, and encode every split: at all positions, a few rows at a time."""
     train = activations["train"]
-    if all_positions:
-        of_train, quality = fit(method, {"train": train}, k, seed)
-        return applied(method, of_train, activations)[0], quality
-    fitted = _unit_atoms(_method(method).fit(train.double(), k, torch.Generator().manual_seed(seed)))
+    # A copy, since another package's method may write to it.
+    found = registry.find(method).fit(
+        train.to(torch.float64, copy=True), k, torch.Generator().manual_seed(seed)
+    )
+    _require_shapes(method, found, k, train.shape[1])
+    if isinstance(found, Autoencoder):
+        return of_autoencoder(found.to(train.device, train.dtype), activations)
+    if not all_positions:
+        return _arranged(method, found, activations, k)
+    of_train, quality = _arranged(method, found, {"train": train}, k)
+    return applied(method, of_train, activations, quality)[0], quality
+
+
+def _arranged(
+    method: str, found: Fit, activations: Mapping[str, Tensor], k: int
+) -> tuple[Dictionary, Quality]:
+    train = activations["train"]
+    tensors = {
+        name: one.detach().to(train.device, torch.float64)
+        for name, one in vars(found).items()
+        if torch.is_tensor(one)
+    }
+    fitted = _unit_atoms(replace(found, **tensors))  # type: ignore[arg-type]
     # Rounded first, so that the codes are those of the atoms that we store.
     fitted = replace(fitted, atoms=fitted.atoms.to(train.dtype).double())
     codes = {split: encode(method, fitted, values) for split, values in activations.items()}
 
     order = codes["train"].square().mean(0).argsort(descending=True, stable=True)
     sign = torch.ones_like(order)
-    if fitted.encoder is not None:
+    if fitted.is_numbered:
+        order = order.sort().values
+    elif fitted.encoder is not None:
         skew = (codes["train"] - codes["train"].mean(0)).pow(3).mean(0)
         sign = torch.where(skew < 0, -1, 1)
 
     def arranged(columns: Tensor) -> Tensor:
         padded = torch.nn.functional.pad((columns * sign)[:, order], (0, k - len(order)))
-        return require_finite(padded.to(train.dtype), f"the {method} dictionary")
+        return require_finite(padded.to(train.dtype), f"the {registry.name_of(method)} dictionary")
 
     dictionary = Dictionary(
         arranged(fitted.atoms.T).T.contiguous(),
@@ -99,21 +136,35 @@ def fit(
     return dictionary, Quality(len(order), fitted.iterations, fitted.converged, error)
 
 
+def of_autoencoder(
+    autoencoder: Autoencoder, activations: Mapping[str, Tensor]
+) -> tuple[SparseDictionary, Quality]:
+    made = SparseDictionary(
+        autoencoder, {split: autoencoder.encode(values) for split, values in activations.items()}
+    )
+    live = int(frequencies(made.codes["calibration"]).count_nonzero())
+    error = nmse(activations["train"], lambda rows: made.reconstruction("train", rows))
+    return made, Quality(live, 0, True, error, 1 - len(made.stored) / len(made.atoms))
+
+
 def applied(
-    method: str, dictionary: Dictionary, activations: Mapping[str, Tensor]
-) -> tuple[Dictionary, float | None]:
-    """The same concepts, with the codes of other examples; and its error on their train split."""
+    method: str, dictionary: AnyDictionary, activations: Mapping[str, Tensor], quality: Quality
+) -> tuple[AnyDictionary, Quality]:
+    """The same concepts, with the codes of other examples and the error on their train split."""
+    if isinstance(dictionary, SparseDictionary):
+        made, here = of_autoencoder(dictionary.autoencoder, activations)
+        return made, replace(quality, rank=here.rank, train_nmse=here.train_nmse)
 
     def codes_of(values: Tensor) -> Tensor:
         parts = (values[rows].to(dictionary.atoms.device) for rows in tables.pieces(len(values)))
         return torch.cat([encode(method, dictionary, part).to(values) for part in parts])
 
     codes = {
-        split: require_finite(codes_of(values), f"the {method} codes")
+        split: require_finite(codes_of(values), f"the {registry.name_of(method)} codes")
         for split, values in activations.items()
     }
     error = nmse(activations["train"], codes["train"] @ dictionary.atoms + dictionary.offset)
-    return replace(dictionary, codes=codes), error
+    return replace(dictionary, codes=codes), replace(quality, train_nmse=error)
 
 
 def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor:
@@ -121,10 +172,20 @@ def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor
     values = activations.double() - fitted.offset.double()
     if fitted.encoder is not None:
         return values @ fitted.encoder.double()
-    if not len(fitted.atoms):
-        return values[:, :0]
+    if not fitted.atoms.any():
+        return values.new_zeros(len(values), len(fitted.atoms))
+    module = registry.find(method)
+    if hasattr(module, "encode"):
+        # The zero atoms that fill a dictionary up to K come last.
+        atoms = fitted.atoms[fitted.atoms.any(1)].double()
+        codes = module.encode(atoms, values)
+        if not torch.is_tensor(codes) or codes.shape != (len(values), len(atoms)):
+            raise _misfit(method, f"`encode` must give a tensor of shape {(len(values), len(atoms))}")
+        return torch.nn.functional.pad(codes.detach().to(values), (0, len(fitted.atoms) - len(atoms)))
+    if not hasattr(module, "encoded_part"):
+        raise _misfit(method, "`Fit` has no encoder, so it needs a function `encode`")
     basis = (fitted.atoms if fitted.basis is None else fitted.basis).double()
-    return nnls.solve(basis @ basis.T, _method(method).encoded_part(values) @ basis.T)
+    return nnls.solve(basis @ basis.T, module.encoded_part(values) @ basis.T)
 
 
 def nmse(activations: Tensor, reconstruction: Tensor | Callable[[slice], Tensor]) -> float | None:
@@ -146,8 +207,23 @@ def _squared_distance(activations: Tensor, other: Callable[[slice], Tensor]) -> 
     return sum(float((own.to(theirs.device).double() - theirs).square().sum()) for own, theirs in pairs)
 
 
-def _method(name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.methods.{name}")
+def _require_shapes(method: str, found: object, k: int, width: int) -> None:
+    """Broadcasting would turn another package's slip into wrong numbers."""
+    if not isinstance(found, Fit | Autoencoder):
+        raise _misfit(method, f"`fit` gives a {type(found).__name__}, and not a Fit or an Autoencoder")
+    rank = min(k, len(found.atoms)) if isinstance(found, Fit) else k
+    shapes = {"atoms": (rank, width), "offset": (width,), "encoder": (width, rank), "threshold": (rank,)}
+    shapes |= {"encoder_weight": (rank, width), "encoder_bias": (rank,), "encoder_offset": (width,)}
+    for name, shape in shapes.items():
+        held = getattr(found, name, None)
+        if held is not None and not (torch.is_tensor(held) and held.shape == shape):
+            raise _misfit(method, f"`{name}` must be a tensor of shape {shape}, with K = {k}")
+
+
+def _misfit(method: str, fault: str) -> EngineError:
+    return EngineError(
+        f"The method {registry.name_of(method)} cannot be used: its {fault}. Mend it, and raise its version."
+    )
 
 
 def _unit_atoms(fitted: Fit) -> Fit:

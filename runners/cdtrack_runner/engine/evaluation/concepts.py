@@ -1,18 +1,21 @@
-"""What a concept responds to, and which concept of another checkpoint it continues."""
+"""What a concept responds to."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from cdtrack_runner.engine.dictionaries.dictionary import Dictionary
+from cdtrack_runner.engine.codes import by_concept, firings
+from cdtrack_runner.engine.dictionaries.dictionary import AnyDictionary
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.positions import Rows
-from cdtrack_runner.engine.tables import column_means, pieces
 
 PASSAGES = 5
+NEGATIVE_PASSAGES = 3
+QUANTILES = (0.99, 0.9, 0.75, 0.5, 0.25, 0.1, 0.01)
+BINS = 20
 
 
 class Strong(NamedTuple):
@@ -32,88 +35,87 @@ class Extreme(NamedTuple):
     code: float
 
 
-class Pair(NamedTuple):
-    earlier_concept: int
-    later_concept: int
-    flipped: bool
-    train_correlation: float
-    correlation: float | None
+class Profile(NamedTuple):
+    """A concept's train codes. All but `frequency` and `mean` are of those that are not zero."""
+
+    concept: int
+    frequency: float
+    mean: float
+    lowest: float
+    highest: float
+    histogram: list[int]  # in equal bins from the lowest to the highest
+    # Its examples, from the highest code down.
+    quantiles: list[float]
+    codes: list[float]
+    positions: list[int]
+    starts: list[int]
+    stops: list[int]
 
 
-def strongest(dictionary: Dictionary, train: Batch, spans: Tensor | None = None) -> list[Strong]:
+def strongest(dictionary: AnyDictionary, train: Batch, spans: Tensor | None = None) -> list[Strong]:
     """Each concept's train examples with the largest positive codes, or the most negative if it has none.
 
     At all positions, `spans` (n, T, 2) says where each token lies in its passage.
     """
-    spans = torch.stack([train.start, train.stop], 1) if spans is None else train.at_changed(spans)
-    found, examples = [], _examples(train)
-    for concept, codes in enumerate(dictionary.codes["train"].cpu().T):
-        sign = 1 if codes.max() > 0 else -1
+    found, examples, places = [], _examples(train), _spans(train, spans)
+    for concept, rows, codes in firings(dictionary.codes["train"]):
+        signed = codes if codes.max() > 0 else -codes
         found += [
-            Strong(concept, place, examples[row], float(codes[row]), *spans[row].tolist())
-            for place, row in enumerate(_leading(sign * codes, examples))
-            if sign * codes[row] > 0
+            Strong(concept, place, int(examples[rows[i]]), float(codes[i]), *places[rows[i]].tolist())
+            for place, i in enumerate(_leading(signed, examples[rows]))
+            if signed[i] > 0
         ]
     return found
 
 
-def extremes(dictionary: Dictionary, train: Batch, concepts: Iterable[int]) -> list[Extreme]:
+def extremes(dictionary: AnyDictionary, train: Batch, concepts: Collection[int]) -> list[Extreme]:
     """The train examples at both ends of these concepts' codes. A constant code has none."""
-    codes, examples = dictionary.codes["train"].cpu().T, _examples(train)
+    table, examples = by_concept(dictionary.codes["train"])[:, list(concepts)].toarray().T, _examples(train)
     return [
-        Extreme(concept, extreme, place, examples[row], float(codes[concept, row]))
-        for concept in concepts
-        if codes[concept].max() > codes[concept].min()
+        Extreme(concept, extreme, place, int(examples[row]), float(codes[row]))
+        for concept, codes in zip(concepts, table, strict=True)
+        if codes.max() > codes.min()
         for extreme, sign in (("highest", 1), ("lowest", -1))
-        for place, row in enumerate(_leading(sign * codes[concept], examples))
+        for place, row in enumerate(_leading(sign * codes, examples))
     ]
 
 
-def _examples(train: Batch) -> list[int]:
-    """Of each row."""
-    return Rows(train.changed, train.position.device).repeated(torch.arange(len(train))).tolist()
-
-
-def _leading(codes: Tensor, examples: list[int]) -> list[int]:
-    """The rows with the largest codes, and no two of one example."""
-    rows: dict[int, int] = {}
-    for row in codes.argsort(descending=True, stable=True).tolist():
-        rows.setdefault(examples[row], row)
-        if len(rows) == PASSAGES:
-            break
-    return list(rows.values())
-
-
-def match(earlier: Dictionary, later: Dictionary) -> list[Pair]:
-    """The one-to-one pairing with the largest total correlation on train. Constant codes stay unpaired.
-
-    A linear method's signs are free, so there a pair may be flipped. That too is decided on train.
-    """
-    train, test = (_correlations(earlier.codes[split], later.codes[split]) for split in ("train", "test"))
-    sign = torch.where((train < 0) & (earlier.encoder is not None), -1, 1)
-    train, test = train * sign, test * sign
-    rows, columns = (train.isfinite().any(axis).nonzero()[:, 0] for axis in (1, 0))
-    chosen = linear_sum_assignment(train[rows][:, columns].numpy(), maximize=True)
-    return [
-        Pair(
-            i, j, bool(sign[i, j] < 0), float(train[i, j]), None if test[i, j].isnan() else float(test[i, j])
+def profiles(dictionary: AnyDictionary, train: Batch, spans: Tensor | None = None) -> list[Profile]:
+    """Of each concept that fires on train."""
+    found, examples, places = [], _examples(train), _spans(train, spans)
+    for concept, rows, values in firings(dictionary.codes["train"]):
+        order = values.argsort(kind="stable")
+        rows, codes, last = rows[order], values[order].astype(float), len(order) - 1
+        lowest = [rank for rank in _leading(-codes, examples[rows])[:NEGATIVE_PASSAGES] if codes[rank] < 0]
+        ranks = np.array(sorted({*(round(share * last) for share in QUANTILES), *lowest}, reverse=True))
+        bins = ((codes - codes[0]) / (codes[-1] - codes[0] or 1) * BINS).astype(int).clip(max=BINS - 1)
+        summary = len(codes) / len(examples), codes.sum() / len(examples), codes[0], codes[-1]
+        lists = (
+            np.bincount(bins, minlength=BINS),
+            (ranks + 0.5) / len(codes),
+            codes[ranks],
+            examples[rows[ranks]],
+            *places[rows[ranks]].T,
         )
-        for i, j in zip(rows[chosen[0]].tolist(), columns[chosen[1]].tolist(), strict=True)
-    ]
+        found.append(Profile(concept, *map(float, summary), *(one.tolist() for one in lists)))  # type: ignore[arg-type]
+    return found
 
 
-def _correlations(first: Tensor, second: Tensor) -> Tensor:
-    """(K, K); NaN where a code is constant to within rounding."""
+def _examples(train: Batch) -> np.ndarray:
+    """Of each row."""
+    return Rows(train.changed, train.position.device).repeated(torch.arange(len(train))).numpy()
 
-    first, second = first.cpu(), second.cpu()
-    means = [column_means(codes) for codes in (first, second)]
 
-    def spread(codes: Tensor, mean: Tensor) -> Tensor:
-        deviation = column_means(codes, lambda rows: (rows - mean).square()).sqrt()
-        return torch.where(deviation > 1e-6 * column_means(codes, torch.square).sqrt(), deviation, torch.nan)
+def _spans(train: Batch, spans: Tensor | None) -> np.ndarray:
+    """(rows, 2)"""
+    return (torch.stack([train.start, train.stop], 1) if spans is None else train.at_changed(spans)).numpy()
 
-    products = sum(
-        (first[rows].double() - means[0]).T @ (second[rows].double() - means[1])
-        for rows in pieces(len(first))
-    )
-    return (products / len(first) / spread(first, means[0])[:, None] / spread(second, means[1])).clamp(-1, 1)
+
+def _leading(codes: np.ndarray, examples: np.ndarray) -> list[int]:
+    """The places of the largest codes, and no two of one example."""
+    places: dict[int, int] = {}
+    for place in (-codes).argsort(kind="stable"):
+        places.setdefault(examples[place], int(place))
+        if len(places) == PASSAGES:
+            break
+    return list(places.values())

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.evaluation.predictions import Predictions
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
@@ -44,8 +44,15 @@ class Survey:
     untouched: Effect
     entropy: Tensor
     effects: dict[Hashable, Effect]
-    gradients: dict[Decoder, Tensor]  # g (n, K): of each example's cross-entropy by the gates
+    gradients: dict[
+        Decoder, Tensor
+    ]  # the `moments` of g: each example's cross-entropy, differentiated by the gates
     quadratics: dict[Hashable, Tensor]  # (n,): ½ δᵀGδ
+
+
+def moments(values: Tensor) -> Tensor:
+    """(2, K): the sums of values (n, K), and of their squares. All examples' values would be too many to keep."""
+    return torch.stack([values.sum(0), values.square().sum(0)])
 
 
 def survey(
@@ -64,7 +71,7 @@ def survey(
     replacements = {key: replacements[key] for key in first.values()}
     quadratics: dict[Hashable, list[Tensor]] = {run_as[key]: [] for key in expanded}
     compared: dict[Hashable, list[Tensor]] = {key: [] for key in (*replacements, *differentiated)}
-    gradients: dict[Decoder, list[Tensor]] = {key: [] for key in differentiated}
+    gradients: dict[Decoder, Tensor] = {}
     untouched = []
     for chunk in activations.chunks(split):
         activations.progress(f"measuring on {split}", chunk.start, activations.size(split))
@@ -82,8 +89,9 @@ def survey(
                 (slopes,) = torch.autograd.grad(final, variants, by_final)
             _share_out(compared, decoders, found.unbind(2))
             for decoder, slope in zip(decoders, slopes.unbind(1), strict=True):
-                terms = decoder.slopes(split, activations.changed_rows(chunk), slope)
-                gradients[decoder].append(activations.changed[split].sums(chunk.rows, terms))
+                members = activations.changed[split].members(chunk.rows, slope)
+                terms = decoder.slopes(split, activations.changed_rows(chunk), slope, members)
+                gradients[decoder] = moments(terms) + gradients.get(decoder, 0)
         try:
             for keys, variants, layer in _portions(
                 activations, chunk, {key: replacements[key] for key in quadratics}
@@ -100,7 +108,7 @@ def survey(
         effect([found for found, _ in untouched]),
         torch.cat([entropy for _, entropy in untouched]),
         {key: effect(compared[run_as.get(key, key)]) for key in (*run_as, *differentiated)},
-        {key: require_finite(torch.cat(parts), "the gates' gradients") for key, parts in gradients.items()},
+        {key: require_finite(sums, "the gates' gradients") for key, sums in gradients.items()},
         {
             key: require_finite(torch.cat(quadratics[run_as[key]]), "kl_quadratic")
             for key in expanded

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine.cells import CellRequest, Decoder, Outcome
+from cdtrack_runner.engine import codes
+from cdtrack_runner.engine.cells import CellRequest, Outcome
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.dictionaries.dictionary import equal_within_rounding, nmse
 from cdtrack_runner.engine.evaluation import task_measures
 from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, margins, survey
@@ -14,7 +16,6 @@ from cdtrack_runner.engine.evaluation.replacements import SHUFFLES, baseline, co
 from cdtrack_runner.engine.intervention.activations import Activations
 from cdtrack_runner.engine.masks.fitting import Mask
 from cdtrack_runner.engine.positions import Rows
-from cdtrack_runner.engine.tables import column_means
 
 _SMALLEST_ENTROPY = 1e-9
 
@@ -70,7 +71,7 @@ def measure(
         quadratic = test.quadratics.get((cell, "soft"))
         measures["kl_quadratic"] = None if quadratic is None else float(measured.repeated(quadratic).mean())
         measures["nmse"] = nmse(activations.activation("test", cell.layer), on_test[cell, "soft"].activations)
-        measures["l0"] = l0(decoder)
+        measures |= sparsity(decoder, mask.gates)
         soft, base = (
             calibrated.effects[key].by_position(activations.measured["calibration"])
             for key in ((cell, "soft"), _baseline(decoder))
@@ -91,8 +92,11 @@ def measure(
             "occupancy_curve": mask.occupancy_curve,
             "train_mean": activations.activation("train", cell.layer).mean(0),
         }
-        scores = {"gate": mask.gates, **concept_scores(decoder, measured.present(test.gradients[decoder]))}
-        outcomes.append(Outcome(cell, measures, scores, artifacts | per_example | decoder.artifacts))
+        scores = {
+            "gate": mask.gates,
+            **concept_scores(decoder, test.gradients[decoder] / measured.present(activations.size("test"))),
+        }
+        outcomes.append(Outcome(cell, measures, scores, artifacts | per_example | decoder.alignment))
     return outcomes
 
 
@@ -173,10 +177,13 @@ def recovered(soft: Effect, base: Effect, keeps_error: bool) -> float | None:
     return 1 - float(soft.kl.mean()) / whole if whole >= least_whole(keeps_error) else None
 
 
-def l0(decoder: Decoder) -> float:
-    return float(column_means(decoder.codes["test"], lambda codes: (codes != 0).double()).sum())
+def sparsity(decoder: Decoder, gates: Tensor) -> dict[str, float | None]:
+    return {
+        "l0": float(codes.frequencies(decoder.codes["test"]).sum()),
+        "live_occupancy": float(gates[decoder.live].double().mean()) if decoder.live.any() else None,
+    }
 
 
 def concept_scores(decoder: Decoder, g: Tensor) -> dict[str, Tensor]:
-    energy = column_means(decoder.codes["test"], torch.square)
-    return {"energy": energy, "tau": g.square().mean(0), "omega": g.mean(0).square()}
+    """`g` has the means over the test examples of the gradient, and of its square."""
+    return {"energy": codes.means(decoder.codes["test"], torch.square), "tau": g[1], "omega": g[0].square()}

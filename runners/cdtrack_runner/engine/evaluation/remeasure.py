@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.evaluation import concept_effects, fisher, measures, task_measures
-from cdtrack_runner.engine.evaluation.effects import Effect, Replacement
+from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, moments
 from cdtrack_runner.engine.evaluation.replacements import baseline, constant, gated, masked, of_task
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.intervention import hook
@@ -32,9 +32,9 @@ def _means(batch: Batch, values: Tensor) -> Tensor:
     return Rows(batch.measured, values.device).means(slice(0, len(batch)), values)
 
 
-def _sums(batch: Batch, values: Tensor) -> Tensor:
-    """From the changed positions to the examples."""
-    return Rows(batch.changed, values.device).sums(slice(0, len(batch)), values)
+def _moments(batch: Batch, decoder: Decoder, rows: slice, gradient: Tensor, centred: bool = False) -> Tensor:
+    members = Rows(batch.changed, gradient.device).members(slice(0, len(batch)), gradient)
+    return moments(decoder.slopes("test", rows, gradient, members, centred))
 
 
 @torch.no_grad()
@@ -64,13 +64,13 @@ def effects(
     measured = Rows(test.measured, anatomy.model.device)
     untouched, *others = (one.by_position(measured) for one in _effects(anatomy, test, moved))
     found = [float((untouched.margin - one.margin if test.is_task else one.kl).mean()) for one in others]
-    terms = [
-        concept_effects.first_order(
-            decoder, rows, _gradient(anatomy, batch, decoder.layer, true[rows], _margin)
-        )
+    sums = sum(
+        _moments(
+            batch, decoder, rows, _gradient(anatomy, batch, decoder.layer, true[rows], _margin), centred=True
+        )[0]
         for rows, batch in _batches(anatomy, test)
-    ]
-    return found, torch.cat(terms).sum(0) / len(test)
+    )
+    return found, torch.as_tensor(sums) / len(test)
 
 
 def _cross_entropy(log_q: Tensor, batch: Batch) -> Tensor:
@@ -134,7 +134,7 @@ def remeasure(
         "mean": constant(layer, train_mean),
         "zero": constant(layer, torch.zeros_like(train_mean)),
     }
-    entropy, gradients, quadratics = [], [], []
+    entropy, quadratics, gradients = [], [], true.new_zeros(2, len(gates), dtype=torch.float64)
     for rows, batch in _batches(anatomy, test):
         log_p = _log_q(anatomy, batch)
         entropy.append(_means(batch, -(log_p.exp() * log_p).sum(1)))
@@ -143,14 +143,14 @@ def remeasure(
             slopes = fisher.slope(partial(hook.logits, anatomy, batch, layer), true[rows], along)
             quadratics.append(fisher.quadratic(slopes[:, None].double(), log_p.exp()))
         slopes = _gradient(anatomy, batch, layer, replacements["full"].activations(rows), _cross_entropy)
-        gradients.append(_sums(batch, decoder.slopes("test", rows, slopes)))
+        gradients += _moments(batch, decoder, rows, slopes)
 
     untouched, *others = _effects(anatomy, test, list(replacements.values()))
     found = dict(zip(replacements, others, strict=True))
     summary = measures.summary(found, untouched, torch.cat(entropy), test.document, gates, seed, measured)
     summary["kl_quadratic"] = float(torch.cat(quadratics).mean()) if quadratics else None
-    summary["l0"] = measures.l0(decoder)
+    summary |= measures.sparsity(decoder, gates)
     if test.is_task:
         margins = {name: one.margin for name, one in found.items()}
         summary |= task_measures.summary(margins, untouched, found["soft"], test, seed)
-    return summary, measures.concept_scores(decoder, measured.present(torch.cat(gradients)))
+    return summary, measures.concept_scores(decoder, gradients / measured.present(len(test)))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.evaluation.effects import Replacement
 
 SHUFFLES = ("shuffled_0", "shuffled_1", "shuffled_2")
@@ -16,7 +16,7 @@ def constant(layer: int, activation: Tensor) -> Replacement:
 
 
 def gated(decoder: Decoder, split: str, gates: Tensor, keep_means: bool = False) -> Replacement:
-    kept = (1 - gates) * decoder.codes["train"].mean(0) if keep_means else 0
+    kept = (1 - gates) * decoder.means if keep_means else 0
     # Most 0/1 masks are another cell's too, and with all gates open every control is the mask itself.
     values = tuple(gates.tolist())
     same = decoder, values, keep_means and min(values) < 1
@@ -26,9 +26,7 @@ def gated(decoder: Decoder, split: str, gates: Tensor, keep_means: bool = False)
 def masked(decoder: Decoder, split: str, gates: Tensor, seed: int) -> dict[str, Replacement]:
     """The replacements that depend on the mask."""
     generator = torch.Generator().manual_seed(seed)
-    shuffled = {
-        name: gates[torch.randperm(len(gates), generator=generator).to(gates.device)] for name in SHUFFLES
-    }
+    shuffled = {name: _permuted(gates, decoder.gateable, generator) for name in SHUFFLES}
     return {
         "soft": gated(decoder, split, gates),
         "hard": gated(decoder, split, (gates > 0.5).to(gates)),
@@ -49,11 +47,9 @@ def baseline(decoder: Decoder, split: str, train_mean: Tensor) -> Replacement:
 def removed(decoder: Decoder, true: Tensor, chosen: Tensor) -> Replacement:
     """The test activations themselves, with the concepts `chosen` (K,) moved to their train means."""
     concepts = chosen.nonzero()[:, 0]
-    means = decoder.codes["train"][:, concepts].mean(0)
 
     def moved(rows: slice) -> Tensor:
-        deviations = decoder.codes_at("test", rows)[:, concepts] - means
-        return true[rows].to(deviations.device) - deviations @ decoder.matrix[concepts]
+        return true[rows].to(chosen.device) - decoder.deviation("test", rows, concepts)
 
     same = (decoder, tuple(concepts.tolist())) if len(concepts) else ("untouched", decoder.layer)
     return Replacement(decoder.layer, moved, same)
@@ -61,14 +57,19 @@ def removed(decoder: Decoder, true: Tensor, chosen: Tensor) -> Replacement:
 
 def of_task(decoder: Decoder, true: Tensor, gates: Tensor, seed: int) -> dict[str, Replacement]:
     """A task's further ones. Its controls draw among the live concepts, since a dead one would be no rival."""
-    generator, live = torch.Generator().manual_seed(seed), decoder.matrix.any(1).nonzero()[:, 0]
+    generator = torch.Generator().manual_seed(seed)
     made = {"removed": removed(decoder, true, gates > 0.5)}
     for mask, removal in zip(RANDOM_MASKS, RANDOM_REMOVALS, strict=True):
-        drawn = gates.index_put(
-            (live,), gates[live[torch.randperm(len(live), generator=generator).to(live.device)]]
-        )
+        drawn = _permuted(gates, decoder.live, generator)
         made |= {
             mask: gated(decoder, "test", drawn, keep_means=True),
             removal: removed(decoder, true, drawn > 0.5),
         }
     return made
+
+
+def _permuted(gates: Tensor, among: Tensor, generator: torch.Generator) -> Tensor:
+    places = among.nonzero()[:, 0]
+    return gates.index_put(
+        (places,), gates[places[torch.randperm(len(places), generator=generator).to(places.device)]]
+    )

@@ -8,7 +8,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine.cells import Decoder, MaskSettings
+from cdtrack_runner.engine.cells import MaskSettings
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
 from cdtrack_runner.engine.masks.batches import batch
@@ -65,13 +66,14 @@ def _fit(activations: Activations, problems: Sequence[Problem], settings: MaskSe
     optimizer = torch.optim.Adam([logits], lr=settings.learning_rate)
     penalties = like.new_tensor([problem.penalty for problem in problems])[:, None]
     losses, occupancies = like.new_zeros(2, len(problems), settings.steps)
+    gateable = torch.stack([problem.decoder.gateable for problem in problems])
     chunks = activations.chunks("calibration", settings.batch_size)
     alike = [None if isinstance(problem.loss, ThroughNetwork) else problem.loss for problem in problems]
     together = [list(rows) for _, rows in groupby(range(len(problems)), lambda i: alike[i])]
 
     for step in range(settings.steps):
         activations.progress("fitting masks", step, settings.steps)
-        gates = torch.sigmoid(logits / FINAL_TEMPERATURE ** (step / max(1, settings.steps - 1)))
+        gates = gateable * torch.sigmoid(logits / FINAL_TEMPERATURE ** (step / max(1, settings.steps - 1)))
         gradient = penalties.expand_as(gates).clone()
         for chunk, weights in batch(activations, chunks, settings.batch_size, step):
             for members in together:
@@ -87,7 +89,7 @@ def _fit(activations: Activations, problems: Sequence[Problem], settings: MaskSe
         gates.backward(gradient)
         optimizer.step()
 
-    gates = torch.sigmoid(require_finite(logits.detach(), "a mask's gradient") / FINAL_TEMPERATURE)
+    gates = gateable * torch.sigmoid(require_finite(logits.detach(), "a mask's gradient") / FINAL_TEMPERATURE)
     return [
         Mask(*parts)
         for parts in zip(gates, require_finite(losses, "a mask's loss"), occupancies, strict=True)

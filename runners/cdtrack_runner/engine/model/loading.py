@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -122,6 +123,13 @@ def load_tokenizer(folder: Path) -> Any:
         # It is for training, and would make the ids random.
         tokenizer.backend_tokenizer.model.dropout = None
     return tokenizer
+
+
+def tokenizer_of_files(files: Mapping[str, bytes]) -> Any:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in files.items():
+            Path(scratch, Path(name).name).write_bytes(content)
+        return load_tokenizer(Path(scratch))
 
 
 def special_tokens(folder: Path) -> dict[str, str | None]:

@@ -1,5 +1,8 @@
-"""One module for each method, named as in `cdtrack.domain.catalogue.METHODS`.
+"""One module for each method that is fitted on a table, named as in `cdtrack.domain.catalogue.METHODS`.
 
-A module has `fit(train, k, generator) -> Fit`. If its codes are non-negative least squares, it also has
-`encoded_part(activations)`: the part of an activation that the codes describe.
+A module has `fit(train, k, generator)`, which gives a `Fit` or an `Autoencoder`. A `Fit` without an encoder needs one of
+- `encode(atoms, values)`: the codes (n, rank) of activations less the offset, for unit atoms in any order;
+- `encoded_part(values)`: the part of them that non-negative least squares is to describe.
+
+Another package's method is the same.
 """

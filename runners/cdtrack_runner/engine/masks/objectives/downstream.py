@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
 from cdtrack_runner.engine.masks.fitting import Loss, ThroughNetwork
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cdtrack_runner.engine import kernels
-from cdtrack_runner.engine.cells import Decoder
+from cdtrack_runner.engine.decoder import Decoder, SparseDecoder
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.intervention.activations import BATCH_SIZE, Activations, Chunk
 from cdtrack_runner.engine.masks.fitting import Loss
@@ -44,7 +44,8 @@ def loss(activations: Activations, decoder: Decoder) -> Loss:
 
     # Each decoder gets a table of its own, which pays only for a large head, and if memory is not short.
     # With the error kept, the activations span more than the dictionary does.
-    if activations.keeps_recordings and activations.head.size >= _LARGE_HEAD and decoder.true is None:
+    is_narrow = decoder.true is None and not isinstance(decoder, SparseDecoder)
+    if activations.keeps_recordings and activations.head.size >= _LARGE_HEAD and is_narrow:
         spanning = torch.cat([decoder.matrix @ translator.weight, translator(decoder.offset[None])])
         sample = translator(decoder.decode(decoder.codes_at("calibration", slice(_SAMPLE))))
         if narrowed := activations.head.narrowed(spanning, sample, activations.anchor("calibration")):

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from cdtrack_runner.engine import kernels
-from cdtrack_runner.engine.cells import CellRequest, Decoder
+from cdtrack_runner.engine.cells import CellRequest
+from cdtrack_runner.engine.decoder import Decoder
+from cdtrack_runner.engine.dictionaries.autoencoder import SparseDictionary
+from cdtrack_runner.engine.dictionaries.dictionary import AnyDictionary
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.intervention.activations import BATCH_SIZE, Activations, Chunk
 from cdtrack_runner.engine.masks.batches import batch
@@ -23,7 +26,10 @@ _RATE = 0.001
 
 
 class Alignment:
-    """An affine map from the source's codes to the target's, learned between standardised codes."""
+    """An affine map from the source's codes to the target's, learned between standardised codes.
+
+    For sparse dictionaries that would be K x K, so there it maps one's reconstruction to the other's.
+    """
 
     def __init__(self, source: Tensor, target: Tensor, ridge: float = _RIDGE) -> None:
         """The first stage: ridge regression on train codes (n, K)."""
@@ -47,7 +53,7 @@ def decoders(activations: Activations, cells: Sequence[CellRequest], precision: 
     """Penalties share an alignment."""
     pairs = list({(cell.layer, id(cell.source), id(cell.target)): cell for cell in cells}.items())
     pairs.sort(key=lambda pair: pair[1].layer)
-    aligned = [(cell, Alignment(cell.source.codes["train"], cell.target.codes["train"])) for _, cell in pairs]
+    aligned = [(cell, Alignment(_on_train(cell.source), _on_train(cell.target))) for _, cell in pairs]
     with kernels.precision(precision):
         _refine(activations, aligned)
     made = {key: _decoder(*pair) for (key, _), pair in zip(pairs, aligned, strict=True)}
@@ -81,9 +87,7 @@ def _final(
 ) -> Tensor:
     rows = activations.changed_rows(chunk)
     variants = {
-        layer: torch.stack(
-            [a.on_train(rows) @ cell.target.atoms + cell.target.offset for cell, a in pairs], 1
-        )
+        layer: torch.stack([_activations(cell.target, a.on_train(rows)) for cell, a in pairs], 1)
         for layer, pairs in groupby(aligned, lambda pair: pair[0].layer)
     }
     return activations.resume_together(chunk, variants)
@@ -92,9 +96,20 @@ def _final(
 def _decoder(cell: CellRequest, alignment: Alignment) -> Decoder:
     weight, bias = alignment.in_raw_units()
     require_finite(weight, "the alignment")
-    atoms, offset = cell.target.atoms, cell.target.offset
-    artifacts = {"alignment": weight, "alignment_bias": bias}
-    return Decoder(cell.layer, dict(cell.source.codes), weight @ atoms, bias @ atoms + offset, artifacts)
+    name = "activation_alignment" if isinstance(cell.source, SparseDictionary) else "alignment"
+    return Decoder.aligned(cell.layer, cell.source, cell.target, {name: weight, f"{name}_bias": bias})
+
+
+def _on_train(dictionary: AnyDictionary) -> Tensor:
+    return (
+        dictionary.reconstruction("train")
+        if isinstance(dictionary, SparseDictionary)
+        else dictionary.codes["train"]
+    )
+
+
+def _activations(target: AnyDictionary, aligned: Tensor) -> Tensor:
+    return aligned if isinstance(target, SparseDictionary) else aligned @ target.atoms + target.offset
 
 
 def _standardised(codes: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,68 +1,24 @@
-"""cdtrack from a notebook. Nothing here imports torch."""
+"""The team's database from Python."""
 
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import pandas as pd
 import sqlalchemy as sa
 
+from cdtrack.api.cell import Cell
 from cdtrack.db import connection, query, views, warnings
 from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.extras import require_worker
 
 if TYPE_CHECKING:
+    import altair as alt
+
     from cdtrack.study.enqueue import Summary
-
-
-@dataclass(frozen=True, eq=False)
-class Cell:
-    """A finished cell's dictionary and mask."""
-
-    metadata: dict[str, str]
-    # Everything that `cdtrack export cell` writes.
-    tensors: dict[str, np.ndarray] = field(repr=False)
-
-    @property
-    def atoms(self) -> np.ndarray:
-        """(concepts, width)"""
-        return self.tensors["atoms"]
-
-    @property
-    def offset(self) -> np.ndarray:
-        """(width,)"""
-        return self.tensors["offset"]
-
-    @property
-    def gates(self) -> np.ndarray:
-        """(concepts,), from 0 to 1."""
-        return self.tensors["gates"]
-
-    @property
-    def selected(self) -> np.ndarray:
-        """(concepts,), true where the gate is above 0.5."""
-        return self.gates > 0.5
-
-    @property
-    def encoder(self) -> np.ndarray | None:
-        """(width, concepts), with `codes = (a - offset) @ encoder`. None if the method is not linear."""
-        return self.tensors.get("encoder")
-
-    def reconstruct(self, codes: np.ndarray | None = None, gates: np.ndarray | None = None) -> np.ndarray:
-        """The masked activations (n, width), by default of the test split and with the cell's own gates.
-
-        For transfer they are the last checkpoint's, from the source's codes (n, concepts) through the alignment.
-        """
-        held = self.tensors
-        gated = (self.gates if gates is None else gates) * (held["codes"] if codes is None else codes)
-        if "alignment" not in held:
-            return gated @ self.atoms + self.offset
-        return (gated @ held["alignment"] + held["alignment_bias"]) @ held["target_atoms"] + held[
-            "target_offset"
-        ]
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,12 +28,53 @@ class Database:
     engine: sa.Engine
 
     def enqueue(
-        self, path: str | os.PathLike[str], *, dry_run: bool = False, replace: bool = False
+        self,
+        path: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        dry_run: bool = False,
+        replace: bool = False,
     ) -> "Summary":
-        """Check a study file and add its missing cells, as `cdtrack enqueue` does."""
+        """Check a study file, or a dict of its keys, and add its missing cells, as `cdtrack enqueue` does."""
         from cdtrack.study.enqueue import enqueue
 
-        return enqueue(self.engine, Path(path).expanduser(), dry_run=dry_run, replace=replace)
+        given = path if isinstance(path, Mapping) else Path(path).expanduser()
+        return enqueue(self.engine, given, dry_run=dry_run, replace=replace)
+
+    def work(
+        self,
+        study: "str | Summary",
+        *,
+        device: str | None = None,
+        memory: float | None = None,
+        trust_remote_code: bool = False,
+        trust_pickles: bool = False,
+        progress: bool = True,
+    ) -> int:
+        """Run the study's cells in this process until none is left, as `cdtrack work --drain` does. Gives how many it ran.
+
+        `memory` is in GB. It raises if a cell has failed or cannot run here; the others' results are kept.
+        """
+        require_worker("db.work")
+        from cdtrack_runner.worker import in_process
+        from cdtrack_runner.worker.loop import Options
+
+        name, room = getattr(study, "study", study), None if memory is None else int(memory * 1e9)
+        options = Options(
+            device,
+            str(name),
+            True,
+            memory=room,
+            trust_remote_code=trust_remote_code,
+            trust_pickles=trust_pickles,
+        )
+        return in_process.work(self.engine, options, progress)
+
+    def plot(self, study: str, section: str, /, **choices: Any) -> "alt.TopLevelMixin":
+        """A chart of the report, such as "frontiers". `choices` stand for its menus: `method="ica"`, `penalty=0.01`."""
+        from cdtrack.report import plots
+
+        warnings.log_serious(self.engine, [study])
+        return plots.of_study(self.engine, study, section, choices)
 
     def views(self) -> pd.DataFrame:
         """What `view` can read: each name, the arguments that a function needs, and a description."""

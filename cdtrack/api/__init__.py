@@ -1,0 +1,7 @@
+"""cdtrack from a notebook. Importing it does not import torch."""
+
+from cdtrack.api.analysis import Analysis, analyze
+from cdtrack.api.cell import Cell
+from cdtrack.api.database import Database, connect
+
+__all__ = ["Analysis", "Cell", "Database", "analyze", "connect"]

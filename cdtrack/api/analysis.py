@@ -1,0 +1,64 @@
+"""A study of models that are in memory, with no database."""
+
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from cdtrack.api.cell import Cell
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.extras import require_worker
+
+if TYPE_CHECKING:
+    import altair as alt
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Analysis:
+    """What `analyze` returns. Each table has the columns of the view that is named beside it."""
+
+    cells: pd.DataFrame  # cell_results
+    concepts: pd.DataFrame  # concept_results
+    summaries: pd.DataFrame  # concept_summaries
+    examples: pd.DataFrame  # concept_examples
+    _cell: Callable[[int], Cell] = field(repr=False)
+
+    def cell(self, cell_id: int) -> Cell:
+        if operator.index(cell_id) not in set(self.cells.cell_id):
+            raise CdtrackError(f"There is no cell {cell_id}. `cells` lists them, under cell_id.")
+        return self._cell(operator.index(cell_id))
+
+    def plot(self, section: str, /, **choices: Any) -> "alt.TopLevelMixin":
+        """The report's "frontiers", "heat_maps" or "controls". `choices` stand for its menus: `method="ica"`."""
+        from cdtrack.report import plots
+
+        return plots.of_cells(self.cells, section, choices)
+
+    def __repr__(self) -> str:
+        return f"Analysis({len(self.cells):,} cells)"
+
+
+def analyze(
+    model: Any,
+    tokenizer: Any,
+    texts: Iterable[str] | None = None,
+    *,
+    task: Any = None,
+    device: str | None = None,
+    memory: float | None = None,
+    progress: bool = True,
+    **keys: Any,
+) -> Analysis:
+    """Compute a study's cells here, as a worker would. The model is only read.
+
+    `model` is a transformers model, or a dict of them by label, in training order. `task` is a built-in task's name, or
+    rows: dicts or a DataFrame. `keys` are the study file's, of any table: `layers=[2, 5], methods="svd", train=512`.
+    `device` is by default the model's, and `memory` is in GB.
+    """
+    require_worker("cdtrack.analyze")
+    from cdtrack_runner.analysis import run
+
+    found = run(model, tokenizer, texts, task, keys, device, memory, progress)
+    return Analysis(found.cells(), found.concepts(), found.summaries(), found.examples(), found.cell)

@@ -1,0 +1,19 @@
+"""The autoencoders that studies have brought."""
+
+import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import insert
+
+from cdtrack.db import shared
+from cdtrack.db import tables as t
+from cdtrack.db.statement import execute
+from cdtrack.domain.store import Artifact
+
+
+def file(database: sa.Engine, digest: str) -> Artifact | None:
+    found = execute(database, sa.select(t.saved_dictionaries).filter_by(id=digest))
+    return shared.artifact(database, found[0].artifact_id) if found else None
+
+
+def add(database: sa.Engine, digest: str, origin: str, uploaded: Artifact) -> None:
+    row = {"id": digest, "origin": origin, "artifact_id": shared.add_artifact(database, uploaded)}
+    execute(database, insert(t.saved_dictionaries).values(**row).on_conflict_do_nothing())

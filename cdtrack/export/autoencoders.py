@@ -1,0 +1,76 @@
+"""A cell's `topk` dictionary, as files that SAELens or sparsify loads."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from cdtrack.domain import methods
+from cdtrack.domain.catalogue import TOPK
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.export import cell_files
+
+
+def write(cell: cell_files.Exported, folder: Path, library: str) -> None:
+    if methods.capability(cell.metadata["method_id"]) != TOPK:
+        raise CdtrackError(
+            f"This cell has the method {cell.metadata['method']}, and only a topk dictionary is written this way. "
+            "`cdtrack export cell` writes any."
+        )
+    if library not in ("saelens", "sparsify"):
+        raise CdtrackError(f"The format is {library!r}, but should be 'saelens' or 'sparsify'.")
+    name, tensors, config = {"saelens": _saelens, "sparsify": _sparsify}[library](cell)
+    if folder.is_dir() and (
+        taken := [path for path in (folder / name, folder / "cfg.json") if path.exists()]
+    ):
+        raise CdtrackError(f"{taken[0]} exists, and may be another autoencoder's. Choose another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(
+        safetensors.numpy.save({key: np.ascontiguousarray(one) for key, one in tensors.items()})
+    )
+    (folder / "cfg.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _sparsify(cell: cell_files.Exported) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:
+    held, (k, width) = cell.tensors, cell.tensors["atoms"].shape
+    tensors = {
+        "encoder.weight": held["encoder_weight"],
+        "encoder.bias": held["encoder_bias"],
+        "W_dec": held["atoms"],
+        "b_dec": held["offset"],
+    }
+    return (
+        "sae.safetensors",
+        tensors,
+        {"d_in": width, "num_latents": k, "k": int(held["active"]), "activation": "topk"},
+    )
+
+
+def _saelens(cell: cell_files.Exported) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:
+    held, (k, width) = cell.tensors, cell.tensors["atoms"].shape
+    tensors = {
+        "W_enc": held["encoder_weight"].T,
+        "b_enc": held["encoder_bias"],
+        "W_dec": held["atoms"],
+        "b_dec": held["offset"],
+    }
+    metadata = {
+        # The version of the format. Without it, SAELens would look for these keys where older files have them.
+        "sae_lens_version": "6.0.0",
+        "model_name": cell.metadata.get("checkpoint_location"),
+        "model_class_name": "AutoModelForCausalLM" if cell.metadata["kind"] == "causal" else None,
+        "hook_name": cell.metadata["site"],
+        "context_size": held["input_ids"].shape[1],
+    }
+    config = {
+        "architecture": "topk",
+        "d_in": width,
+        "d_sae": k,
+        "k": int(held["active"]),
+        "dtype": "float32",
+        "device": "cpu",
+    }
+    config |= {"apply_b_dec_to_input": True, "normalize_activations": "none", "metadata": metadata}
+    return "sae_weights.safetensors", tensors, config

@@ -1,0 +1,179 @@
+"""The report's figures as Altair charts that hold their rows. Keywords do what the page's menus do."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from typing import Any, TypeVar
+
+import altair as alt
+import pandas as pd
+import sqlalchemy as sa
+
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.report import charts
+from cdtrack.report.parts import Figure, Note, Section
+from cdtrack.report.sections import SECTIONS, leading
+from cdtrack.report.snapshot import Result, Row, Scope, snapshot
+
+T = TypeVar("T")
+
+# These need no more than the rows of cell_results.
+OF_CELLS = ("frontiers", "heat_maps", "controls")
+_AXES = ("task", "site", "positions", "k")
+_PLACE = ["model", "checkpoint_rank", "checkpoint", "layer", "method", "objective"]
+_MEANS = [
+    "soft_occupancy", "compared_occupancy", "kl", "kl_recovered", "kl_hard", "kl_full", "kl_centred", "kl_shuffled",
+    "kl_mean", "kl_zero",
+]  # fmt: skip
+_NOISE_FLOOR = 1e-7
+
+
+def of_study(database: sa.Engine, study: str, name: str, choices: Mapping[str, Any]) -> alt.TopLevelMixin:
+    menus = _Menus(choices)
+    with snapshot(database, study) as whole:
+        conditions = whole.conditions()
+        leads = leading([one.condition for one in conditions])
+        sections = {_spelt(section.name): section for section in (*leads, *SECTIONS)}
+        if (section := sections.get(_spelt(name))) is None:
+            raise CdtrackError(
+                f"The report of {study} has no section {name!r}. It has: {', '.join(sections)}."
+            )
+        scope = whole if section in leads else _narrowed(conditions, section, menus)
+        parts = section.build(scope)
+        figures = [part for part in parts if isinstance(part, Figure) and part.source.rows]
+        # The page leaves out frontiers of one point.
+        if (
+            not figures
+            and section.name == "frontiers"
+            and (rows := scope.query("SELECT * FROM cdtrack.cell_results WHERE {scope}").rows)
+        ):
+            figures = [_figure(pd.DataFrame(rows), "frontiers")]
+    if not figures:
+        lack = next(
+            (part.text for part in parts if isinstance(part, Note)),
+            "It has only text." if parts and parts[0].source.rows else section.needs,
+        )
+        raise CdtrackError(f"The section {name} of {study} has no chart. {lack}")
+    return _chart(menus.narrow(figures, "figure", [one.title for one in figures])[0], menus)
+
+
+def of_cells(cells: pd.DataFrame, name: str, choices: Mapping[str, Any]) -> alt.TopLevelMixin:
+    if (name := _spelt(name)) not in OF_CELLS:
+        raise CdtrackError(
+            f"An analysis has the charts {', '.join(OF_CELLS)}. For {name!r}, enqueue the study and use db.plot."
+        )
+    menus, rows = _Menus(choices), _rows(cells.assign(k=cells.series_k))
+    for axis in _AXES:
+        rows = menus.narrow(rows, axis, [row[axis] for row in rows], is_shown=False)
+    if name != "frontiers":
+        penalties = [row["penalty"] for row in rows]
+        rows = menus.narrow(rows, "penalty", penalties, _usual_penalty(penalties))
+    return _chart(_figure(pd.DataFrame(rows), name), menus)
+
+
+def _figure(cells: pd.DataFrame, name: str) -> Figure:
+    cells = cells.astype(dict.fromkeys(_MEANS, float))
+    if name == "frontiers":
+        table = cells[[*_PLACE, "seed", "penalty", *_MEANS]].sort_values([*_PLACE, "seed", "penalty"])
+        table["ceiling"] = 1 - table.kl_full / table.kl_mean.where(table.kl_mean >= _NOISE_FLOOR)
+    else:
+        groups = cells.groupby(_PLACE)
+        table = groups[_MEANS].mean().assign(n=groups.size()).reset_index()
+    # A menu starts at its first row's value.
+    rows = sorted(
+        _rows(table),
+        key=lambda row: (
+            row["objective"] != "task",
+            row["objective"] != "downstream",
+            row["method"] != "svd",
+        ),
+    )
+    return import_module(f"cdtrack.report.sections.{name}").figure(Result("", rows))
+
+
+def _rows(table: pd.DataFrame) -> list[Row]:
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
+def _narrowed(conditions: list[Scope], section: Section, menus: "_Menus") -> Scope:
+    for axis in _AXES:
+        conditions = menus.narrow(
+            conditions, axis, [getattr(one.condition, axis) for one in conditions], is_shown=False
+        )
+    if not section.per_penalty or not (scopes := conditions[0].penalties()):
+        return conditions[0]
+    penalties = [one.penalty or 0 for one in scopes]
+    return menus.narrow(scopes, "penalty", penalties, _usual_penalty(penalties))[0]
+
+
+def _usual_penalty(penalties: Sequence[float]) -> float:
+    return min(penalties, key=lambda penalty: abs(math.log(max(penalty, 1e-12) / 0.001)))
+
+
+def _chart(figure: Figure, menus: "_Menus") -> alt.TopLevelMixin:
+    views, rows = list(figure.views), figure.source.rows
+    for name in views[0].choices:
+        views = menus.narrow(views, name, [view.choices[name] for view in views])
+    for name in (*figure.pick, *views[0].pick):
+        values = [row[name] for row in rows]
+        usual = next(
+            (row[name] for row in rows if row.get("is_preferred")), values[-1 if name == "checkpoint" else 0]
+        )
+        rows = menus.narrow(
+            rows, name, values, figure.start[name] if figure.start.get(name, ...) in values else usual
+        )
+    menus.require_all_used()
+
+    def holding(some: list[Row]) -> Any:
+        return views[0].chart.properties(data=alt.InlineData(values=some))
+
+    chart = holding(rows)
+    if repeat := figure.repeat:
+        names = dict.fromkeys(row[repeat] for row in rows)
+        # The space is for Vega, which fails on a title that is exactly "constructor" or the like.
+        panels = [
+            holding([row for row in rows if row[repeat] == one]).properties(title=f"{one} ") for one in names
+        ]
+        chart = alt.vconcat(*panels).resolve_scale(color="independent", shape="independent")
+    subtitle = [" · ".join(menus.shown), *textwrap.wrap(views[0].caption, 150)]
+    return chart.properties(
+        title=alt.Title(figure.title, subtitle=subtitle, fontSize=15, offset=14)
+    ).configure(**charts.THEME)
+
+
+def _spelt(name: object) -> str:
+    return str(name).lower().replace(" ", "_").replace("-", "_")
+
+
+class _Menus:
+    def __init__(self, choices: Mapping[str, Any]) -> None:
+        self._choices, self._offered = choices, list[str]()
+        self.shown: list[str] = []
+
+    def narrow(
+        self, items: Sequence[T], name: str, values: Sequence[Any], usual: Any = ..., is_shown: bool = True
+    ) -> list[T]:
+        """The items whose value is the chosen one, else the usual one, else the first. A choice among several is always shown."""
+        options, chosen = list(dict.fromkeys(values)), values[0] if usual is ... else usual
+        self._offered.append(name)
+        if name in self._choices:
+            wanted = self._choices[name]
+            # "kl" is enough for "KL (nats)".
+            found = [one for one in options if one == wanted] or [
+                one for one in options if _spelt(wanted) in (_spelt(one), _spelt(str(one).partition(" (")[0]))
+            ]
+            if not found:
+                raise CdtrackError(
+                    f"This chart has no {name} {wanted!r}. It has: {', '.join(map(repr, options))}."
+                )
+            chosen = found[0]
+        if is_shown or len(options) > 1:
+            self.shown.append(f"{name}: {'plain text' if name == 'task' and chosen is None else chosen}")
+        return [item for item, value in zip(items, values, strict=True) if value == chosen]
+
+    def require_all_used(self) -> None:
+        if unknown := [name for name in self._choices if name not in self._offered]:
+            raise CdtrackError(
+                f"This chart has no menu {unknown[0]!r}. It has: {', '.join(dict.fromkeys(self._offered))}."
+            )

@@ -1,0 +1,1 @@
+"""A study's methods, and the autoencoders that it brings."""

@@ -1,0 +1,29 @@
+CREATE VIEW cdtrack.concept_summaries AS
+SELECT d.study, d.model, d.checkpoint, d.layer, d.method, d.seed, p.concept, d.checkpoint_rank, d.layer_rank, d.dictionary_id,
+       p.frequency, p.mean, p.lowest, p.highest, p.histogram,
+       t.promoted, t.promoted_logits, t.suppressed, t.suppressed_logits, d.series_id, {{ series_axes }}
+FROM cdtrack.study_dictionaries d
+JOIN cdtrack.concept_profiles p ON p.dictionary_id = d.dictionary_id
+LEFT JOIN cdtrack.concept_tokens t ON (t.dictionary_id, t.concept) = (p.dictionary_id, p.concept)
+LEFT JOIN cdtrack.series_axes axes ON axes.series_id = d.series_id;
+
+COMMENT ON VIEW cdtrack.concept_summaries IS 'A row per dictionary and concept that fires on train: how often, how strongly, and which tokens it promotes and suppresses.';
+COMMENT ON COLUMN cdtrack.concept_summaries.study IS 'The study''s name.';
+COMMENT ON COLUMN cdtrack.concept_summaries.model IS 'The model''s name in this study.';
+COMMENT ON COLUMN cdtrack.concept_summaries.checkpoint IS 'The checkpoint''s label in this study.';
+COMMENT ON COLUMN cdtrack.concept_summaries.layer IS 'The block, from 0.';
+COMMENT ON COLUMN cdtrack.concept_summaries.method IS 'How the dictionary was fitted.';
+COMMENT ON COLUMN cdtrack.concept_summaries.seed IS 'Drives the sampling and every fit.';
+COMMENT ON COLUMN cdtrack.concept_summaries.concept IS 'The concept''s number in its dictionary.';
+COMMENT ON COLUMN cdtrack.concept_summaries.checkpoint_rank IS 'The checkpoint''s place in training order, from 0.';
+COMMENT ON COLUMN cdtrack.concept_summaries.layer_rank IS 'The layer''s place among the model''s layers in this study, from 0.';
+COMMENT ON COLUMN cdtrack.concept_summaries.dictionary_id IS 'The row of dictionaries.';
+COMMENT ON COLUMN cdtrack.concept_summaries.frequency IS 'The share of train rows in which its code is not zero.';
+COMMENT ON COLUMN cdtrack.concept_summaries.mean IS 'Its mean train code, zeros included.';
+COMMENT ON COLUMN cdtrack.concept_summaries.lowest IS 'Its lowest train code that is not zero.';
+COMMENT ON COLUMN cdtrack.concept_summaries.highest IS 'Its highest.';
+COMMENT ON COLUMN cdtrack.concept_summaries.histogram IS 'The counts of those codes in 20 equal bins from lowest to highest.';
+COMMENT ON COLUMN cdtrack.concept_summaries.promoted IS 'The tokens whose logits its atom raises most directly, without the later blocks; NULL until they are read.';
+COMMENT ON COLUMN cdtrack.concept_summaries.promoted_logits IS 'By how much, for one unit of the code.';
+COMMENT ON COLUMN cdtrack.concept_summaries.suppressed IS 'The tokens whose logits it lowers most.';
+COMMENT ON COLUMN cdtrack.concept_summaries.suppressed_logits IS 'By how much, for one unit of the code.';

@@ -1,0 +1,58 @@
+"""Filling in the profiles and tokens of concepts that an earlier release stored without them."""
+
+import logging
+from dataclasses import dataclass
+from itertools import groupby
+
+import sqlalchemy as sa
+
+from cdtrack.db import profiles, steering, stores
+from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack.tracking import artifacts
+from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine.model.loading import Trust
+from cdtrack_runner.worker import device, weights
+from cdtrack_runner.worker.display import Display
+from cdtrack_runner.worker.model_cache import ModelCache
+from cdtrack_runner.worker.retry import REFUSALS
+from cdtrack_runner.worker.shared_results import SharedResults
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Described:
+    whole: int
+    lacking: int
+
+
+def describe(database: sa.Engine, study: str | None, device_name: str | None, trust: Trust) -> Described:
+    """A dictionary whose checkpoint cannot be had gets all but its tokens."""
+    where = device.choose(device_name)
+    with database.connect() as connection:
+        study_id, history = (
+            steering.study_id(connection, study) if study else None,
+            stores.history(connection),
+        )
+    if not (missing := profiles.missing(database, study_id)):
+        return Described(0, 0)
+    causes: list[str] = []
+    with Display() as display:
+        allowance = weights.Allowance(trust, memory=device.default_memory(where))
+        cache = ModelCache(database, where, allowance, display.stage, lambda _: None)
+        shared = SharedResults(
+            database, artifacts.Store(history[0]), artifacts.Archive(history), cache, display.stage
+        )
+        for _, group in groupby(missing, lambda row: row.checkpoint_id):
+            rows = list(group)
+            for row in rows:
+                try:
+                    shared.describe(row.id, {one.layer for one in rows})
+                except REFUSALS:
+                    raise
+                except (CdtrackError, EngineError) as error:
+                    if (cause := first_line(error)) not in causes:
+                        log.warning("%s.", cause)
+                    causes.append(cause)
+        allowance.downloads.let_go()
+    return Described(len(missing) - len(causes), len(causes))

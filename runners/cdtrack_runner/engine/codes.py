@@ -1,0 +1,117 @@
+"""Codes that are mostly zero, and what is asked of dense and sparse codes alike."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from cdtrack_runner.engine.tables import column_means
+
+
+@dataclass(frozen=True, eq=False)
+class SparseCodes:
+    """A table (rows, K) by its non-zero entries. Row i has the entries from starts[i] to starts[i + 1]."""
+
+    k: int
+    starts: Tensor  # (rows + 1,)
+    concepts: Tensor  # (entries,)
+    values: Tensor  # (entries,)
+    # (rows,): the codes describe (a - shift) / scale, where an autoencoder normalises each activation.
+    scale: Tensor
+    shift: Tensor
+
+    @staticmethod
+    def of(dense: Tensor, scale: Tensor, shift: Tensor) -> "SparseCodes":
+        rows, concepts = dense.nonzero(as_tuple=True)
+        starts = torch.searchsorted(rows.contiguous(), torch.arange(len(dense) + 1, device=dense.device))
+        return SparseCodes(dense.shape[1], starts, concepts.int(), dense[rows, concepts], scale, shift)
+
+    @staticmethod
+    def joined(parts: Sequence["SparseCodes"]) -> "SparseCodes":
+        lengths = torch.cat([parts[0].starts[:1], *(part.starts.diff() for part in parts)])
+        rest = (torch.cat([getattr(part, name) for part in parts]) for name in _TENSORS[1:])
+        return SparseCodes(parts[0].k, lengths.cumsum(0), *rest)
+
+    def __len__(self) -> int:
+        return len(self.scale)
+
+    def __getitem__(self, rows: slice) -> "SparseCodes":
+        first, stop, _ = rows.indices(len(self))
+        starts = self.starts[first : stop + 1]
+        entries = slice(int(starts[0]), int(starts[-1]))
+        held = self.concepts[entries], self.values[entries], self.scale[rows], self.shift[rows]
+        return SparseCodes(self.k, starts - starts[0], *held)
+
+    def to(self, device: torch.device) -> "SparseCodes":
+        return SparseCodes(self.k, *(getattr(self, name).to(device) for name in _TENSORS))
+
+    def pack(self, prefix: str) -> dict[str, Tensor]:
+        return {f"{prefix}.{name}": getattr(self, name) for name in _TENSORS}
+
+    @staticmethod
+    def unpack(tensors: Mapping[str, Tensor], prefix: str, k: int) -> "SparseCodes":
+        return SparseCodes(k, *(tensors[f"{prefix}.{name}"] for name in _TENSORS))
+
+    @property
+    def rows(self) -> Tensor:
+        """(entries,)"""
+        return torch.repeat_interleave(self.starts.diff(), output_size=len(self.values))
+
+    def product(self, matrix: Tensor, gates: Tensor | None = None) -> Tensor:
+        """(gates ⊙ codes) @ matrix"""
+        values = self.values if gates is None else self.values * gates.index_select(0, self.concepts)
+        return self._weighted_sums(matrix, values)
+
+    @torch.enable_grad()
+    def dots(self, by_row: Tensor, by_concept: Tensor) -> Tensor:
+        """(entries,): by_row @ by_concept.T at the entries alone, which is the gradient of `product` by the values."""
+        values = self.values.to(by_concept).detach().requires_grad_()
+        return torch.autograd.grad(self._weighted_sums(by_concept, values), values, by_row.to(by_concept))[0]
+
+    def restored(self, decoded: Tensor) -> Tensor:
+        """In the model's own units."""
+        return decoded * self.scale[:, None] + self.shift[:, None]
+
+    def _weighted_sums(self, matrix: Tensor, values: Tensor) -> Tensor:
+        return embedding_bag(
+            self.concepts.long(), matrix, self.starts[:-1], mode="sum", per_sample_weights=values.to(matrix)
+        )
+
+
+_TENSORS = [field.name for field in fields(SparseCodes)][1:]
+
+Codes = Tensor | SparseCodes
+
+
+def means(codes: Codes, of: Callable[[Tensor], Tensor] = lambda values: values) -> Tensor:
+    """(K,), in float64. `of` takes zero to zero."""
+    if isinstance(codes, Tensor):
+        return column_means(codes, of)
+    sums = torch.zeros(codes.k, dtype=torch.float64).index_add(
+        0, codes.concepts.cpu(), of(codes.values.cpu().double())
+    )
+    return sums.to(codes.values.device) / len(codes)
+
+
+def frequencies(codes: Codes) -> Tensor:
+    """(K,): the share of rows in which each concept fires."""
+    return means(codes, lambda values: (values != 0).double())
+
+
+def by_concept(codes: Codes) -> scipy.sparse.csc_array:
+    if isinstance(codes, Tensor):
+        return scipy.sparse.csc_array(codes.cpu().numpy())
+    held = (part.cpu().numpy() for part in (codes.values, codes.concepts, codes.starts))
+    return scipy.sparse.csr_array(tuple(held), shape=(len(codes), codes.k)).tocsc()
+
+
+def firings(codes: Codes) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Each concept that fires, with the rows where it does and its codes there."""
+    table = by_concept(codes)
+    for concept in np.diff(table.indptr).nonzero()[0].tolist():
+        entries = slice(*table.indptr[concept : concept + 2])
+        yield concept, table.indices[entries], table.data[entries]

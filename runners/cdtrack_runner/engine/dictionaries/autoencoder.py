@@ -1,0 +1,128 @@
+"""Sparse autoencoders, whoever trained them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from cdtrack_runner.engine import tables
+from cdtrack_runner.engine.codes import SparseCodes, frequencies
+from cdtrack_runner.engine.errors import EngineError, require_finite
+from cdtrack_runner.engine.examples import SPLITS
+from cdtrack_runner.engine.kernels import linear
+
+# Non-zero codes of one split, which take 8 bytes each.
+MOST_CODES = 100_000_000
+_NUMBERS_AT_ONCE = 2**23
+# SAELens's.
+_EPSILON = 1e-5
+
+
+@dataclass(frozen=True, eq=False)
+class Autoencoder:
+    """With p = (a - encoder_offset) @ encoder_weight.T + encoder_bias, a code is p where that is positive, above
+    `threshold` and among the `active` largest. Elsewhere it is zero."""
+
+    atoms: Tensor  # (K, d), of any length
+    offset: Tensor  # (d,)
+    encoder_weight: Tensor  # (K, d)
+    encoder_bias: Tensor  # (K,)
+    encoder_offset: Tensor  # (d,)
+    threshold: Tensor | None = None  # (K,)
+    active: int = 0  # 0 for no limit
+    # What is done to each activation first, and undone after decoding:
+    centred: bool = False  # its own mean is taken away
+    standardised: bool = False  # it is divided by its own standard deviation
+    rescaled: bool = False  # its length becomes √d
+
+    def pack(self) -> dict[str, Tensor]:
+        held = {one.name: getattr(self, one.name) for one in fields(self)}
+        return {name: torch.as_tensor(value) for name, value in held.items() if value is not None}
+
+    @staticmethod
+    def unpack(tensors: Mapping[str, Tensor]) -> "Autoencoder":
+        held = {one.name: tensors[one.name] for one in fields(Autoencoder) if one.name in tensors}
+        return Autoencoder(**{name: one if one.ndim else one.item() for name, one in held.items()})  # type: ignore[arg-type]
+
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Autoencoder":
+        return replace(self, **{name: one.to(device, dtype) for name, one in self.pack().items() if one.ndim})  # type: ignore[arg-type]
+
+    def encode(self, activations: Tensor) -> SparseCodes:
+        """On the CPU, whichever device does the work."""
+        parts, count = [], 0
+        for rows in tables.pieces(len(activations), max(1, _NUMBERS_AT_ONCE // len(self.atoms))):
+            parts.append(SparseCodes.of(*self.dense_codes(activations[rows])).to(torch.device("cpu")))
+            if (count := count + len(parts[-1].values)) > MOST_CODES:
+                raise EngineError(
+                    f"{count // rows.stop:,} of the autoencoder's concepts fire on each token here, and a split may have "
+                    f"{MOST_CODES:,} codes. Check that it belongs to this site, or use fewer examples or tokens."
+                )
+        return SparseCodes.joined(parts)
+
+    def dense_codes(self, activations: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes (n, K), and each activation's scale and shift."""
+        values = activations.to(self.atoms)
+        shift = values.mean(1) if self.centred else torch.zeros_like(values[:, 0])
+        values, scale = values - shift[:, None], torch.ones_like(shift)
+        if self.standardised:
+            scale = values.std(1)
+            values = values / (scale[:, None] + _EPSILON)
+        elif self.rescaled:
+            scale = values.square().mean(1).sqrt()
+            scale = torch.where(scale > 0, scale, 1)
+            values = values / scale[:, None]
+        codes = linear(values - self.encoder_offset, self.encoder_weight, self.encoder_bias)
+        codes = require_finite(codes, "the autoencoder's codes").relu_()
+        if self.threshold is not None:
+            codes = codes * (codes > self.threshold)
+        if self.active:
+            largest, concepts = codes.topk(self.active, sorted=False)
+            codes = torch.zeros_like(codes).scatter_(1, concepts, largest)
+        return codes, scale, shift
+
+
+@dataclass(frozen=True, eq=False)
+class SparseDictionary:
+    """An autoencoder with its codes. Its concepts keep their numbers."""
+
+    autoencoder: Autoencoder
+    codes: Mapping[str, SparseCodes] = field(default_factory=dict)  # by split
+
+    @property
+    def atoms(self) -> Tensor:
+        return self.autoencoder.atoms
+
+    @property
+    def offset(self) -> Tensor:
+        return self.autoencoder.offset
+
+    @cached_property
+    def stored(self) -> Tensor:
+        """The concepts that fire in some split. The others get no rows in any table."""
+        return torch.stack([frequencies(one) for one in self.codes.values()]).any(0).nonzero()[:, 0]
+
+    def reconstruction(self, split: str, rows: slice = slice(None)) -> Tensor:
+        codes = self.codes[split][rows].to(self.atoms.device)
+        return codes.restored(codes.product(self.atoms) + self.offset)
+
+    def pack(self) -> dict[str, Tensor]:
+        return self.autoencoder.pack() | self.pack_codes()
+
+    def pack_codes(self) -> dict[str, Tensor]:
+        return {
+            name: one
+            for split, codes in self.codes.items()
+            for name, one in codes.pack(f"codes.{split}").items()
+        }
+
+    @staticmethod
+    def unpack(tensors: Mapping[str, Tensor]) -> "SparseDictionary":
+        k = len(tensors["atoms"])
+        codes = {split: SparseCodes.unpack(tensors, f"codes.{split}", k) for split in SPLITS}
+        return SparseDictionary(Autoencoder.unpack(tensors), codes)
+
+    def to(self, device: torch.device, all_positions: bool = False) -> "SparseDictionary":
+        """The codes stay where they are."""
+        return replace(self, autoencoder=self.autoencoder.to(device))

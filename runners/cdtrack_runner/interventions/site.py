@@ -1,0 +1,167 @@
+"""A cell's site in a model that the user calls, and the tokens of each call that are changed."""
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+
+from cdtrack.domain.catalogue import ALL, POSITIONS
+from cdtrack.domain.errors import CdtrackError
+from cdtrack_runner.engine.model.hooks import edited
+
+
+def unwrapped(model: Any) -> Any:
+    """Without torch.compile's and DistributedDataParallel's wrappers."""
+    inner = (
+        extract_model_from_parallel(model, keep_torch_compile=False)
+        if isinstance(model, torch.nn.Module)
+        else model
+    )
+    if not isinstance(inner, transformers.PreTrainedModel):
+        fix = (
+            "Merge its adapters first"
+            if hasattr(inner, "merge_and_unload")
+            else "Load one with AutoModelForCausalLM or AutoModelForMaskedLM"
+        )
+        raise CdtrackError(f"The model is a {type(inner).__name__}, and not one of transformers. {fix}.")
+    return inner
+
+
+class Site:
+    def __init__(self, model: Any, metadata: Mapping[str, str], tensors: Mapping[str, np.ndarray]) -> None:
+        self.model, self._metadata, self._tensors = unwrapped(model), metadata, tensors
+        config, width = self.model.config.get_text_config(), tensors["atoms"].shape[1]
+        try:
+            self._module = self.model.get_submodule(metadata["site"])
+        except AttributeError:
+            raise CdtrackError(
+                f"This {type(self.model).__name__} has no {metadata['site']}, which is the cell's site. "
+                "Give a checkpoint of the cell's model, with its language-model head."
+            ) from None
+        if config.hidden_size != width:
+            raise CdtrackError(
+                f"This model has a width of {config.hidden_size}, and the cell's has {width}. Give a checkpoint of that model."
+            )
+        # ALBERT calls one module for several layers.
+        self._turn = 0
+        if config.model_type == "albert":
+            groups = [
+                int(layer / (config.num_hidden_layers / config.num_hidden_groups))
+                for layer in range(int(metadata["layer"]) + 1)
+            ]
+            self._turn = groups[:-1].count(groups[-1])
+        self._call: dict[str, Any] = {}
+        self._turns = self._past = 0
+
+    @contextmanager
+    def watched(self, edit: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+        """`edit` sees the site's output (n, T, d) in each call of the model."""
+
+        def at_turn(output: Tensor) -> Tensor | None:
+            self._turns += 1
+            if self._call and self._turns != self._turn + 1:
+                return None
+            given = (
+                self._call.get("input_ids")
+                if self._call.get("inputs_embeds") is None
+                else self._call["inputs_embeds"]
+            )
+            if given is None:
+                raise CdtrackError("The cell's site was run by itself. Call the model, or its base model.")
+            new = edit(output.reshape(*given.shape[:2], -1))
+            return None if new is None else new.view_as(output)
+
+        with ExitStack() as stack:
+            for module in {self.model, self.model.base_model}:
+                stack.enter_context(module.register_forward_pre_hook(self._note, with_kwargs=True))
+            stack.enter_context(edited(self._module, at_turn))
+            yield
+
+    def changed(self, edit: Callable[[Tensor], Tensor], positions: Any) -> Any:
+        """Within the block, `edit` gives what is added to the activations (rows, d) at those positions."""
+        wanted = _checked(self._metadata["positions"] if positions is None else positions)
+
+        def add(output: Tensor) -> Tensor:
+            chosen = self._chosen(wanted, output)
+            if not chosen.any():
+                return output
+            with torch.no_grad(), torch.autocast(output.device.type, enabled=False):
+                change = edit(output[chosen])
+            return output.index_put((chosen,), (output[chosen] + change).to(output.dtype))
+
+        return self.watched(add)
+
+    def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call, self._turns = (
+            dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs,
+            0,
+        )
+        cache = self._call.get("past_key_values")
+        self._past = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
+
+    def _chosen(self, wanted: str | list[int], output: Tensor) -> Tensor:
+        """(n, T). Places are counted among a row's own tokens, those in the cache included."""
+        count, length = output.shape[:2]
+        mask, ids = self._call.get("attention_mask"), self._call.get("input_ids")
+        if not isinstance(mask, Tensor) or mask.ndim != 2:
+            mask = torch.ones(count, self._past + length)
+        mask = mask.to(output.device).bool()
+        places, total, seen = mask.cumsum(1)[:, -length:] - 1, mask.sum(1, keepdim=True), mask[:, -length:]
+        is_causal = self._metadata["kind"] == "causal"
+        if isinstance(wanted, list):
+            indices = torch.tensor(wanted, device=output.device)
+            if not is_causal and not (-total <= indices.min()).logical_and(indices.max() < total).all():
+                raise CdtrackError(
+                    f"The positions {wanted} do not all lie within an input of {int(total.min())} tokens."
+                )
+            return seen & (torch.isin(places, indices) | torch.isin(places - total, indices))
+        if wanted == ALL:
+            is_special = (
+                torch.zeros_like(seen)
+                if ids is None
+                else torch.isin(ids, ids.new_tensor(self._special_ids())).to(seen.device)
+            )
+            return seen & ~is_special & (places >= int(is_causal))
+        if is_causal:
+            return seen & (places == total - 1)
+        mask_id = int(self._tensors["input_ids"][0, self._tensors["position"][0]])
+        if ids is None or not (ids == mask_id).any():
+            raise CdtrackError(
+                'A masked model\'s target is its mask token, and this input has none. Add one, or set positions="all".'
+            )
+        return (ids == mask_id).to(seen.device)
+
+    def _special_ids(self) -> list[int]:
+        """As the cell's own test examples show them."""
+        held = self._tensors
+        ids, seen = held["input_ids"], held["attention_mask"].astype(bool)
+        if "changed" in held:
+            left = seen & ~held["changed"]
+            left[:, 0] &= self._metadata["kind"] == "masked"
+            return np.setdiff1d(ids[left], ids[held["changed"]]).tolist()
+        ends = ids[:, 0], ids[np.arange(len(ids)), seen.sum(1) - 1]
+        return [
+            int(end[0])
+            for end in ends
+            if self._metadata["kind"] == "masked"
+            and (end == end[0]).all()
+            and end[0] != ids[0, held["position"][0]]
+        ]
+
+
+def _checked(positions: Any) -> str | list[int]:
+    if isinstance(positions, str) and positions in POSITIONS:
+        return positions
+    try:
+        return [operator.index(one) for one in np.atleast_1d(positions)] or _checked("")
+    except TypeError:
+        raise CdtrackError(
+            f'`positions` is {positions!r}, but should be "target", "all" or tokens\' indices.'
+        ) from None
