@@ -17,6 +17,7 @@ PARTS = (
     "scaling",
     "study",
     "tasks",
+    "estimates",
     "startup",
     "claims",
     "sources",

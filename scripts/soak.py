@@ -1,9 +1,10 @@
-"""Run a study on workers that are killed, frozen and stopped while PostgreSQL and MLflow crash, and check it.
+"""Run a study on workers that are killed, frozen and stopped while PostgreSQL and MLflow crash and lose files, and check it.
 
 Run from the repository's root as `python -m scripts.soak`. Everything is started on loopback in a temporary
 folder. The seed fixes the faults and their lengths; where a fault lands in a worker's code is up to the clock.
 """
 
+import errno
 import itertools
 import os
 import random
@@ -12,25 +13,31 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import click
 import psutil
+import psycopg
 import transformers
+from mlflow import MlflowClient
 
-from cdtrack.db import connection, migrate, stores
+from cdtrack.db import connection, lost, migrate, stores
+from cdtrack.doctor import files
 from cdtrack.domain.catalogue import DEFAULT_METHODS, DEFAULT_OBJECTIVES
 from cdtrack.domain.store import address
 from cdtrack.study.enqueue import enqueue
 from tests import audit, services, tiny
 
-FAULTS = ("SIGKILL", "SIGSTOP", "SIGTERM", "database restart", "MLflow restart")
-# An MLflow server takes seconds to start, so it gets the fewest.
-_WEIGHTS = (6, 5, 5, 3, 1)
-LEASE = 4
+# With their weights. Those that stop everything for seconds get the fewest.
+FAULTS = {
+    "SIGKILL": 12, "SIGSTOP": 12, "SIGTERM": 10, "database restart": 2, "read-only database": 2, "MLflow restart": 1,
+    "long MLflow outage": 0.2, "lost uploads": 6, "deleted artifact": 10, "truncated artifact": 10, "full disk": 3,
+}  # fmt: skip
+LEASE, GROUP = 4, 24
 TOLERANCE = 1e-3
 
 
@@ -43,16 +50,38 @@ class Report:
     memory: dict[int, float]  # the undisturbed worker's resident MB, by cells done
 
 
+def with_upload_faults(folder):
+    """In a worker. While one file exists its uploads vanish without an error, and while another does its disk is full."""
+    upload = MlflowClient.log_artifact
+
+    def faulty(*arguments):
+        if (folder / f"full-{os.getpid()}").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if not (folder / "lose-uploads").exists():
+            upload(*arguments)
+
+    MlflowClient.log_artifact = faulty
+
+
 class Fleet:
     def __init__(self, folder, url, size, stack):
-        self._folder, self._stack, self._numbers = folder, stack, itertools.count()
+        self.folder, self._stack, self._numbers = folder, stack, itertools.count()
         self._environment = {"CDTRACK_DATABASE_URL": url.render_as_string()}
         folder.mkdir()
-        self.workers = [self._start() for _ in range(size)]
+        self.workers = [self.start() for _ in range(size)]
 
-    def _start(self):
-        log = self._folder / f"{next(self._numbers)}.log"
-        worker = services.Worker(log, "--drain", "--lease", LEASE, environment=self._environment)
+    def start(self):
+        log, prelude = self.folder / f"{next(self._numbers)}.log", partial(with_upload_faults, self.folder)
+        worker = services.Worker(
+            log,
+            "--drain",
+            "--lease",
+            LEASE,
+            "--group-size",
+            GROUP,
+            prelude=prelude,
+            environment=self._environment,
+        )
         self._stack.enter_context(worker)
         # Until then it would rightly refuse to start on a database that is down.
         worker.wait_for("is ready")
@@ -61,15 +90,25 @@ class Fleet:
     def replace(self, worker, number):
         """A worker may also have ended just before, with nothing left to do."""
         worker.send(number)
-        assert worker.wait() in (0, -number, 128 + number), worker.output
-        self.workers[self.workers.index(worker)] = self._start()
+        assert worker.wait() in (0, -number, 128 + number) or "finds no room" in worker.output, worker.output
+        self.workers[self.workers.index(worker)] = self.start()
 
     def check(self):
-        for worker in self.workers:
-            assert worker.status in (None, 0), worker.output
+        """One whose disk is full stops at its next upload, and is then started anew."""
+        for place, worker in enumerate(self.workers):
+            if worker.status == 1 and (self.folder / f"full-{worker.pid}").exists():
+                assert "finds no room" in worker.output, worker.output
+                self.workers[place] = self.start()
+            else:
+                assert worker.status in (None, 0), worker.output
+
+    def wait(self):
+        services.wait_until(
+            lambda: self.check() or {worker.status for worker in self.workers} == {0}, seconds=3600
+        )
 
 
-def soak(folder, mlflow, seed, faults, workers, checkpoints, **grid):
+def soak(folder, mlflow, seed, faults, workers, checkpoints, kinds=tuple(FAULTS), **grid):
     tiny.save_run(folder / "run", range(1, checkpoints + 1))
     study = tiny.write_study(folder, **grid)
     with ExitStack() as stack:
@@ -82,9 +121,11 @@ def soak(folder, mlflow, seed, faults, workers, checkpoints, **grid):
         memory = _undisturbed(calm, Fleet(folder / "calm", calm.url, 1, stack).workers[0])
 
         fleet = Fleet(folder / "rough", rough.url, workers, stack)
-        dealt = _disturb(rough, fleet, postgres, mlflow, random.Random(seed), faults, cells)
-        services.wait_until(lambda: None not in [worker.status for worker in fleet.workers], seconds=3600)
-        fleet.check()
+        dealt = _disturb(rough, fleet, postgres, mlflow, random.Random(seed), faults, cells, kinds)
+        fleet.wait()
+        # A lost file that no cell has asked for is found only by reading them all.
+        if files.findings(rough)[1]:
+            assert fleet.start().wait() == 0
         assert audit.states(rough) == {"done": cells}
         audit.check(rough)
         return Report(cells, dealt, audit.outcomes(rough), audit.differences(calm, rough), memory)
@@ -112,9 +153,9 @@ def _undisturbed(engine, worker):
     return memory
 
 
-def _disturb(engine, fleet, postgres, mlflow, chance, count, cells):
+def _disturb(engine, fleet, postgres, mlflow, chance, count, cells, kinds):
     """Every kind at least once. Each waits for its share of the cells, and counts only if work is left."""
-    plan = [*FAULTS, *chance.choices(FAULTS, _WEIGHTS, k=count - len(FAULTS))]
+    plan = [*kinds, *chance.choices(kinds, [FAULTS[kind] for kind in kinds], k=count - len(kinds))]
     chance.shuffle(plan)
     dealt = Counter()
     for place, fault in enumerate(plan):
@@ -134,12 +175,48 @@ def _disturb(engine, fleet, postgres, mlflow, chance, count, cells):
             postgres.crash()
             time.sleep(length / 2)
             postgres.start()
-        elif fault == "MLflow restart":
+        elif fault == "read-only database":
+            _set_read_only(postgres, "on")
+            time.sleep(length / 2)
+            _set_read_only(postgres, "off")
+        elif "MLflow" in fault:
             mlflow.stop()
+            time.sleep(15 * LEASE * ("long" in fault))
             mlflow.start()
+        elif fault == "lost uploads":
+            (fleet.folder / "lose-uploads").touch()
+            time.sleep(length / 8)
+            (fleet.folder / "lose-uploads").unlink()
+        elif fault == "full disk":
+            (fleet.folder / f"full-{victim.pid}").touch()
+        elif "artifact" in fault:
+            dealt[fault] -= not _damage(engine, mlflow, pick, fault == "deleted artifact")
         else:
             fleet.replace(victim, getattr(signal, fault))
     return dealt
+
+
+def _set_read_only(postgres, value):
+    """For the sessions that are open too."""
+    with psycopg.connect(connection.shown(postgres.url), autocommit=True) as admin:
+        admin.execute("SET default_transaction_read_only = off")
+        admin.execute(f"ALTER SYSTEM SET default_transaction_read_only = {value}")
+        admin.execute("SELECT pg_reload_conf()")
+
+
+def _damage(engine, mlflow, pick, deletes):
+    """Each kind of file is as likely as another. False if there is none."""
+    by_kind = defaultdict(list)
+    for row in lost.files_in_use(engine):
+        by_kind[row.kind] += filter(
+            Path.exists, mlflow.artifacts.glob(f"*/{row.run_id}/artifacts/{row.path}")
+        )
+    if not (kinds := [paths for paths in by_kind.values() if paths]):
+        return False
+    paths = kinds[int(1000 * pick) % len(kinds)]
+    path = paths[int(pick * len(paths))]
+    path.unlink() if deletes else os.truncate(path, path.stat().st_size // 2)
+    return True
 
 
 def _busy(engine, fleet, done):

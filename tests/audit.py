@@ -7,7 +7,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
-from cdtrack.db import query, stores, workers
+from cdtrack.db import lost, query, stores, workers
 from cdtrack.domain.store import Artifact
 from cdtrack.tracking import artifacts
 
@@ -79,9 +79,9 @@ def check(engine):
 
     with engine.connect() as connection:
         archive = artifacts.Archive(stores.history(connection))
-    for row in rows(engine, "SELECT run_id, path, sha256 FROM artifacts"):
-        data = archive.get(Artifact(*row))
-        assert hashlib.sha256(data).hexdigest() == row[2]
+    for row in lost.files_in_use(engine):
+        data = archive.get(Artifact(row.run_id, row.path, row.sha256))
+        assert hashlib.sha256(data).hexdigest() == row.sha256
         assert safetensors.numpy.load(data)
     assert wanted_matchings(engine) <= set(rows(engine, "SELECT earlier_id, later_id FROM matchings"))
 

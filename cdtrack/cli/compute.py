@@ -83,6 +83,7 @@ class _Number(click.FloatRange):
 )
 @TRUST_CODE
 @TRUST_PICKLES
+@click.option("--workers-on-device", type=click.IntRange(1), default=1, hidden=True)
 def work(
     device: str | None,
     study: str | None,
@@ -94,6 +95,7 @@ def work(
     disk: float,
     trust_remote_code: bool,
     trust_pickles: bool,
+    workers_on_device: int,
 ) -> None:
     """Claim cells and run them."""
     require_worker()
@@ -105,7 +107,18 @@ def work(
     room = math.ceil(memory * 1e9) if memory else None, int(disk * 1e9)
     _work(
         database,
-        Options(device, study, drain, max_cells, lease, *room, trust_remote_code, trust_pickles, group_size),
+        Options(
+            device,
+            study,
+            drain,
+            max_cells,
+            lease,
+            *room,
+            trust_remote_code,
+            trust_pickles,
+            group_size,
+            workers_on_device,
+        ),
     )
 
 

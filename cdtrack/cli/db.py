@@ -78,7 +78,7 @@ def mlflow(uri: str | None) -> None:
     if uri:
         store = address(uri)
         typed = "@" in uri and not store.sqlite_file
-        artifacts.Store(Address(uri, store.host) if typed else with_credentials(store)).prepare()
+        artifacts.Store(Address(uri, store.host) if typed else with_credentials(store)).prove()
         with database.begin() as connection:
             stores.record(connection, store)
     with database.connect() as connection:

@@ -13,12 +13,15 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 @main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def doctor(as_json: bool) -> None:
+@click.option(
+    "--deep", is_flag=True, help="Also read every stored file, and tell the workers of those that are lost."
+)
+def doctor(as_json: bool, deep: bool) -> None:
     """Check the database, schema, rights, MLflow, results and devices. Exit with 1 if a check fails."""
     from cdtrack.doctor import checkup
 
     found = []
-    for one in checkup.checks():
+    for one in checkup.checks(deep):
         found.append(one)
         if not as_json:
             state = click.style(f"{one.state:<8}", fg=_COLOURS.get(one.state))

@@ -60,6 +60,14 @@ def enqueue(study_file: Path, dry_run: bool, replace: bool, follow: bool, interv
     for task in summary.tasks:
         _show_task(task, with_rows=dry_run)
     click.echo("\n" * bool(summary.tasks) + sentence(summary, dry_run))
+    if (estimate := summary.estimate) and summary.memory:
+        from cdtrack.cli import output
+
+        workers = f"its {estimate.workers} workers" if estimate.workers > 1 else "one worker"
+        click.echo(
+            f"The rest will take {workers} about {output.duration(estimate.seconds)}, going by {estimate.basis}."
+        )
+        click.echo(f"A worker needs {output.memory(*summary.memory)}.")
     if not dry_run:
         warnings.log_serious(database, [summary.study])
 

@@ -1,4 +1,4 @@
-"""`cdtrack export`: results as files."""
+"""`cdtrack export` and `import`: results as files."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ import click
 
 from cdtrack.cli.group import main
 from cdtrack.cli.report import threshold_options
+from cdtrack.domain import files
 from cdtrack.domain.thresholds import Thresholds
 
 
@@ -25,7 +26,7 @@ def cell(cell_id: int, output: Path) -> None:
     from cdtrack.export import cell_files
 
     exported = cell_files.export(connect(), cell_id)
-    output.write_bytes(save(exported.tensors, exported.metadata))
+    files.replace(output, save(exported.tensors, exported.metadata))
     click.echo(f"Wrote {output}.", err=True)
 
 
@@ -48,17 +49,47 @@ def dictionary(cell_id: int, output: Path, library: str) -> None:
 
 @export.command()
 @click.argument("name", metavar="STUDY")
+@click.option("-o", "--output", required=True, metavar="DIR|FILE", type=click.Path(path_type=Path))
 @click.option(
-    "-o", "--output", required=True, metavar="DIR", type=click.Path(file_okay=False, path_type=Path)
-)
-@click.option(
-    "--format", "file_format", type=click.Choice(["parquet", "csv"]), default="parquet", show_default=True
+    "--format",
+    "file_format",
+    type=click.Choice(["parquet", "csv", "archive"]),
+    default="parquet",
+    show_default=True,
 )
 @threshold_options
 def study(name: str, output: Path, file_format: str, **thresholds: float) -> None:
-    """Write the study's rows of every view and function, as one file each."""
+    """Write the study's rows of every view and function, as one file each; or one archive for `cdtrack import`."""
     from cdtrack.db.connection import connect
+
+    if output.is_dir() if file_format == "archive" else output.is_file():
+        raise click.BadParameter(
+            f"{output} is a {'directory' if output.is_dir() else 'file'}.", param_hint="--output"
+        )
+    if file_format == "archive":
+        from cdtrack.export import archive
+
+        archive.write(connect(), name, output)
+        click.echo(
+            f"Wrote {output}. It holds the study's sampled text, and the names of its machines and folders.",
+            err=True,
+        )
+        return
     from cdtrack.export.study_tables import write_study
 
     written = write_study(connect(), name, output, file_format, Thresholds(**thresholds))
     click.echo(f"Wrote {len(written)} tables to {output}.", err=True)
+
+
+@main.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--name", help="[default: the name that it had]")
+def import_archive(file: Path, name: str | None) -> None:
+    """Add a study from an archive of `cdtrack export study`, with its results and artifacts."""
+    from cdtrack.db.connection import connect
+    from cdtrack.export import archive
+    from cdtrack.study import spec
+
+    click.echo(
+        f"Imported {archive.read(connect(), file, name and spec.checked_name(name))}. Any unfinished cells are paused."
+    )

@@ -104,9 +104,13 @@ def _run_here(arguments: list[str], workers: int | None, device: str | None) -> 
     places = found or ["cpu"]
     chosen = [places[number % len(places)] for number in range(workers or len(places))]
     click.echo(f"Starting a worker on each of: {', '.join(chosen)}. Ctrl-C stops them.", err=True)
+
+    def shared(place: str) -> list[str]:
+        return ["--workers-on-device", str(chosen.count(place))] * (chosen.count(place) > 1)
+
     # Without a GPU none is named, so that a worker which should have had one says why.
     workers_by_label = {
-        f"{number} {place}": [*["--device", place] * bool(found), *arguments]
+        f"{number} {place}": [*["--device", place] * bool(found), *shared(place), *arguments]
         for number, place in enumerate(chosen, 1)
     }
     return Supervisor(workers_by_label).run()

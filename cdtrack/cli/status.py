@@ -98,6 +98,15 @@ def _page(now: "Status") -> list["RenderableType"]:
         # Columns that are mostly zero would push the table past 80 characters.
         rare = [name for name in ("paused", "cancelled", "priority") if any(row[name] for row in now.studies)]
         parts = [output.records([_study(row, rare) for row in now.studies])]
+    for row in now.studies:
+        if row["seconds_on_one_worker"] and row["least_memory"]:
+            time_left, memory = (
+                output.duration(row["seconds_on_one_worker"]),
+                output.memory(row["least_memory"], row["ample_memory"]),
+            )
+            parts.append(
+                output.plain(f"{row['study']} will take one worker about {time_left}. It needs {memory}.")
+            )
     if now.tasks:
         states = [
             name
@@ -123,25 +132,18 @@ def _study(row: dict[str, Any], rare: list[str]) -> dict[str, Any]:
     wanted = row["cells"] - row["cancelled"]
     shown = {name: row[name] for name in ("study", "cells", "done", "running", "pending", "failed", *rare)}
     share = f" ({100 * row['done'] // wanted}%)" if wanted else ""
-    return shown | {"done": f"{row['done']}{share}", "time left": _duration(row["seconds_left"])}
+    return shown | {"done": f"{row['done']}{share}", "time left": output.duration(row["seconds_left"])}
 
 
 def _worker(row: dict[str, Any]) -> dict[str, Any]:
     doing = f"{row['running']} cells of {row['working_on'] or 'no study'}" if row["running"] else "idle"
-    silence = "" if row["alive"] else f"; silent for {_duration(row['seconds_silent'])}"
+    silence = "" if row["alive"] else f"; silent for {output.duration(row['seconds_silent'])}"
     return {
         **{name: row[name] for name in ("worker", "host", "pid", "device", "done")},
-        "now": doing + silence,
+        "now": doing
+        + silence
+        + (f"; waiting for {row['waiting_for']}" if row["waiting_for"] and row["alive"] else ""),
     }
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.{0 if seconds >= 10 * length else 1}f} {unit}"
-    return f"{seconds:.0f} s"
 
 
 def problems(now: "Status") -> list["RenderableType"]:

@@ -1,11 +1,13 @@
 """Reaching the team's database, or the local one."""
 
 import os
+import re
 from typing import Any
 from urllib.parse import quote, urlencode
 
+import psycopg
 import sqlalchemy as sa
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
 from cdtrack.db import local, migrate
 from cdtrack.domain.errors import CdtrackError, first_line
@@ -13,6 +15,10 @@ from cdtrack.domain.errors import CdtrackError, first_line
 VARIABLE = "CDTRACK_DATABASE_URL"
 _SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
 _EXAMPLE = "postgresql://user:password@host:5432/database"
+
+_SEVERAL_HOSTS = re.compile(
+    r"(?P<before>[\w+]+://(?:[^?]*@)?)(?P<hosts>[^/?@]*,[^/?@]*)(?P<after>(?:[/?][^@]*)?)"
+)
 
 # Connections sit idle through long GPU work, and libpq would wait minutes for a dead peer.
 _TIMEOUTS = {
@@ -31,7 +37,7 @@ def team_url(text: str | None = None) -> sa.URL | None:
         return None
     # No message quotes the text: it may hold a password in a place where we cannot find it.
     try:
-        url = sa.make_url(text)
+        url = _parsed(text)
     except (ArgumentError, ValueError):
         raise CdtrackError(f"{VARIABLE} is not a URL. Write it as {_EXAMPLE}.") from None
     if url.drivername not in _SCHEMES:
@@ -40,6 +46,18 @@ def team_url(text: str | None = None) -> sa.URL | None:
     if text.partition("://")[2].partition(":")[2].count("@") > 1 or "password=" in (url.password or ""):
         raise CdtrackError(f"{VARIABLE} has more than one @. Write an @ in the password as %40.")
     return url
+
+
+def _parsed(text: str) -> sa.URL:
+    """libpq takes several hosts, as in h1:5432,h2:5432. SQLAlchemy takes those only as options."""
+    if not (several := _SEVERAL_HOSTS.fullmatch(text)):
+        return sa.make_url(text)
+    hosts = [sa.make_url(f"postgresql://{one}") for one in several["hosts"].split(",")]
+    options = {
+        "host": ",".join(str(one.host) for one in hosts),
+        "port": ",".join(str(one.port or 5432) for one in hosts),
+    }
+    return sa.make_url(several["before"] + several["after"]).update_query_dict(options)
 
 
 def shown(url: sa.URL) -> str:
@@ -65,7 +83,16 @@ def _engine(url: sa.URL) -> sa.Engine:
     )
     sa.event.listen(database, "begin", _send_floats_in_full)
     sa.event.listen(database, "do_execute", _receive_binary)
+    sa.event.listen(database, "handle_error", _read_only_is_an_outage, retval=True)
     return database
+
+
+def _read_only_is_an_outage(context: sa.engine.ExceptionContext) -> Exception | None:
+    """After a failover the old primary may be a replica, and only a new connection finds the new one."""
+    if not isinstance(error := context.original_exception, psycopg.errors.ReadOnlySqlTransaction):
+        return None
+    context.is_disconnect = True
+    return OperationalError(context.statement, None, error, connection_invalidated=True)
 
 
 # A server may be set to round floats to 15 digits when it writes them as text. Behind PgBouncer a setting lasts for

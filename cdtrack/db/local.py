@@ -21,7 +21,7 @@ from psycopg.conninfo import make_conninfo
 
 from cdtrack.db import binaries
 from cdtrack.domain.errors import CdtrackError
-from cdtrack.domain.home import folder
+from cdtrack.domain.home import folder, home
 
 if TYPE_CHECKING:
     from filelock import FileLock
@@ -51,10 +51,16 @@ def start() -> sa.URL:
             if not (_root() / "data").exists():
                 _create()
             if not _accepts_connections():
+                _take_from_root()
                 _launch()
     return sa.URL.create(
         "postgresql", _ROLE, database="postgres", port=_PORT, query={"host": str(_sockets())}
     )
+
+
+def is_at(url: sa.URL) -> bool:
+    """Whether that is the server of this CDTRACK_HOME."""
+    return (home() / "postgres" / "data").exists() and url.query.get("host") == str(_sockets())
 
 
 def stop() -> bool:
@@ -125,13 +131,18 @@ def _forget_stale_process() -> None:
             (_sockets() / f".s.PGSQL.{_PORT}.lock").unlink()
 
 
-def _create() -> None:
-    log.info("Creating a local database in %s", _root())
-    if os.geteuid() == 0:
-        # PostgreSQL refuses to run as root.
+def _take_from_root() -> None:
+    """PostgreSQL refuses to run as root, who owns a new folder, or a copy, that root has made."""
+    if os.geteuid() == _owner() == 0:
         accounts = {account.pw_name: account for account in pwd.getpwall()}
         account = accounts.get("postgres") or accounts["nobody"]
-        os.chown(_root(), account.pw_uid, account.pw_gid)
+        for path in (*_root().rglob("*"), _root()):
+            os.lchown(path, account.pw_uid, account.pw_gid)
+
+
+def _create() -> None:
+    log.info("Creating a local database in %s", _root())
+    _take_from_root()
     # Built aside and renamed, so that an interrupted creation leaves no half database.
     fresh = _root() / "fresh"
     shutil.rmtree(fresh, ignore_errors=True)

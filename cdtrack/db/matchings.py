@@ -104,7 +104,8 @@ def tick_off(database: sa.Engine, due: Due) -> None:
         )
         INSERT INTO cdtrack.matched_studies AS m (study_id, method_version, updated_at)
         SELECT id, {METHOD_VERSION}, at
-        FROM unnest(CAST(:study_ids AS bigint[]), CAST(:times AS timestamptz[])) AS seen (id, at) ORDER BY id
+        FROM unnest(CAST(:study_ids AS bigint[]), CAST(:times AS timestamptz[])) AS seen (id, at)
+        WHERE id IN (SELECT id FROM cdtrack.studies) ORDER BY id
         ON CONFLICT (study_id, method_version) DO UPDATE SET updated_at = excluded.updated_at""",
         cell_ids=due.cell_ids,
         study_ids=list(due.studies),

@@ -32,8 +32,8 @@ WRITES: dict[str, dict[str, str]] = {
     "task_rows": _SUBMITTED,
     "task_examples": _SUBMITTED,
     "study_tasks": {SUBMITTER: "INSERT, DELETE"},
-    "series": {SUBMITTER: "INSERT, UPDATE (dtype, budget_id), DELETE"},
-    "studies": {SUBMITTER: "INSERT, UPDATE"},
+    "series": {SUBMITTER: "INSERT, UPDATE (dtype, budget_id, sizes), DELETE"},
+    "studies": {SUBMITTER: "INSERT, UPDATE, DELETE"},
     "study_models": {SUBMITTER: "INSERT, DELETE"},
     "study_cells": {SUBMITTER: "INSERT, UPDATE (steering)"},
     "checkpoints": {SUBMITTER: "INSERT", WORKER: "UPDATE (fingerprint)"},
@@ -46,8 +46,10 @@ WRITES: dict[str, dict[str, str]] = {
     "attempts": {SUBMITTER: "UPDATE (ended_at, outcome, error)", WORKER: "INSERT, UPDATE"},
     "workers": {WORKER: "INSERT, UPDATE"},
     "refusals": {WORKER: "INSERT, UPDATE, DELETE"},
-    "artifacts": _CHECKED,
-    "saved_dictionaries": _SUBMITTED,
+    "artifacts": {SUBMITTER: "INSERT", WORKER: "INSERT, UPDATE (run_id)"},
+    "lost_files": {SUBMITTER: "INSERT", WORKER: "INSERT, DELETE"},
+    "superseded_results": {},
+    "saved_dictionaries": {SUBMITTER: "INSERT, UPDATE (artifact_id)"},
     "concept_profiles": _COMPUTED,
     "concept_tokens": _COMPUTED,
     "token_ids": _COMPUTED,
@@ -58,7 +60,7 @@ WRITES: dict[str, dict[str, str]] = {
     "matched_concepts": _COMPUTED,
     # Locking a row takes UPDATE.
     "unmatched_cells": {WORKER: "INSERT, UPDATE, DELETE"},
-    "matched_studies": {WORKER: "INSERT, UPDATE"},
+    "matched_studies": {SUBMITTER: "DELETE", WORKER: "INSERT, UPDATE"},
     "results": _COMPUTED,
     "concept_scores": _COMPUTED,
     "task_results": _COMPUTED,
@@ -117,8 +119,15 @@ def grant(connection: sa.Connection, role: str, kinds: Collection[str]) -> None:
         raise CdtrackError(f"Only the schema's owner, {found.name}, can grant rights. Connect as that role.")
     connection.execute(sa.text("SELECT pg_advisory_xact_lock(hashtext('cdtrack.migrate'))"))
     boundless = connection.scalar(
-        sa.text("SELECT pg_has_role(oid, :owner, 'MEMBER') FROM pg_roles WHERE rolname::text = :role"),
-        {"role": role, "owner": found and found.name},
+        sa.text(
+            "SELECT pg_has_role(oid, :owner, 'USAGE') OR pg_has_role(oid, :owner, :switches) FROM pg_roles WHERE rolname::text = :role"
+        ),
+        # Since version 16, whoever creates a role is a member of it, and need not be able to act as it.
+        {
+            "role": role,
+            "owner": found and found.name,
+            "switches": "SET" if (connection.dialect.server_version_info or (0,)) >= (16,) else "MEMBER",
+        },
     )
     if boundless is None:
         raise CdtrackError(
@@ -130,6 +139,16 @@ def grant(connection: sa.Connection, role: str, kinds: Collection[str]) -> None:
             "Create another with `createuser --pwprompt`."
         )
     _apply(connection, role, kinds)
+    # Without the right to grant these, PostgreSQL only warns.
+    for right in ("CONNECT", "TEMPORARY")[: (SUBMITTER in kinds) + bool(kinds)]:
+        if not connection.scalar(
+            sa.text("SELECT has_database_privilege(:role, current_database(), :right)"),
+            {"role": role, "right": right},
+        ):
+            raise CdtrackError(
+                f"The role {role!r} lacks {right} on this database, and only the database's owner can grant that. "
+                "Have them do so, and run this again."
+            )
     writable = connection.scalars(
         sa.text(f"""SELECT relname {_OURS} WHERE relkind = 'r' AND (
                         has_any_column_privilege(:role, c.oid, 'INSERT, UPDATE')

@@ -14,6 +14,23 @@ def file(database: sa.Engine, digest: str) -> Artifact | None:
     return shared.artifact(database, found[0].artifact_id) if found else None
 
 
-def add(database: sa.Engine, digest: str, origin: str, uploaded: Artifact) -> None:
-    row = {"id": digest, "origin": origin, "artifact_id": shared.add_artifact(database, uploaded)}
-    execute(database, insert(t.saved_dictionaries).values(**row).on_conflict_do_nothing())
+def is_lost(database: sa.Engine, digest: str) -> bool:
+    return bool(
+        execute(
+            database,
+            sa.select(t.saved_dictionaries)
+            .filter_by(id=digest)
+            .join(t.lost_files, t.lost_files.c.artifact_id == t.saved_dictionaries.c.artifact_id),
+        )
+    )
+
+
+def put(database: sa.Engine, digest: str, origin: str, uploaded: Artifact) -> None:
+    """In place of any earlier file."""
+    file = {"artifact_id": shared.add_artifact(database, uploaded)}
+    execute(
+        database,
+        insert(t.saved_dictionaries)
+        .values(id=digest, origin=origin, **file)
+        .on_conflict_do_update(index_elements=["id"], set_=file),
+    )

@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from cdtrack.db import tables as t
 from cdtrack.db.statement import execute, insert_family
+from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.store import Artifact
+
+
+class Gone(CdtrackError):
+    """A row was superseded, or collected as garbage, since it was named."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,9 @@ class DictionaryKey:
 
 
 def row(database: sa.Engine, table: sa.Table, row_id: Any) -> sa.Row:
-    return execute(database, sa.select(table).where(table.c.id == row_id))[0]
+    if not (found := execute(database, sa.select(table).where(table.c.id == row_id))):
+        raise Gone(f"The row {row_id} of {table.name} has been deleted.")
+    return found[0]
 
 
 def artifact(database: sa.Engine, artifact_id: int) -> Artifact:
@@ -112,11 +119,19 @@ def settle_budget(database: sa.Engine, budget_id: str, k: int, low: int, high: i
     return row(database, t.budgets, budget_id).k
 
 
-def dictionary(database: sa.Engine, key: DictionaryKey) -> tuple[int, Artifact] | None:
+class FoundDictionary(NamedTuple):
+    id: int
+    artifact_id: int
+    file: Artifact
+
+
+def dictionary(database: sa.Engine, key: DictionaryKey) -> FoundDictionary | None:
     file = t.artifacts.c
-    query = sa.select(t.dictionaries.c.id, file.run_id, file.path, file.sha256).select_from(t.dictionaries)
+    query = sa.select(
+        t.dictionaries.c.id, t.dictionaries.c.artifact_id, file.run_id, file.path, file.sha256
+    ).select_from(t.dictionaries)
     found = execute(database, query.filter_by(**asdict(key)).join(t.artifacts))
-    return (found[0].id, Artifact(*found[0][1:])) if found else None
+    return FoundDictionary(found[0].id, found[0].artifact_id, Artifact(*found[0][2:])) if found else None
 
 
 def add_dictionary(
@@ -125,8 +140,10 @@ def add_dictionary(
     quality: Mapping[str, Any],
     file: Artifact,
     strongest: Sequence[Mapping[str, Any]],
+    text_id: int | None = None,
 ) -> None:
-    values = {**asdict(key), **quality, "artifact_id": add_artifact(database, file)}
+    """`text_id` is the dictionary whose atoms a task's has."""
+    values = {**asdict(key), **quality, "text_id": text_id, "artifact_id": add_artifact(database, file)}
     insert_family(database, t.dictionaries, values, t.concept_passages, strongest)
 
 

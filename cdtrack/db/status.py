@@ -7,7 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.db import steering, warnings
+from cdtrack.db import estimates, lost, steering, warnings
 from cdtrack.db.statement import execute
 from cdtrack.db.workers import ALIVE
 from cdtrack.domain import capabilities, methods
@@ -41,6 +41,10 @@ def status(database: sa.Engine, study: str | None = None, of_results: bool = Tru
         failures, waiting = _failures(connection, study), _waiting(connection, study)
         tasks, doubts = _tasks(connection, study), _missed(connection, study)
         if of_results:
+            if count := lost.count(connection):
+                doubts.append(
+                    f"{count:,} stored files are lost. An idle worker that has their checkpoints makes them again: see `cdtrack doctor --deep`."
+                )
             doubts += warnings.of_studies(connection, None if study is None else [study])
     return Status(studies, workers, failures, waiting, repeated_weights(database, study) + doubts, tasks)
 
@@ -70,32 +74,13 @@ def _progress(connection: sa.Connection, study: str | None) -> Rows:
         study=study,
     )
     for row in studies:
-        pace = _seconds_per_cell(connection, row["study"]) if row["running"] else None
-        row["seconds_left"] = None if pace is None else pace * (row["pending"] + row["running"])
+        row |= dict.fromkeys(("seconds_left", "seconds_on_one_worker", "least_memory", "ample_memory"))
+        if row["pending"] or row["running"]:
+            estimate, sizes = estimates.of_open_cells(connection, row["study"])
+            row["seconds_left" if estimate.workers else "seconds_on_one_worker"] = estimate.seconds
+            row["least_memory"] = max((one.least_memory for one in sizes), default=None)
+            row["ample_memory"] = max((one.ample_memory for one in sizes), default=None)
     return studies
-
-
-def _seconds_per_cell(connection: sa.Connection, study: str) -> float | None:
-    """Workers' busy time per finished cell in the last day, shared among those that have the study's cells now.
-
-    A group's attempts overlap, so busy time is the union of a worker's attempts. Idle hours do not count.
-    """
-    return _rows(
-        connection,
-        f"""
-        WITH latest AS (
-            SELECT a.* FROM cdtrack.cell_status c
-            JOIN cdtrack.attempts a ON a.cell_id = c.cell_id AND a.attempt = c.attempts WHERE c.study = :study
-        ), finished AS (
-            SELECT count(*) AS cells, range_agg(tstzrange(least(started_at, ended_at), ended_at)) AS busy
-            FROM latest WHERE outcome = 'done' AND ended_at > now() - interval '1 day' GROUP BY worker_id
-        )
-        SELECT (SELECT extract(epoch FROM sum(upper(span) - lower(span)))::float8 FROM finished, unnest(busy) AS span)
-             / (SELECT sum(cells)::float8 FROM finished)
-             / (SELECT nullif(count(*), 0) FROM cdtrack.workers w
-                WHERE {ALIVE} AND w.id IN (SELECT worker_id FROM latest WHERE outcome IS NULL)) AS seconds""",
-        study=study,
-    )[0]["seconds"]
 
 
 def _workers(connection: sa.Connection) -> Rows:
@@ -116,7 +101,7 @@ def _workers(connection: sa.Connection) -> Rows:
                                  CASE WHEN objective = 'transfer' THEN objective ELSE checkpoint END)
                 FROM cdtrack.study_cells JOIN cdtrack.series_axes USING (series_id)
                 WHERE cell_id = first ORDER BY study_id LIMIT 1) AS working_on,
-               round(extract(epoch FROM clock_timestamp() - seen_at))::integer AS seconds_silent
+               round(extract(epoch FROM clock_timestamp() - seen_at))::integer AS seconds_silent, waiting_for
         FROM shown LEFT JOIN (
             SELECT worker_id AS id, count(*) AS done FROM cdtrack.attempts
             WHERE outcome = 'done' AND worker_id IN (SELECT id FROM shown) GROUP BY worker_id

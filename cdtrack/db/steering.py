@@ -1,5 +1,6 @@
 """Which cells the studies want, and how much."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -11,6 +12,8 @@ import sqlalchemy as sa
 from cdtrack.db import queue
 from cdtrack.db.statement import execute
 from cdtrack.domain.errors import CdtrackError
+
+log = logging.getLogger(__name__)
 
 # A filter's name, and its value for a row of `study_cells g`.
 FILTERS = {
@@ -58,14 +61,37 @@ def _listed(values: Sequence[Any]) -> str:
     )
 
 
-def lock(connection: sa.Connection) -> None:
-    """Until the transaction ends, no other changes a study. Workers are not held up."""
+def lock(connection: sa.Connection, study: str) -> None:
+    """Until the transaction ends, no other changes this study. Workers and other studies are not held up."""
+    _wait(connection, f"cdtrack.study.{study}", f"another change to {study}")
+
+
+def lock_cells(connection: sa.Connection) -> None:
+    """Before `lock`, for whoever adds or deletes cells. Two that added the same ones could each wait for the other."""
+    _wait(connection, "cdtrack.studies", "another enqueue, import or gc")
+
+
+def _wait(connection: sa.Connection, key: str, what: str) -> None:
     connection.execute(sa.text("SET LOCAL idle_in_transaction_session_timeout = '5min'"))
-    connection.execute(sa.text("SELECT pg_advisory_xact_lock(hashtext('cdtrack.studies'))"))
+    if not connection.scalar(sa.text("SELECT pg_try_advisory_xact_lock(hashtext(:key))"), {"key": key}):
+        log.info("Waiting for %s to finish.", what)
+        connection.execute(sa.text("SELECT pg_advisory_xact_lock(hashtext(:key))"), {"key": key})
+
+
+def require_own(connection: sa.Connection, study: str) -> None:
+    """Triggers refuse each change anyway. This says so before any work, and also where no row of the study changes."""
+    connection.execute(
+        sa.text(
+            "SELECT cdtrack.require_own(s) FROM cdtrack.studies s WHERE name = :name AND has_table_privilege('cdtrack.studies', 'INSERT')"
+        ),
+        {"name": study},
+    )
 
 
 def refresh_priorities(connection: sa.Connection, cell_ids: list[int]) -> None:
-    """Each cell takes the highest priority among the studies that want it. Call it under `lock`."""
+    """Each cell takes the highest priority among the studies that want it. Call it last in a transaction."""
+    # One at a time, so that of two studies that share a cell, the later sees the earlier's wish.
+    _wait(connection, "cdtrack.priorities", "another study's change")
     connection.execute(
         sa.text("""
             WITH wished AS (
@@ -87,7 +113,7 @@ def refresh_priorities(connection: sa.Connection, cell_ids: list[int]) -> None:
 
 def set_priority(database: sa.Engine, study: str, priority: int) -> None:
     with database.begin() as connection:
-        lock(connection)
+        lock(connection, study)
         given = {"id": study_id(connection, study), "priority": priority}
         connection.execute(sa.text("UPDATE cdtrack.studies SET priority = :priority WHERE id = :id"), given)
         cells = sa.text("SELECT DISTINCT cell_id FROM cdtrack.study_cells WHERE study_id = :id")
@@ -120,6 +146,7 @@ def retry(
         due = f"{_STATE} = 'failed' AND strpos(lower(c.error), lower(:cause)) > 0"
         changed, untouched = _survey(connection, picked, due, given)
         if not dry_run:
+            require_own(connection, study)
             connection.execute(
                 sa.text("""
                     WITH failed AS MATERIALIZED (
@@ -143,8 +170,13 @@ def _steer(
         if dry_run:
             changed, untouched = _survey(connection, picked, due, given)
             return Steered(len(changed), untouched, 0, 0)
-        lock(connection)
+        lock(connection, study)
+        require_own(connection, study)
         _, untouched = _survey(connection, picked, due, given)
+        if wish != "cancelled" and not any(filters.values()):
+            connection.execute(
+                sa.text("UPDATE cdtrack.studies SET paused = (:wish = 'paused') WHERE id = :study_id"), given
+            )
         wished = f"""UPDATE cdtrack.study_cells g SET steering = :wish FROM cdtrack.cells c
                      WHERE c.id = g.cell_id AND {picked} AND {due} RETURNING g.cell_id"""
         changed = list(connection.scalars(sa.text(wished), given))
@@ -152,7 +184,7 @@ def _steer(
     if wish == "wanted":
         return Steered(len(changed), untouched, 0, 0)
     if wish == "cancelled":
-        _stop_workers(database, study, changed)
+        stop_workers(database, changed, f"Cancelled in {study}.")
     elsewhere, finishing = execute(
         database,
         """SELECT count(*) FILTER (WHERE priority IS NOT NULL AND state IN ('pending', 'running')),
@@ -193,7 +225,7 @@ def _survey(
     return [cell_id for row in rows if row.due for cell_id in row.ids], others
 
 
-def _stop_workers(database: sa.Engine, study: str, cancelled: list[int]) -> None:
+def stop_workers(database: sa.Engine, cancelled: list[int], reason: str) -> None:
     """A group's cells are computed together, so a worker is stopped only if all of its cells are cancelled."""
     columns = ", ".join(f"c.{field.name}" for field in fields(queue.ClaimedCell))
     running = execute(
@@ -207,4 +239,4 @@ def _stop_workers(database: sa.Engine, study: str, cancelled: list[int]) -> None
     for worker_id, rows in groups.items():
         if all(row.priority is None and row.id in chosen for row in rows):
             cells = [queue.ClaimedCell(*row[2:]) for row in rows]
-            queue.release(database, worker_id, "preempted", cells, f"Cancelled in {study}.")
+            queue.release(database, worker_id, "preempted", cells, reason)

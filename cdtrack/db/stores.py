@@ -6,6 +6,7 @@ import socket
 
 import sqlalchemy as sa
 
+from cdtrack.db import local
 from cdtrack.db import tables as t
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.store import VARIABLE, Address, address, mismatch, with_credentials
@@ -16,7 +17,15 @@ log = logging.getLogger(__name__)
 def history(connection: sa.Connection) -> list[Address]:
     """Newest first. Artifacts stay in the store that they were written to."""
     rows = connection.execute(sa.select(t.stores.c.uri, t.stores.c.host).order_by(t.stores.c.id.desc()))
-    return list(dict.fromkeys(Address(*row) for row in rows))
+    found = [Address(*row) for row in rows]
+    here = address(None)
+    elsewhere = [
+        one for one in found if one != here and one.sqlite_file and one.sqlite_file.match("mlflow/mlflow.db")
+    ]
+    if elsewhere and here.sqlite_file and here.sqlite_file.exists() and local.is_at(connection.engine.url):
+        # The home was moved or copied, and its store with it.
+        found = [here if one in elsewhere else one for one in found]
+    return list(dict.fromkeys(found))
 
 
 def record(connection: sa.Connection, store: Address) -> None:

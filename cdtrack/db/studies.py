@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import psycopg
 import sqlalchemy as sa
-from sqlalchemy.dialects.postgresql import JSONB, insert
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB, insert
 
 from cdtrack.db import steering
 from cdtrack.db import tables as t
@@ -120,6 +120,14 @@ def remains(connection: sa.Connection, budget: Budget, checkpoint_ids: set[str])
     return Remains(set(connection.scalars(done)), set(map(tuple, connection.execute(dictionaries))), running)
 
 
+def ended(connection: sa.Connection, cells: Sequence[PlannedCell]) -> set[str]:
+    """The identities of those that are done or have failed."""
+    query = sa.text(
+        "SELECT identity FROM cdtrack.cells WHERE identity = ANY(:identities) AND state IN ('done', 'failed')"
+    )
+    return set(connection.scalars(query, {"identities": [cell.identity for cell in cells]}))
+
+
 def survey(
     connection: sa.Connection, name: str, cells: Sequence[PlannedCell]
 ) -> tuple[dict[str, Counter[str]], int]:
@@ -148,7 +156,8 @@ def survey(
     return states, connection.scalar(dropped, given)
 
 
-def save(connection: sa.Connection, study: PlannedStudy) -> None:
+def save(connection: sa.Connection, study: PlannedStudy, keep_pause: bool = False) -> None:
+    """With `keep_pause`, the cells that are new to a paused study are paused."""
     sample, series = study.sample, study.series
     by_seed = sample.datasets, *(task.datasets for task in study.tasks)
     datasets = {one.id: one for held in by_seed for one in held.values()}
@@ -161,6 +170,7 @@ def save(connection: sa.Connection, study: PlannedStudy) -> None:
     row = {"owner": study.owner, "owner_role": sa.func.current_user(), "priority": study.priority}
     row |= {
         "definition": study.definition,
+        "unpooled_methods": study.unpooled_methods,
         "samples": sample.sources,
         "updated_at": sa.func.clock_timestamp(),
     }
@@ -176,6 +186,7 @@ def save(connection: sa.Connection, study: PlannedStudy) -> None:
         t.study_cells.c.study_id == study_id
     )
     before = dict(connection.execute(grid_before).all())
+    is_paused = keep_pause and connection.scalar(sa.select(t.studies.c.paused).filter_by(id=study_id))
     connection.execute(sa.delete(t.study_models).where(t.study_models.c.study_id == study_id))
     connection.execute(sa.delete(t.study_tasks).filter_by(study_id=study_id))
     named = [
@@ -192,6 +203,13 @@ def save(connection: sa.Connection, study: PlannedStudy) -> None:
     for planned in series:
         _name_model(connection, study_id, planned)
     now = _place_cells(connection, study_id, study, _name_series(connection, study_id, series), before)
+    if is_paused:
+        added = sa.update(t.study_cells).filter_by(study_id=study_id).values(steering="paused")
+        connection.execute(
+            added.where(
+                t.study_cells.c.cell_id == sa.any_(sa.literal(list({*now} - {*before}), ARRAY(sa.BigInteger)))
+            )
+        )
     has_deleted = not all(one.files for planned in series for one in planned.model.checkpoints)
     if has_deleted or any(None not in method.ids for planned in series for method in planned.methods):
         _mark_holes(connection, study_id)
@@ -297,7 +315,11 @@ def _name_series(
         _add(connection, t.conditions, [condition])
         condition_id = connection.scalar(sa.select(t.conditions.c.id).filter_by(**condition))
         key = {"study_id": study_id, "model": planned.model.name, "condition_id": condition_id}
-        rest = {"dtype": planned.axes.dtype, "budget_id": planned.budget.id}
+        rest = {
+            "dtype": planned.axes.dtype,
+            "budget_id": planned.budget.id,
+            "sizes": planned.sizes and asdict(planned.sizes),
+        }
         upsert = (
             insert(t.series).values(**key, **rest).on_conflict_do_update(index_elements=list(key), set_=rest)
         )

@@ -24,6 +24,7 @@ def register(
     versions: Mapping[str, str],
     lease: float,
     capabilities: Capabilities = OWN,
+    matmul_rate: float | None = None,
 ) -> int:
     row: dict[str, Any] = {
         "host": socket.gethostname(),
@@ -31,22 +32,27 @@ def register(
         "device": device,
         "versions": versions,
     }
-    row |= {"capabilities": capabilities, "schema_revision": migrate.revisions()[-1]}
+    row |= {
+        "capabilities": capabilities,
+        "schema_revision": migrate.revisions()[-1],
+        "matmul_rate": matmul_rate,
+    }
     return execute(database, insert(t.workers).values(**row, lease_seconds=lease).returning(t.workers.c.id))[
         0
     ].id
 
 
-def report_alive(database: sa.Engine, worker_id: int) -> int:
+def report_alive(database: sa.Engine, worker_id: int, waiting_for: str | None = None) -> int:
     """Gives the number of other workers that are computing on the same device of the same host."""
     return execute(
         database,
-        f"""WITH me AS (UPDATE cdtrack.workers SET seen_at = clock_timestamp() WHERE id = :id RETURNING *)
+        f"""WITH me AS (UPDATE cdtrack.workers SET seen_at = clock_timestamp(), waiting_for = :waiting_for WHERE id = :id RETURNING *)
             SELECT count(DISTINCT w.id) FROM me
             JOIN cdtrack.workers w ON (w.host, w.device) = (me.host, me.device) AND w.id <> me.id AND {ALIVE}
             JOIN cdtrack.attempts a ON a.worker_id = w.id
             JOIN cdtrack.cells c ON c.id = a.cell_id AND c.attempt = a.attempt AND c.state = 'running'""",
         id=worker_id,
+        waiting_for=waiting_for and scrub(waiting_for),
     )[0][0]
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import sqlalchemy as sa
 from huggingface_hub.constants import HF_HUB_CACHE
 
-from cdtrack.db import connection, local, migrate, rights, status, stores
+from cdtrack.db import audits, connection, local, migrate, rights, status, stores
 from cdtrack.db.statement import execute
-from cdtrack.doctor import earlier_results
+from cdtrack.doctor import earlier_results, files
 from cdtrack.domain.errors import CdtrackError, first_line, scrub
 from cdtrack.domain.home import home
 from cdtrack.domain.store import Artifact, address
@@ -31,7 +31,7 @@ class Check:
     detail: str
 
 
-def checks() -> Iterator[Check]:
+def checks(deep: bool = False) -> Iterator[Check]:
     databases: list[sa.Engine] = []
     last = _tried("database", lambda: _database(databases))
     yield last
@@ -40,7 +40,8 @@ def checks() -> Iterator[Check]:
         yield last
     else:
         yield Check("schema", SKIPPED, "Needs the database.")
-    for name, check in (("rights", _rights), ("queue", _queue), ("mlflow", _mlflow), ("results", _results)):
+    of_database = [("rights", _rights), ("queue", _queue), ("mlflow", _mlflow), ("results", _results)]
+    for name, check in of_database + [("files", _files)] * deep:
         if last.state == FAILED:
             yield Check(name, SKIPPED, f"Needs the {last.check}.")
         else:
@@ -62,12 +63,18 @@ def _tried(name: str, check: Callable[[], Finding]) -> Check:
 def _database(databases: list[sa.Engine]) -> Finding:
     url = connection.team_url()
     databases.append(connection.open_engine(url or local.start()))
-    release, durable = execute(
-        databases[0], "SELECT current_setting('server_version'), current_setting('fsync')"
-    )[0]
+    settings = ", ".join(
+        f"current_setting('{name}')" for name in ("server_version", "fsync", "transaction_read_only")
+    )
+    release, durable, read_only = execute(databases[0], f"SELECT {settings}")[0]
     found = f"PostgreSQL {release.split()[0]} " + (
         f"at {connection.shown(url)}." if url else f"in {home()}, private."
     )
+    if read_only == "on":
+        return (
+            WARNING,
+            f"{found} It is read-only: a replica, or a server whose disk is full. Workers and followers wait until it takes writes.",
+        )
     if durable != "on":
         return WARNING, f"{found} It runs without fsync, so a power cut can destroy results."
     return OK, found
@@ -102,12 +109,21 @@ def _mlflow(database: sa.Engine) -> Finding:
     shown = address(store.uri).uri
     if not history and store.host:
         return OK, f"No store is recorded yet. The first `cdtrack enqueue` from here would record {shown}."
-    artifacts.Store(store).prepare()
-    newest = execute(database, "SELECT run_id, path, sha256 FROM cdtrack.artifacts ORDER BY id DESC LIMIT 1")
+    # A reader need not be able to write there.
+    getattr(artifacts.Store(store), "prove" if audits.may_record(database) else "prepare")()
+    newest = execute(
+        database,
+        "SELECT run_id, path, sha256 FROM cdtrack.artifacts JOIN cdtrack.results ON artifact_id = id ORDER BY id DESC LIMIT 1",
+    )
     if not newest:
         return OK, f"{shown} answers. There is no artifact to read yet."
     artifacts.Archive(history).get(Artifact(*newest[0]))
     return OK, f"{shown} answers, and the newest artifact has its recorded hash."
+
+
+def _files(database: sa.Engine) -> Finding:
+    count, found = files.findings(database)
+    return (FAILED, "\n".join(found)) if found else (OK, f"All {count:,} have their recorded hashes.")
 
 
 def _results(database: sa.Engine) -> Finding:

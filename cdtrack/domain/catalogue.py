@@ -11,6 +11,7 @@ NEURONS, TOPK = "neurons", "topk"
 # These have at most as many concepts as the activations have dimensions.
 LOW_RANK_METHODS = (*DEFAULT_METHODS, "pca", "nmf_signed", "random")
 METHODS = (*LOW_RANK_METHODS, NEURONS, TOPK)
+BASELINES = ("random", NEURONS)
 # These take away the train mean, which costs a dimension.
 CENTRED_METHODS = ("ica", "pca")
 

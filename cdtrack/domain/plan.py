@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cdtrack.domain.catalogue import METHOD_VERSION
+from cdtrack.domain.cost import Sizes
 from cdtrack.domain.identity import digest, hashed_fields
 from cdtrack.domain.tasks import Reading, Row
 
@@ -47,6 +48,8 @@ class Shape:
     blocks: int
     width: int
     longest_input: int | None
+    # Roughly: the vocabulary, a block's weights, and those of them that a token passes through.
+    weights: tuple[int, int, int] = field(default=(0, 0, 0), compare=False)
 
 
 @dataclass(frozen=True)
@@ -206,6 +209,7 @@ class PlannedSeries:
     reading: Reading | None = None  # of a task
     fit_inputs: tuple[Input, ...] = ()  # those that its inputs name
     methods: tuple[PlannedMethod, ...] = ()
+    sizes: Sizes | None = None
 
 
 class PlannedCell(NamedTuple):
@@ -244,6 +248,7 @@ class PlannedStudy:
     owner: str
     priority: int
     definition: dict[str, Any]  # the study file, with its defaults
+    unpooled_methods: list[str]
     sample: Sample
     series: list[PlannedSeries]
     cells: list[PlannedCell]

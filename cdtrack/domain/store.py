@@ -1,5 +1,6 @@
 """Where artifacts are kept: an MLflow store's address, and a file in it."""
 
+import hashlib
 import os
 import socket
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ class Artifact:
     path: str
     sha256: str
 
+    def holds(self, data: bytes) -> bool:
+        return hashlib.sha256(data).hexdigest() == self.sha256
+
 
 @dataclass(frozen=True)
 class Address:
@@ -38,7 +42,10 @@ def address(uri: str | None) -> Address:
     scheme = uri.partition("://")[0].partition("+")[0]
     if scheme == "sqlite" and sa.make_url(uri).database:
         return Address(sqlite_uri(Path(str(sa.make_url(uri).database)).resolve()), socket.gethostname())
-    if scheme not in ("http", "https", *_DATABASES[1:]):
+    # MLflow and its plug-ins know the rest, such as databricks, azureml:// and a SageMaker ARN.
+    if uri in ("databricks", "databricks-uc") or uri.startswith("arn:"):
+        return Address(uri, None)
+    if "://" not in uri or scheme in ("file", "sqlite"):
         raise CdtrackError(
             f"The MLflow store ({VARIABLE}) must be a server, as in http://host:5000, "
             "or a database, as in sqlite:///mlflow.db. MLflow no longer keeps runs in a plain folder."

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from cdtrack.domain import methods
+from cdtrack.domain import files, methods
 from cdtrack.domain.catalogue import TOPK
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.export import cell_files
@@ -27,10 +27,11 @@ def write(cell: cell_files.Exported, folder: Path, library: str) -> None:
     ):
         raise CdtrackError(f"{taken[0]} exists, and may be another autoencoder's. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / name).write_bytes(
-        safetensors.numpy.save({key: np.ascontiguousarray(one) for key, one in tensors.items()})
+    files.replace(
+        folder / name,
+        safetensors.numpy.save({key: np.ascontiguousarray(one) for key, one in tensors.items()}),
     )
-    (folder / "cfg.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    files.replace(folder / "cfg.json", f"{json.dumps(config, indent=2)}\n".encode())
 
 
 def _sparsify(cell: cell_files.Exported) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:

@@ -16,6 +16,7 @@ import jinja2
 import sqlalchemy as sa
 import vl_convert
 
+from cdtrack.domain import files
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.thresholds import DEFAULTS, Thresholds
 from cdtrack.report import charts, overview, words
@@ -63,7 +64,7 @@ class Panel:
 def write(engine: sa.Engine, study: str, output: Path, thresholds: Thresholds = DEFAULTS) -> None:
     if not output.parent.is_dir():
         raise CdtrackError(f"Cannot write {output}: the folder {output.parent} does not exist.")
-    output.write_text(render(engine, study, thresholds), encoding="utf-8")
+    files.replace(output, render(engine, study, thresholds).encode())
 
 
 def render(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> str:

@@ -29,7 +29,7 @@ CELLS = """
            avg(kl_mean) AS kl_mean, count(kl_closed) > 0 AS keeps_error,
            avg(cdtrack.recovered(kl_full, kl_mean)) FILTER (WHERE kl_closed IS NULL) AS ceiling,
            avg(ce_recovered_full) FILTER (WHERE kl_closed IS NULL) AS ce_recovered_full, avg(kl_recovered) AS kl_recovered, avg(l0) AS l0,
-           avg(soft_occupancy) AS soft_occupancy, avg(round(hard_occupancy * k)) AS selected, count(*) AS n
+           avg(compared_occupancy) AS soft_occupancy, avg(round(hard_occupancy * k)) AS selected, count(*) AS n
     FROM cdtrack.cell_results
     WHERE {scope} AND objective <> 'transfer'
     GROUP BY task, model, site, positions, series_id, condition_id, k, checkpoint, checkpoint_rank, layer, method, objective, penalty

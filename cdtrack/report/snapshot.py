@@ -129,6 +129,13 @@ class Scope:
 
         return [replace(self, condition=condition(row)) for row in found.rows] or [self]
 
+    def pooled(self) -> list[str]:
+        """The methods that statistics over all methods count."""
+        found = self.whole().query(
+            "SELECT DISTINCT method FROM cdtrack.planned_results WHERE {scope} AND pooled ORDER BY method"
+        )
+        return found.values("method")
+
     def penalties(self) -> list["Scope"]:
         found = self.query("SELECT DISTINCT penalty FROM cdtrack.cell_status WHERE {scope} ORDER BY penalty")
         return [replace(self, penalty=penalty) for penalty in found.values("penalty")]

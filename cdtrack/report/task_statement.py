@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from cdtrack.domain.catalogue import ALL
+from cdtrack.domain.catalogue import ALL, BASELINES
 from cdtrack.domain.thresholds import Thresholds
 from cdtrack.report.snapshot import Row
 from cdtrack.report.words import level, number, percent
@@ -18,7 +18,7 @@ def leading_site(onsets: Sequence[Row]) -> Row:
         verdict = row["verdict"] or row["transfer_verdict"]
         return verdict == "onset", verdict != "no_effect", round(row["site_share"] or 0, 3)
 
-    return max(onsets, key=merit)
+    return max([row for row in onsets if row["method"] not in BASELINES] or onsets, key=merit)
 
 
 def one_for_each_site(leading: Sequence[Row]) -> list[Row]:
@@ -60,7 +60,11 @@ def sentence(curve: Sequence[Row], onsets: Sequence[Row], thresholds: Thresholds
 
 
 def _of_concepts(site: Row, onsets: Sequence[Row], thresholds: Thresholds, is_timed: bool) -> str:
-    verdicts = {row["verdict"] or row["transfer_verdict"] for row in onsets}
+    verdicts = {
+        row["verdict"] or row["transfer_verdict"]
+        for row in onsets
+        if row.get("pooled", True) or row["method"] == site["method"]
+    }
     layer = f"layer {site['layer']}'s {_SITES[site['site']]}" + " at all positions" * (
         site["positions"] == ALL
     )

@@ -7,7 +7,8 @@ from cdtrack.domain import methods
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.plan import Budget, Checkpoint, EarlierModel, Model, PlannedCell, PlannedSeries, Remains
 from cdtrack.study import grid
-from cdtrack.study.models.checkpoints import TRAINER_FOLDER, Warn
+from cdtrack.study.models.checkpoints import Warn
+from cdtrack.study.models.runs import step_of
 from cdtrack.study.spec import Study
 
 
@@ -15,7 +16,7 @@ def restore(model: Model, earlier: EarlierModel | None, warn: Warn) -> Model:
     """With the checkpoints that its folder held before, as far as they are from the same training run."""
     if not (earlier and model.scanned and earlier.origin == model.origin):
         return model
-    known = {old.label: old for old in earlier.checkpoints if TRAINER_FOLDER.fullmatch(old.label)}
+    known = {old.label: old for old in earlier.checkpoints if step_of(old.label) is not None}
     present = {one.label for one in model.checkpoints}
     gone = [old for old in known.values() if old.label not in present]
     same = [one for one in model.checkpoints if one.label in known and known[one.label].id == one.id]
@@ -33,7 +34,7 @@ def restore(model: Model, earlier: EarlierModel | None, warn: Warn) -> Model:
 
 
 def _step(checkpoint: Checkpoint) -> int:
-    return int(checkpoint.label.removeprefix("checkpoint-"))
+    return step_of(checkpoint.label) or 0
 
 
 def settle(

@@ -16,20 +16,21 @@ import pydantic
 import sqlalchemy as sa
 
 from cdtrack.audit import token_ids
-from cdtrack.db import steering, stores, studies
+from cdtrack.db import estimates, steering, stores, studies
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import (
     EarlierBudget,
     EarlierModel,
     Model,
+    PlannedCell,
     PlannedSeries,
     PlannedStudy,
     Sample,
 )
 from cdtrack.study import deleted, grid, spec
 from cdtrack.study.dictionaries.plan import Methods
-from cdtrack.study.dictionaries.upload import upload
+from cdtrack.study.dictionaries.upload import require_uploaded, upload
 from cdtrack.study.models import order, pinning
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.models.snapshots import Incomplete
@@ -38,6 +39,8 @@ from cdtrack.study.tasks.plan import Task, TaskSummary
 from cdtrack.study.text import passages
 
 log = logging.getLogger(__name__)
+
+_MANY_CELLS = 50_000
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ class Summary:
     held: int  # paused or cancelled
     dropped: int  # no longer in the grid; their results stay in the database
     tasks: list[TaskSummary] = field(default_factory=list)  # for each model and task
+    # In a dry run, of the cells that are still to run: their time, and the least and the ample memory in bytes.
+    estimate: estimates.Estimate | None = None
+    memory: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +111,7 @@ def write(
     replace: bool = False,
     live: Collection[str] = (),
     keep_priority: bool = False,
+    is_followed: bool = False,
 ) -> Summary:
     """In one transaction. The models named in `live` are being trained, and get no transfer cells yet."""
     tokenizers = {tokenizer.id for model in pinned for tokenizer in model.tokenizers}
@@ -122,7 +129,9 @@ def write(
         if dry_run:
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
         else:
-            steering.lock(connection)
+            steering.lock_cells(connection)
+            steering.lock(connection, study.name)
+            require_uploaded(database, methods.saved)
         before = studies.earlier(connection, study.name)
         kept = _earlier_models(before, study, texts, replace)
         if before and keep_priority:
@@ -146,15 +155,23 @@ def write(
             planned += series
             cells += [cell for cell in own if cell.objective != TRANSFER or cell.model not in live]
 
+        if len(cells) >= _MANY_CELLS:
+            log.info(
+                "Planned %s cells. Comparing them with the database's%s.",
+                f"{len(cells):,}",
+                "" if dry_run else ", and writing them",
+            )
         states, dropped = studies.survey(connection, study.name, cells)
+        foreseen = _foresee(connection, study.name, planned, cells) if dry_run else (None, None)
         if not dry_run:
             stores.record_first(connection)
-            described = study.name, _user(), study.priority, study.model_dump()
+            described = study.name, _user(), study.priority, study.model_dump(), study.unpooled_methods
             studies.save(
                 connection,
                 PlannedStudy(
                     *described, texts.sample, planned, cells, [task.planned for task in texts.tasks]
                 ),
+                keep_pause=is_followed,
             )
 
     def count(state: str) -> int:
@@ -163,7 +180,23 @@ def write(
     models = {one.model.name: one for one in planned}
     summaries = [_summarised(one, states[name]) for name, one in models.items()]
     added, done, failed, held = map(count, ("new", "done", "failed", "held"))
-    return Summary(study.name, summaries, len(cells), added, done, failed, held, dropped, readings)
+    return Summary(study.name, summaries, len(cells), added, done, failed, held, dropped, readings, *foreseen)
+
+
+def _foresee(
+    connection: sa.Connection, study: str, planned: Sequence[PlannedSeries], cells: Sequence[PlannedCell]
+) -> tuple[estimates.Estimate | None, tuple[int, int] | None]:
+    ended = studies.ended(connection, cells)
+    sizes = {(one.model.name, one.axes): one.sizes for one in planned if one.sizes}
+    counts = Counter(
+        ((c.model, c.axes), c.layer, c.method, c.objective) for c in cells if c.identity not in ended
+    )
+    if not counts:
+        return None, None
+    cost = estimates.total((sizes[series].cost(*place), count) for (series, *place), count in counts.items())  # type: ignore[arg-type]
+    needed = [sizes[series] for series in {series for series, *_ in counts}]
+    memory = max(one.least_memory for one in needed), max(one.ample_memory for one in needed)
+    return estimates.of_cost(connection, cost, study), memory
 
 
 def limit(path: Path, study: spec.Study, sites: int) -> None:

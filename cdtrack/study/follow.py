@@ -18,7 +18,8 @@ from cdtrack.study import enqueue, spec
 from cdtrack.study.dictionaries.plan import Methods
 from cdtrack.study.enqueue import Summary
 from cdtrack.study.models import architecture, pinning
-from cdtrack.study.models.checkpoints import WRITTEN_LAST, Run, Stamps
+from cdtrack.study.models.checkpoints import Stamps
+from cdtrack.study.models.runs import WRITTEN_LAST, Run
 from cdtrack.study.models.snapshots import Incomplete
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,8 @@ class Follower:
 
     def end(self, interval: float) -> Summary:
         """Adds the transfer cells, once it is known what is left of each deleted checkpoint."""
+        for run in self._runs.values():
+            run.has_ended = True
         self._write(live=True)
         while self._in_use:
             self._say(logging.INFO, "Waiting for workers to finish the checkpoints that were deleted.")
@@ -115,6 +118,7 @@ class Follower:
             # Whoever takes the name over later, or sets a priority, has the last word.
             replace=self._replace and not self._has_written,
             keep_priority=self._has_written,
+            is_followed=True,
             live=self._runs if live else (),
         )
         self._has_written = True

@@ -24,6 +24,7 @@ from cdtrack.domain.plan import (
     Tokenizer,
 )
 from cdtrack.domain.tasks import Reading
+from cdtrack.study import sizes
 from cdtrack.study.dictionaries.plan import Methods
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.spec import Study
@@ -64,7 +65,12 @@ class ModelPlan:
                 for one in conditions(task.spec.name)
             ]
             readings.append(summary)
-        return [one for one in series if one.methods], readings
+        datasets = {None: sample.datasets} | {task.spec.name: task.planned.datasets for task in tasks}
+        return [
+            replace(one, sizes=sizes.of_series(self.study, one, datasets[one.axes.condition.task]))
+            for one in series
+            if one.methods
+        ], readings
 
     def text_series(self, axes: Axes, sample: Sample) -> PlannedSeries:
         assert self.study.data

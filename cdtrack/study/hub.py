@@ -1,19 +1,54 @@
 """Requests to the Hugging Face hub, and its errors in a user's words."""
 
-from collections.abc import Iterator
+import logging
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 import huggingface_hub
+import tenacity
 from huggingface_hub import constants, errors
 
 from cdtrack.domain.errors import CdtrackError, first_line
 
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
 TIMEOUT = 60
+_USUAL_PAUSE, _LONGEST_WAIT, _MOST_TRIES = 60, 1800, 10
+
+
+def patiently(request: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """The hub allows so many requests in five minutes, and then says how long to wait."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: _pause(error) is not None),
+        wait=lambda state: (state.outcome and _pause(state.outcome.exception())) or 0,
+        stop=tenacity.stop_after_attempt(_MOST_TRIES) | tenacity.stop_before_delay(_LONGEST_WAIT),
+        before_sleep=lambda state: log.info(
+            "The hub allows no more requests for now. Waiting %.0f s.", state.upcoming_sleep
+        ),
+        reraise=True,
+    )
+    return retrying(request, *args, **kwargs)
+
+
+def _pause(error: BaseException | None) -> float | None:
+    """In seconds, if the error is the hub's rate limit."""
+    for one in (error, error and error.__cause__):
+        if (response := getattr(one, "response", None)) is not None and response.status_code == 429:
+            told = re.search(r"\bt=(\d+)", response.headers.get("ratelimit", "")) or re.fullmatch(
+                r"(\d+)", response.headers.get("retry-after", "")
+            )
+            return float(told[1]) if told else _USUAL_PAUSE
+    return None
 
 
 def download(repo: str, revision: str, name: str) -> Path:
-    return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+    return Path(patiently(huggingface_hub.hf_hub_download, repo, name, revision=revision))
 
 
 def dataset_commit(repo: str, revision: str) -> str | None:
@@ -21,7 +56,7 @@ def dataset_commit(repo: str, revision: str) -> str | None:
     if constants.HF_HUB_OFFLINE:
         return None
     with hub_errors(f"The data set {repo} at {revision}"):
-        return huggingface_hub.HfApi().dataset_info(repo, revision=revision, timeout=TIMEOUT).sha
+        return patiently(huggingface_hub.HfApi().dataset_info, repo, revision=revision, timeout=TIMEOUT).sha
 
 
 def is_out_of_reach(error: BaseException) -> bool:

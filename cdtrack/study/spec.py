@@ -70,6 +70,11 @@ def _beside_the_file(path: str, info: ValidationInfo) -> str:
     return str(beside((info.context or {}).get("folder", Path()), path))
 
 
+def _folder_or_repository(name: str, info: ValidationInfo) -> str:
+    path = _beside_the_file(name, info)
+    return path if Path(path).exists() or name.startswith((".", "/", "~")) else name
+
+
 def beside(folder: Path, path: str) -> Path:
     joined = folder / os.path.expanduser(path)  # noqa: PTH111 - Path's raises for an unknown user
     # A link's own name tells the format: DVC and the hub's cache link to files that are named by a hash.
@@ -110,7 +115,7 @@ class Origin(_Table):
     config: Text | None = None
     split: Text = "train"
     revision: Text | None = None
-    format: Annotated[str, _choice("jsonl", "json", "csv", "tsv", "parquet", "txt")] | None = None
+    format: Annotated[str, _choice("jsonl", "json", "csv", "tsv", "parquet", "txt", "arrow")] | None = None
     encoding: Text = "utf-8-sig"
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
     quoted: bool = True
@@ -134,6 +139,8 @@ class Origin(_Table):
 
 class Source(Origin):
     column: Text = "text"
+    tokenizer: Annotated[Text, AfterValidator(_folder_or_repository)] | None = None
+    verbatim: bool = False
 
     @pydantic.model_validator(mode="after")
     def _one_place(self) -> Self:
@@ -343,6 +350,13 @@ class Study(_Table):
     topk: TopK = TopK()
     models: Several[Model]
 
+    @property
+    def unpooled_methods(self) -> list[str]:
+        """Statistics over all methods are of one kind: the factorisations, or else the autoencoders, or else the baselines."""
+        sparse = {catalogue.TOPK, *(entry.name for entry in self.dictionaries)}
+        kinds = {name: 2 if name in catalogue.BASELINES else int(name in sparse) for name in self.methods}
+        return [name for name, kind in kinds.items() if kind > min(kinds.values())]
+
     def objectives_of(self, task: str | None) -> list[str]:
         """None stands for the plain text."""
         if task is None:
@@ -421,6 +435,15 @@ _MISSING = {
 
 # Stands for the file of a study that has none. Its folder is the working directory.
 UNSAVED = Path("study")
+
+
+def checked_name(name: str) -> str:
+    try:
+        return pydantic.TypeAdapter(Name).validate_python(name)
+    except pydantic.ValidationError:
+        raise CdtrackError(
+            "A study's name must be visible text on one line, of at most 200 characters."
+        ) from None
 
 
 def read(given: Path | Mapping[str, Any]) -> tuple[Path, Study]:

@@ -17,11 +17,12 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
-from filelock import FileLock
 
+from cdtrack.domain import files
 from cdtrack.domain.errors import CdtrackError, first_line, scrub
 from cdtrack.domain.home import folder
-from cdtrack.domain.store import Address, Artifact, sqlite_uri, with_credentials
+from cdtrack.domain.store import Address, Artifact, with_credentials
+from cdtrack.tracking import local_client
 
 T = TypeVar("T")
 
@@ -37,11 +38,15 @@ _ENVIRONMENT = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "60",
 }
+_SQLITE_CANNOT_WRITE = ("database or disk is full", "readonly database")
 _REJECTIONS = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE", "INVALID_STATE")
 
 
 class StoreDown(CdtrackError):
     """The store does not answer, and may come back."""
+
+    # If set, it tells whether the store now answers other calls, and so fails only this one.
+    store_answers: Callable[[], bool] | None = None
 
 
 class StoreRefuses(CdtrackError):
@@ -50,6 +55,10 @@ class StoreRefuses(CdtrackError):
 
 class Damaged(CdtrackError):
     """A file is missing from the store, or is not the one that was recorded."""
+
+
+class Lost(Damaged):
+    """Every store that could have it has answered."""
 
 
 class _Rejected(CdtrackError):
@@ -74,9 +83,9 @@ def environment() -> dict[str, str]:
 class Store:
     """Any call may raise StoreDown, and is then safe to repeat."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, detached: bool = False) -> None:
         os.environ.update(environment())
-        self.address = address
+        self.address, self._detached = address, detached
         self._client: Any = None
         self._experiments: dict[str, Any] = {}
         self._shared_run: str | None = None
@@ -120,11 +129,42 @@ class Store:
 
     def put_shared(self, name: str, data: bytes) -> Artifact:
         """A file that belongs to no one cell. Each worker keeps its own in one run."""
-        if self._shared_run is None:
+        if self._shared_run is None or not self._is_active(self._shared_run):
             run = self._start(SHARED, f"shared files from {socket.gethostname()}", {})
             self.end_runs({run: "FINISHED"})
             self._shared_run = run
-        return self._put(self._shared_run, name, data)
+        return self._put(SHARED, self._shared_run, name, data)
+
+    def prove(self) -> None:
+        """Raises unless a file can be written, and read back."""
+        probe = Store(self.address)
+        probe.prepare()
+        file = probe.put_shared("probe", b"cdtrack")
+        probe.get(file)
+        probe.delete([file], [file.run_id])
+
+    def delete(self, files: Sequence[Artifact], runs: Sequence[str]) -> list[Artifact]:
+        """Gives the files that it did not delete."""
+
+        def remove(file: Artifact, client: Any) -> None:
+            from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+            place = client.get_run(file.run_id).info.artifact_uri
+            get_artifact_repository(place, tracking_uri=self.address.uri).delete_artifacts(file.path)
+
+        left = []
+        for file in files:
+            try:
+                if path := self._on_disk(file):
+                    path.unlink()
+                else:
+                    self._call(partial(remove, file))
+            except (_Rejected, OSError):
+                left.append(file)
+        for run_id in runs:
+            with suppress(_Rejected):
+                self._call(methodcaller("delete_run", run_id))
+        return left
 
     def get(self, artifact: Artifact) -> bytes:
         def download(client: Any) -> bytes:
@@ -135,19 +175,29 @@ class Store:
                     ).read_bytes()
                 except Exception:
                     # MLflow raises alike for a file that is missing and for a server that is down.
-                    if any(file.path == artifact.path for file in client.list_artifacts(artifact.run_id)):
+                    if _listed(client, artifact):
                         raise
                     raise _Rejected("it is not there") from None
-            if hashlib.sha256(data).hexdigest() != artifact.sha256:
-                raise _Rejected("its SHA-256 is not the one recorded")
+            if (
+                not artifact.holds(data)
+                and (listed := _listed(client, artifact))
+                and listed.file_size not in (None, len(data))
+            ):
+                raise ConnectionError(
+                    "something else was sent in place of a file, such as a proxy's login page"
+                )
             return data
 
         try:
-            return self._call(download)
+            # From the disk, it needs no connection, and so no right to write.
+            data = path.read_bytes() if (path := self._on_disk(artifact)) else self._call(download)
+            if not artifact.holds(data):
+                raise _Rejected("its SHA-256 is not the one recorded")
+            return data
         except _Rejected as error:
-            raise Damaged(
+            raise Lost(
                 f"The artifact {artifact.path} of MLflow run {artifact.run_id} cannot be used: {first_line(error)}. "
-                "Restore the store from a backup, or raise the study's `generation` to compute afresh."
+                "After `cdtrack doctor --deep`, a worker makes it again."
             ) from error
 
     def _write(self, run: Run) -> Artifact:
@@ -156,7 +206,7 @@ class Store:
         if run not in self._begun:
             self._begun[run] = self._start(CELLS, run.name, run.tags, run.started_at)
         # First, since the client reads the whole run to find where its files go.
-        file = self._put(self._begun[run], "cell", run.file)
+        file = self._put(CELLS, self._begun[run], "cell", run.file)
         # With one timestamp, a repeated call adds no points.
         points = [Metric(name, value, run.started_at, step) for name, value, step in run.metrics]
         parameters = [Param(*parameter) for parameter in run.parameters.items()]
@@ -175,7 +225,7 @@ class Store:
             self.prepare()
             return self._call(create)
 
-    def _put(self, run_id: str, name: str, data: bytes) -> Artifact:
+    def _put(self, experiment: str, run_id: str, name: str, data: bytes) -> Artifact:
         """The path holds the hash, so no upload can replace another's file."""
         sha256 = hashlib.sha256(data).hexdigest()
         artifact = Artifact(run_id, f"{name}-{sha256}.safetensors", sha256)
@@ -184,9 +234,48 @@ class Store:
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, artifact.path).write_bytes(data)
                 client.log_artifact(run_id, str(Path(scratch, artifact.path)))
+            # A proxy may have answered the upload with its login page, which is no error to the client.
+            if not (listed := _listed(client, artifact)) or listed.file_size not in (None, len(data)):
+                raise ConnectionError("a file that was uploaded is not there")
 
-        self._call(upload)
+        def write(_client: Any) -> None:
+            # Through the client it would not be synced, and in a copied home would go to the original.
+            path = self._place(experiment, artifact)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.replace(path, data, sync_folders=3)
+
+        is_ours = self._experiments[experiment].artifact_location.endswith(f"/artifacts/{experiment}")
+        self._call(write if self.address.host and is_ours else upload)
         return artifact
+
+    def _place(self, experiment: str, artifact: Artifact) -> Path:
+        """Where MLflow keeps it, in a store that is no server."""
+        return self._folder() / "artifacts" / experiment / artifact.run_id / "artifacts" / artifact.path
+
+    def _on_disk(self, artifact: Artifact) -> Path | None:
+        places = [self._place(name, artifact) for name in (CELLS, SHARED)] if self.address.host else []
+        return next(filter(Path.is_file, places), None)
+
+    def has_run(self, run_id: str) -> bool:
+        try:
+            self._call(methodcaller("get_run", run_id))
+        except _Rejected:
+            return False
+        return True
+
+    def _is_active(self, run_id: str) -> bool:
+        """`mlflow gc` would take a deleted run's files, also those that came later."""
+        try:
+            return self._call(lambda client: client.get_run(run_id).info.lifecycle_stage == "active")
+        except _Rejected:
+            return False
+
+    def _answers(self) -> bool:
+        try:
+            self._call(methodcaller("get_experiment_by_name", CELLS))
+        except CdtrackError:
+            return False
+        return True
 
     def _call(self, call: Callable[[Any], T]) -> T:
         """Sorts failures by who can mend them. One that is not clearly the request's fault is an outage."""
@@ -202,35 +291,35 @@ class Store:
                     f"MLflow at {self._shown} refuses this machine: {first_line(error)}. Check the credentials; "
                     "a server that is reached by name needs --allowed-hosts."
                 ) from error
-            if status == 413 or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            is_full = self.address.host and any(sign in str(error) for sign in _SQLITE_CANNOT_WRITE)
+            if (
+                status == 413
+                or is_full
+                or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+            ):
                 raise StoreRefuses(
                     f"A file for MLflow at {self._shown} finds no room: {first_line(error)}. Free this machine's "
                     "disk (TMPDIR too), or raise the proxy's limit on a request's size."
                 ) from error
             if getattr(error, "error_code", None) in _REJECTIONS:
                 raise _Rejected(first_line(error)) from error
-            raise StoreDown(f"MLflow at {self._shown} does not answer: {first_line(error)}.") from error
+            down = StoreDown(f"MLflow at {self._shown} does not answer: {first_line(error)}.")
+            down.store_answers = self._answers
+            raise down from error
 
     @property
     def _shown(self) -> str:
         return scrub(self.address.uri)
 
     def _connected(self) -> Any:
-        if self._client is None:
+        if self._client is None and self.address.host:
+            file = self.address.sqlite_file
+            connect = local_client.Detached if self._detached and file else local_client.connect
+            self._client = connect(_backend(self.address), self._folder(), file)
+        elif self._client is None:
             from mlflow import MlflowClient
 
-            if not self.address.host:
-                self._client = MlflowClient(self.address.uri)
-                return self._client
-            self._folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Workers would race to create a new store's tables.
-            with FileLock(self._folder() / "mlflow.lock"):
-                if (file := self.address.sqlite_file) and not file.exists():
-                    # Built aside, since MLflow cannot finish tables that an interrupted start left half made.
-                    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-                        MlflowClient(sqlite_uri(Path(scratch, file.name)))
-                        Path(scratch, file.name).rename(file)
-                self._client = MlflowClient(_backend(self.address))
+            self._client = MlflowClient(self.address.uri)
         return self._client
 
     def _folder(self) -> Path:
@@ -264,6 +353,13 @@ class Archive:
             try:
                 return store.get(artifact)
             except (Damaged, StoreDown, StoreRefuses) as error:
+                # No other store can have it then, whether or not those answer.
+                if (
+                    isinstance(error, Lost)
+                    and len(self._stores) + len(self._elsewhere) > 1
+                    and store.has_run(artifact.run_id)
+                ):
+                    raise
                 errors.append(error)
         if errors and not isinstance(errors[0], Damaged):
             raise errors[0]
@@ -276,6 +372,17 @@ class Archive:
                 "Read it there."
             )
         raise errors[0]
+
+    def delete(self, files: Sequence[Artifact], runs: Sequence[str]) -> int:
+        """Gives how many files it could not."""
+        for store in self._stores:
+            with suppress(StoreDown, StoreRefuses):
+                files = store.delete(files, runs)
+        return len(files)
+
+
+def _listed(client: Any, artifact: Artifact) -> Any:
+    return next((file for file in client.list_artifacts(artifact.run_id) if file.path == artifact.path), None)
 
 
 def _backend(address: Address) -> str:

@@ -28,13 +28,13 @@ WITH stats AS (
     SELECT c.study, c.cell_id, c.model, c.checkpoint, c.layer, c.method, c.objective, c.penalty, c.seed,
            c.checkpoint_rank, c.layer_rank, c.k, sums.selected,
            cdtrack.ratio(kept_tau, all_tau) AS tau_retention,
-           cdtrack.ratio(kept_tau * c.k, all_tau * sums.selected) AS tau_enrichment,
+           cdtrack.ratio(kept_tau * c.compared_k, all_tau * sums.selected) AS tau_enrichment,
            -- greatest: summed in another order, the best can round to just below the kept.
            cdtrack.ratio(kept_tau, greatest(best_tau, kept_tau)) AS tau_capture,
            cdtrack.ratio(kept_omega, all_omega) AS omega_retention,
-           cdtrack.ratio(kept_omega * c.k, all_omega * sums.selected) AS omega_enrichment,
+           cdtrack.ratio(kept_omega * c.compared_k, all_omega * sums.selected) AS omega_enrichment,
            cdtrack.ratio(kept_omega, greatest(best_omega, kept_omega)) AS omega_capture,
-           1::bigint AS n, c.series_id
+           1::bigint AS n, c.series_id, c.pooled
     FROM cdtrack.cell_results c, cdtrack.gate_sums(c.cell_id) AS sums
 )
 SELECT stats.*, {{ series_axes }} FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id);
@@ -60,3 +60,4 @@ COMMENT ON COLUMN cdtrack.cell_gate_signal.omega_retention IS 'The selected conc
 COMMENT ON COLUMN cdtrack.cell_gate_signal.omega_enrichment IS 'omega_retention over hard occupancy: 1 is what a random mask gets.';
 COMMENT ON COLUMN cdtrack.cell_gate_signal.omega_capture IS 'The selected concepts'' sum of ω, over that of the equally many largest.';
 COMMENT ON COLUMN cdtrack.cell_gate_signal.n IS 'Cells: always 1.';
+COMMENT ON COLUMN cdtrack.cell_gate_signal.pooled IS 'As in cell_results.';

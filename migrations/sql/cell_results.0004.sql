@@ -8,7 +8,8 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        r.kl_low, r.kl_high, r.kl_mean_low, r.kl_mean_high, r.kl_recovered_low, r.kl_recovered_high,
        r.shuffle_gap_low, r.shuffle_gap_high,
        d.rank AS live_concepts, checked.leaked_test AS leaked_examples, retraction.reason AS retracted, held.tokens_seen,
-       g.series_id, {{ series_axes }}
+       g.series_id, {{ series_axes }},
+       r.soft_occupancy AS compared_occupancy, r.k AS compared_k, g.method <> ALL(s.unpooled_methods) AS pooled
 FROM cdtrack.studies s
 JOIN cdtrack.study_cells g ON g.study_id = s.id
 JOIN cdtrack.results r ON r.cell_id = g.cell_id

@@ -9,6 +9,7 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        r.shuffle_gap_low, r.shuffle_gap_high,
        d.rank AS live_concepts, checked.leaked_test AS leaked_examples, retraction.reason AS retracted, held.tokens_seen,
        g.series_id, {{ series_axes }},
+       r.soft_occupancy AS compared_occupancy, r.k AS compared_k, g.method <> ALL(s.unpooled_methods) AS pooled,
        t.logit_diff_clean, t.logit_diff, t.logit_diff_full, t.logit_diff_ablated, t.logit_diff_removed,
        t.task_accuracy, t.task_accuracy_clean,
        t.faithfulness, t.faithfulness_low, t.faithfulness_high,

@@ -9,6 +9,9 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        r.shuffle_gap_low, r.shuffle_gap_high,
        d.rank AS live_concepts, checked.leaked_test AS leaked_examples, retraction.reason AS retracted, held.tokens_seen,
        g.series_id, {{ series_axes }},
+       CASE WHEN r.concept_rows IS NULL THEN r.soft_occupancy ELSE coalesce(r.live_occupancy, 0) END AS compared_occupancy,
+       CASE WHEN r.concept_rows IS NULL THEN r.k ELSE d.rank END AS compared_k,
+       g.method <> ALL(s.unpooled_methods) AS pooled,
        t.logit_diff_clean, t.logit_diff, t.logit_diff_full, t.logit_diff_ablated, t.logit_diff_removed,
        t.task_accuracy, t.task_accuracy_clean,
        t.faithfulness, t.faithfulness_low, t.faithfulness_high,
@@ -18,9 +21,7 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        t.faithfulness_centred, t.calibration_faithfulness, t.site_share,
        t.logit_diff_clean_low, t.logit_diff_clean_high, t.task_accuracy_clean_low, t.task_accuracy_clean_high,
        r.ce_recovered, r.ce_recovered_full, r.l0, r.kl_closed, t.logit_diff_closed,
-       r.live_occupancy, coalesce(d.dead_share, 1 - d.rank::float8 / d.k) AS dead_share,
-       CASE WHEN r.concept_rows IS NULL THEN r.soft_occupancy ELSE coalesce(r.live_occupancy, 0) END AS compared_occupancy,
-       CASE WHEN r.concept_rows IS NULL THEN r.k ELSE d.rank END AS compared_k
+       r.live_occupancy, coalesce(d.dead_share, 1 - d.rank::float8 / d.k) AS dead_share
 FROM cdtrack.studies s
 JOIN cdtrack.study_cells g ON g.study_id = s.id
 JOIN cdtrack.results r ON r.cell_id = g.cell_id
@@ -38,3 +39,4 @@ COMMENT ON COLUMN cdtrack.cell_results.live_occupancy IS 'The sum of the live co
 COMMENT ON COLUMN cdtrack.cell_results.dead_share IS 'The share of concepts that have no atom; for topk, that were silent at the end of its training; for another autoencoder, that fire in no split.';
 COMMENT ON COLUMN cdtrack.cell_results.compared_occupancy IS 'The occupancy by which masks are limited and compared: live_occupancy for a sparse dictionary, and otherwise soft_occupancy.';
 COMMENT ON COLUMN cdtrack.cell_results.compared_k IS 'The concepts that compared_occupancy is a share of.';
+COMMENT ON COLUMN cdtrack.cell_results.pooled IS 'Whether statistics over all methods count it: not a baseline or an autoencoder beside another kind of method.';

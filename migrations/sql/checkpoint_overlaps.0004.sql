@@ -8,7 +8,8 @@ RETURNS TABLE (
 SELECT cdtrack.require_study(study), cdtrack.require_share('min_correlation', min_correlation);
 
 WITH steps AS (
-    SELECT model, checkpoint, layer, method, objective, penalty, seed, checkpoint_rank, series_id, k, dictionary_id, mask,
+    SELECT model, checkpoint, layer, method, objective, penalty, seed, checkpoint_rank, series_id, dictionary_id, mask,
+           compared_k::float8 * lag(compared_k) OVER training AS pairs,
            lag(checkpoint) OVER training AS previous_checkpoint,
            lag(dictionary_id) OVER training AS previous_id,
            lag(mask) OVER training AS previous_mask
@@ -17,7 +18,7 @@ WITH steps AS (
     WINDOW training AS (PARTITION BY series_id, layer, seed, penalty, objective, method ORDER BY checkpoint_rank)
 ), stats AS (
     SELECT model, checkpoint, layer, method, objective, penalty, seed, checkpoint_rank, previous_checkpoint, a, b, links, shared,
-           cdtrack.jaccard(shared, a, b), cdtrack.jaccard(links::float8 * a * b / k / k, a, b),
+           cdtrack.jaccard(shared, a, b), cdtrack.jaccard(links::float8 * a * b / nullif(pairs, 0), a, b),
            series_id
     FROM steps,
          LATERAL (VALUES (bit_count(mask), bit_count(previous_mask))) AS sizes (a, b),

@@ -4,20 +4,21 @@ WITH profiles AS (
            max(checkpoint_rank) OVER (PARTITION BY study, penalty, model, series_id) AS last_rank,
            cdtrack.ratio(sum(cdtrack.resolved(kl, kl_recovered) * layer_rank), sum(cdtrack.resolved(kl, kl_recovered))) AS centre,
            count(kl) = count(*) AS finished,
-           count(*) AS layers
+           max(layer_rank) - min(layer_rank) AS span
     FROM cdtrack.planned_results
+    WHERE pooled
     GROUP BY study, penalty, model, series_id, objective, method, seed, checkpoint_rank
 ), shifts AS (
-    SELECT study, penalty, model, series_id, objective, layers,
+    SELECT study, penalty, model, series_id, objective, span,
            min(centre) FILTER (WHERE checkpoint_rank = last_rank) - min(centre) FILTER (WHERE checkpoint_rank = 0) AS shift
     FROM profiles
-    WHERE finished AND layers > 1 AND checkpoint_rank IN (0, last_rank)
-    GROUP BY study, penalty, model, series_id, objective, method, seed, layers
+    WHERE finished AND span > 0 AND checkpoint_rank IN (0, last_rank)
+    GROUP BY study, penalty, model, series_id, objective, method, seed, span
     HAVING count(*) = 2
 ), stats AS (
     SELECT study, penalty, model, objective,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY shift) AS shift,
-           percentile_cont(0.5) WITHIN GROUP (ORDER BY cdtrack.ratio(shift, layers - 1)) AS shift_share,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY cdtrack.ratio(shift, span)) AS shift_share,
            count(shift) AS n,
            count(*) - count(shift) AS undefined,
            series_id

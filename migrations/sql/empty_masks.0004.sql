@@ -2,7 +2,7 @@ CREATE OR REPLACE VIEW cdtrack.empty_masks AS
 WITH models AS (
     SELECT study, penalty, objective, condition_id, count(*) FILTER (WHERE hard_occupancy = 0) AS empty, count(*) AS n
     FROM cdtrack.cell_results
-    WHERE kl_recovered IS NOT NULL
+    WHERE pooled AND kl_recovered IS NOT NULL
     GROUP BY study, penalty, objective, condition_id, series_id
 ), stats AS (
     SELECT study, penalty, objective,

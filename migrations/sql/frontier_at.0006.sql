@@ -10,8 +10,8 @@ SELECT cdtrack.require_study(study), cdtrack.require_share('occupancy', occupanc
 WITH curves AS (
     -- Arrays compare from the left: the nearest point on each side, and of equally near ones the lowest penalty.
     SELECT model, checkpoint, layer, method, objective, seed, checkpoint_rank, layer_rank, series_id,
-           max(ARRAY[soft_occupancy, -penalty, kl]) FILTER (WHERE soft_occupancy <= occupancy) AS below,
-           min(ARRAY[soft_occupancy, penalty, kl]) FILTER (WHERE soft_occupancy >= occupancy) AS above,
+           max(ARRAY[compared_occupancy, -penalty, kl]) FILTER (WHERE compared_occupancy <= occupancy) AS below,
+           min(ARRAY[compared_occupancy, penalty, kl]) FILTER (WHERE compared_occupancy >= occupancy) AS above,
            avg(CASE WHEN kl_closed IS NULL THEN kl_mean WHEN kl_closed >= 0.001 THEN kl_closed END) AS baseline,
            bool_or(cdtrack.is_weak(kl_mean, kl_mean_low)) AS weak_site,
            count(kl) = count(*) AS finished

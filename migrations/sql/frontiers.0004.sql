@@ -12,11 +12,13 @@ WITH points AS (
            cdtrack.recovered(kl_full, kl_mean) AS ceiling,
            cdtrack.is_weak(kl_mean, kl_mean_low) AS weak_site,
            coalesce(kl < best_before, true) AS efficient,
-           planned, n, series_id
+           planned, n, series_id, compared_occupancy
     FROM points
     WHERE kl IS NOT NULL
 )
-SELECT stats.*, {{ series_axes }} FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id);
+SELECT study, cell_id, model, checkpoint, layer, method, objective, penalty, seed, checkpoint_rank, layer_rank,
+       soft_occupancy, kl, kl_recovered, kl_mean, ceiling, weak_site, efficient, planned, n, series_id, {{ series_axes }}, compared_occupancy
+FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id);
 
 COMMENT ON VIEW cdtrack.frontiers IS 'A row per finished cell, as a point on a curve of KL against occupancy. A curve is the cells that differ only in penalty.';
 COMMENT ON COLUMN cdtrack.frontiers.study IS 'The study''s name.';
@@ -39,3 +41,4 @@ COMMENT ON COLUMN cdtrack.frontiers.weak_site IS 'Whether kl_mean is too small f
 COMMENT ON COLUMN cdtrack.frontiers.efficient IS 'Whether no finished point of the curve is as good in both soft_occupancy and kl, and better in one. Judged on test.';
 COMMENT ON COLUMN cdtrack.frontiers.planned IS 'Points planned on this curve.';
 COMMENT ON COLUMN cdtrack.frontiers.n IS 'Points done on this curve.';
+COMMENT ON COLUMN cdtrack.frontiers.compared_occupancy IS 'As in cell_results.';

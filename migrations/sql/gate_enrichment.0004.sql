@@ -13,6 +13,7 @@ WITH stats AS (
     FROM cdtrack.cell_gate_signal c,
          -- Each cell counts in two rows. With GROUPING SETS, a filter on study would apply only after all studies were read.
          unnest(ARRAY[c.method, NULL]) AS pool (method)
+    WHERE pool.method IS NOT NULL OR pooled
     GROUP BY study, penalty, model, objective, pool.method, series_id
 )
 SELECT stats.*, {{ series_axes }} FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id);

@@ -4,6 +4,7 @@ WITH finished AS (
            cdtrack.ratio((array_agg(cdtrack.resolved(kl, kl_recovered) ORDER BY checkpoint_rank DESC))[1],
                          min(cdtrack.resolved(kl, kl_recovered)) FILTER (WHERE checkpoint_rank = 0)) AS growth
     FROM cdtrack.planned_results
+    WHERE pooled
     GROUP BY study, penalty, model_kind, objective, layer_rank, condition_id, series_id, method, seed
     HAVING count(kl) = count(*) AND count(*) > 1
 ), stats AS (

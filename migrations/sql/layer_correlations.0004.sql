@@ -4,6 +4,7 @@ WITH ranked AS (
     SELECT study, penalty, model, series_id, objective, checkpoint, method, seed, layer_rank, kl, kl_recovered,
            (rank() OVER by_kl + count(*) OVER by_kl)::float8 / 2 AS kl_rank
     FROM cdtrack.planned_results
+    WHERE pooled
     WINDOW by_kl AS (PARTITION BY study, penalty, model, series_id, objective, checkpoint, method, seed ORDER BY cdtrack.resolved(kl, kl_recovered))
 ), finished AS (
     SELECT study, penalty, model, series_id, objective,

@@ -1,9 +1,9 @@
 CREATE OR REPLACE VIEW cdtrack.method_dominance AS
 WITH cells AS (
     -- Each cell with its matches, as arrays: a self-join on so many columns can be planned as quadratic.
-    SELECT study, penalty, condition_id, objective, method, soft_occupancy AS occupancy, cdtrack.resolved(kl, kl_recovered) AS kl,
+    SELECT study, penalty, condition_id, objective, method, compared_occupancy AS occupancy, cdtrack.resolved(kl, kl_recovered) AS kl,
            array_agg(method) OVER matched AS methods,
-           array_agg(soft_occupancy) OVER matched AS occupancies,
+           array_agg(compared_occupancy) OVER matched AS occupancies,
            array_agg(cdtrack.resolved(kl, kl_recovered)) OVER matched AS kls
     FROM cdtrack.cell_results
     WHERE kl_recovered IS NOT NULL

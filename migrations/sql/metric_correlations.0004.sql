@@ -5,6 +5,7 @@ WITH ranked AS (
            (rank() OVER by_delta_ce + count(*) OVER by_delta_ce)::float8 / 2 AS delta_ce_rank,
            (rank() OVER by_accuracy_damage + count(*) OVER by_accuracy_damage)::float8 / 2 AS accuracy_damage_rank
     FROM cdtrack.planned_results
+    WHERE pooled
     WINDOW by_delta_ce AS (PARTITION BY study, penalty, model, series_id, objective, layer, method, seed
                            ORDER BY CASE WHEN cdtrack.resolved(kl, kl_recovered) = 0 THEN 0 ELSE delta_ce END),
            by_accuracy_damage AS (PARTITION BY study, penalty, model, series_id, objective, layer, method, seed ORDER BY accuracy_damage)

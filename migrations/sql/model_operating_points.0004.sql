@@ -3,7 +3,7 @@ WITH stats AS (
     SELECT study, penalty, objective, model,
            {{ medians }}, series_id
     FROM cdtrack.cell_results
-    WHERE kl_recovered IS NOT NULL
+    WHERE pooled AND kl_recovered IS NOT NULL
     GROUP BY study, penalty, objective, model, series_id
 )
 SELECT stats.*, {{ series_axes }} FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id);

@@ -1,7 +1,7 @@
 CREATE OR REPLACE VIEW cdtrack.objective_overlaps AS
 WITH cells AS (
     -- Each cell with its matches, as arrays: a self-join on so many columns can be planned as quadratic.
-    SELECT study, penalty, model, checkpoint, layer, method, seed, checkpoint_rank, layer_rank, series_id, k, objective, mask,
+    SELECT study, penalty, model, checkpoint, layer, method, seed, checkpoint_rank, layer_rank, series_id, compared_k, objective, mask,
            array_agg(objective) OVER matched AS objectives,
            array_agg(mask) OVER matched AS masks
     FROM cdtrack.cell_results, cdtrack.selection(cell_id) AS mask
@@ -10,7 +10,7 @@ WITH cells AS (
     SELECT study, penalty, model, checkpoint, layer, method, seed, a.objective AS objective_a, b.objective AS objective_b,
            checkpoint_rank, layer_rank, selected_a, selected_b, shared,
            cdtrack.jaccard(shared, selected_a, selected_b) AS jaccard,
-           cdtrack.jaccard(selected_a::float8 * selected_b / k, selected_a, selected_b) AS chance,
+           cdtrack.jaccard(selected_a::float8 * selected_b / nullif(compared_k, 0), selected_a, selected_b) AS chance,
            series_id
     FROM cells a,
          unnest(objectives, masks) AS b (objective, mask),

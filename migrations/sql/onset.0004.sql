@@ -5,7 +5,7 @@ RETURNS TABLE (
     cell_id bigint, penalty double precision, soft_occupancy double precision,
     kl_recovered double precision, kl_recovered_low double precision, kl_recovered_high double precision,
     kl_mean double precision, ceiling double precision, weak_site boolean,
-    series_id bigint, {{ series_types }}
+    series_id bigint, {{ series_types }}, compared_occupancy double precision
 ) LANGUAGE sql STABLE SET jit = off AS $$
 SELECT cdtrack.require_share('min_recovered', min_recovered);
 
@@ -32,13 +32,13 @@ WITH points AS (
 ), stats AS (
     SELECT model, layer, method, seed, layer_rank, verdict, found.*,
            cell_id, penalty, soft_occupancy, kl_recovered, kl_recovered_low, kl_recovered_high, kl_mean, ceiling, weak_site,
-           series_id
-    FROM judged
+           series_id, {{ series_axes }}, compared_occupancy
+    FROM judged LEFT JOIN cdtrack.series_axes axes USING (series_id)
     LEFT JOIN LATERAL (
         SELECT checkpoint, checkpoint_rank, step, previous_checkpoint, previous_step WHERE verdict = 'onset'
     ) AS found ON true
 )
-SELECT stats.*, {{ series_axes }} FROM stats LEFT JOIN cdtrack.series_axes axes USING (series_id)
+SELECT * FROM stats
 ORDER BY model, series_id, layer, method, seed
 $$;
 

@@ -3,7 +3,7 @@ WITH stats AS (
     SELECT study, penalty, objective,
            {{ medians }}, condition_id
     FROM cdtrack.cell_results
-    WHERE kl_recovered IS NOT NULL
+    WHERE pooled AND kl_recovered IS NOT NULL
     GROUP BY study, penalty, objective, condition_id
 )
 SELECT stats.*, {{ condition_axes }} FROM stats LEFT JOIN cdtrack.conditions axes ON axes.id = condition_id;

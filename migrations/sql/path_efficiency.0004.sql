@@ -2,11 +2,12 @@ CREATE OR REPLACE VIEW cdtrack.path_efficiency AS
 WITH cells AS (
     SELECT *, bool_and(kl_recovered IS NOT NULL AND nmse IS NOT NULL) OVER trajectory AS finished
     FROM cdtrack.planned_results
+    WHERE pooled
     WINDOW trajectory AS (PARTITION BY study, penalty, model, series_id, objective, layer, method, seed)
 ), medians AS (
     SELECT study, penalty, model, series_id, objective, checkpoint_rank,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY ln(greatest(kl, 1e-7))) AS log_kl,
-           percentile_cont(0.5) WITHIN GROUP (ORDER BY soft_occupancy) AS soft_occupancy,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY compared_occupancy) AS soft_occupancy,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY ln(greatest(nmse, 1e-12))) AS log_nmse,
            count(*) AS n
     FROM cells

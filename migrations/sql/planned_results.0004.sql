@@ -3,7 +3,8 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        m.kind AS model_kind, m.replicate_of, g.step, g.checkpoint_rank, g.layer_rank,
        r.soft_occupancy, r.kl, r.kl_se, r.kl_mean, r.kl_recovered, r.nmse, r.delta_ce, r.accuracy_damage,
        r.kl_full, r.calibration_kl_recovered, r.kl_recovered_low, r.kl_recovered_high, r.kl_mean_low, r.k, r.dictionary_id,
-       g.series_id, {{ series_axes }}
+       g.series_id, {{ series_axes }},
+       r.soft_occupancy AS compared_occupancy, r.k AS compared_k, g.method <> ALL(s.unpooled_methods) AS pooled
 FROM cdtrack.studies s
 JOIN cdtrack.study_cells g ON g.study_id = s.id
 LEFT JOIN cdtrack.results r ON r.cell_id = g.cell_id

@@ -5,7 +5,8 @@ SELECT s.name AS study, g.cell_id, g.model, g.checkpoint, g.layer, g.method, g.o
        r.kl_full, r.calibration_kl_recovered, r.kl_recovered_low, r.kl_recovered_high, r.kl_mean_low, r.k, r.dictionary_id,
        g.series_id, {{ series_axes }},
        CASE WHEN r.concept_rows IS NULL THEN r.soft_occupancy ELSE coalesce(r.live_occupancy, 0) END AS compared_occupancy,
-       CASE WHEN r.concept_rows IS NULL THEN r.k ELSE d.rank END AS compared_k
+       CASE WHEN r.concept_rows IS NULL THEN r.k ELSE d.rank END AS compared_k,
+       g.method <> ALL(s.unpooled_methods) AS pooled
 FROM cdtrack.studies s
 JOIN cdtrack.study_cells g ON g.study_id = s.id
 LEFT JOIN cdtrack.results r ON r.cell_id = g.cell_id
@@ -15,3 +16,4 @@ LEFT JOIN cdtrack.series_axes axes ON axes.series_id = g.series_id;
 
 COMMENT ON COLUMN cdtrack.planned_results.compared_occupancy IS 'As in cell_results; NULL until the cell is done.';
 COMMENT ON COLUMN cdtrack.planned_results.compared_k IS 'As in cell_results; NULL until the cell is done.';
+COMMENT ON COLUMN cdtrack.planned_results.pooled IS 'Whether statistics over all methods count it: not a baseline or an autoencoder beside another kind of method.';

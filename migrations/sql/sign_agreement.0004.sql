@@ -4,7 +4,7 @@ WITH models AS (
            avg((sign(CASE WHEN cdtrack.resolved(kl, kl_recovered) = 0 THEN 0 ELSE delta_ce END) = sign(accuracy_damage))::int::float8) AS rate,
            count(*) AS n
     FROM cdtrack.cell_results
-    WHERE kl_recovered IS NOT NULL
+    WHERE pooled AND kl_recovered IS NOT NULL
     GROUP BY study, penalty, objective, condition_id, series_id
 ), stats AS (
     SELECT study, penalty, objective, avg(rate) AS rate, count(*) AS models, sum(n)::bigint AS n, condition_id

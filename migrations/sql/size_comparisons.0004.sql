@@ -6,7 +6,7 @@ WITH cells AS (
            array_agg(parameters) OVER matched AS sizes,
            array_agg(cdtrack.resolved(kl, kl_recovered)) OVER matched AS kls
     FROM cdtrack.cell_results
-    WHERE family IS NOT NULL AND kl_recovered IS NOT NULL
+    WHERE pooled AND family IS NOT NULL AND kl_recovered IS NOT NULL
     WINDOW matched AS (PARTITION BY checkpoint_rank, layer_rank, seed, condition_id, method, objective, family, penalty, study)
 ), stats AS (
     SELECT study, penalty, family, larger.model AS larger, smaller.model AS smaller,

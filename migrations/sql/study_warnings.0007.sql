@@ -43,7 +43,9 @@ WITH inputs AS (
            sum(leaked_test) AS leaked_test, sum(leaked_calibration) AS leaked_calibration,
            count(ids.input_id) - count(checked.input_id) AS unchecked,
            sum(without_effects) AS without_effects, bool_or(is_task) AS is_task,
-           max((SELECT count(*) FROM cdtrack.task_examples e WHERE e.input_id = inputs.input_id AND left_out IS NOT NULL)) AS left_out
+           max(CASE WHEN is_task THEN (SELECT count(*) FROM cdtrack.task_examples e WHERE e.input_id = inputs.input_id AND left_out IS NOT NULL)
+                    ELSE (SELECT count(*) FROM cdtrack.inputs i JOIN cdtrack.passages USING (dataset_id) WHERE i.id = inputs.input_id) - examples
+               END) AS left_out
     FROM inputs
     LEFT JOIN cdtrack.token_ids ids ON ids.input_id = inputs.input_id
     LEFT JOIN cdtrack.input_checks checked ON checked.input_id = inputs.input_id
@@ -94,7 +96,9 @@ WITH inputs AS (
         ('few_documents', without_interval, format(
             '%s of its %s results have no intervals and no kl_se, which need 10 test %s of like size.',
             without_interval, done, CASE WHEN is_task THEN 'groups' ELSE 'documents' END)),
-        ('left_out', left_out, format('%s rows of the task are left out: see left_out in task_prompts.', left_out)),
+        ('left_out', left_out, format(
+            CASE WHEN is_task THEN '%s rows of the task are left out: see left_out in task_prompts.'
+                 ELSE '%s passages are left out, since the tokenizer finds no token to predict in them.' END, left_out)),
         ('effects_missing', without_effects, format(
             '%s of its dictionaries have no effects yet. A worker that has their checkpoints measures them when it is idle.',
             without_effects))

@@ -1,12 +1,12 @@
 CREATE OR REPLACE VIEW cdtrack.tradeoff_classes AS
 WITH cells AS (
     -- Each cell with its matches, as arrays: a self-join on so many columns can be planned as quadratic.
-    SELECT study, penalty, condition_id, objective, soft_occupancy AS occupancy, cdtrack.resolved(kl, kl_recovered) AS kl,
+    SELECT study, penalty, condition_id, objective, compared_occupancy AS occupancy, cdtrack.resolved(kl, kl_recovered) AS kl,
            array_agg(objective) OVER matched AS objectives,
-           array_agg(soft_occupancy) OVER matched AS occupancies,
+           array_agg(compared_occupancy) OVER matched AS occupancies,
            array_agg(cdtrack.resolved(kl, kl_recovered)) OVER matched AS kls
     FROM cdtrack.cell_results
-    WHERE kl_recovered IS NOT NULL
+    WHERE pooled AND kl_recovered IS NOT NULL
     WINDOW matched AS (PARTITION BY checkpoint_rank, layer_rank, seed, series_id, method, penalty, study)
 ), stats AS (
     SELECT study, penalty, a.objective AS objective_a, b.objective AS objective_b,

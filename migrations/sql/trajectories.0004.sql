@@ -9,7 +9,7 @@ WITH cells AS (
            avg(kl) AS kl, min(kl) AS kl_min, max(kl) AS kl_max,
            avg(kl_mean) AS kl_mean, min(kl_mean) AS kl_mean_min, max(kl_mean) AS kl_mean_max,
            avg(kl_recovered) AS kl_recovered, min(kl_recovered) AS kl_recovered_min, max(kl_recovered) AS kl_recovered_max,
-           avg(soft_occupancy) AS soft_occupancy, min(soft_occupancy) AS soft_occupancy_min, max(soft_occupancy) AS soft_occupancy_max,
+           avg(compared_occupancy) AS soft_occupancy, min(compared_occupancy) AS soft_occupancy_min, max(compared_occupancy) AS soft_occupancy_max,
            avg(kl_se) AS kl_se, count(*) AS seeds
     FROM cells
     WHERE finished

@@ -32,7 +32,17 @@ FILES = (
 
 def upgrade() -> None:
     # At once, or a worker that is still running could take one of these and wait for another.
-    tables = ("cells", "attempts", "workers", "study_cells", "results", "dictionaries", "token_ids", "inputs")
+    tables = (
+        "studies",
+        "cells",
+        "attempts",
+        "workers",
+        "study_cells",
+        "results",
+        "dictionaries",
+        "token_ids",
+        "inputs",
+    )
     op.execute("LOCK " + ", ".join(f"{SCHEMA}.{table}" for table in tables))
     _add_series()
     _add_columns()
@@ -89,6 +99,7 @@ def _add_columns() -> None:
     for table, column in (
         ("workers", sa.Column("schema_revision", sa.Text)),
         ("workers", sa.Column("capabilities", JSONB)),
+        ("studies", _required("unpooled_methods", sa.ARRAY(sa.Text), server_default="{}")),
         ("cells", _required("release", sa.Text, server_default="0.1.0")),
         ("inputs", _required("correction", sa.Integer, server_default="0")),
         ("token_ids", _required("as_saved", sa.Boolean, server_default="false")),

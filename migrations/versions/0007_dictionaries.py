@@ -9,9 +9,9 @@ down_revision = "0006"
 
 # Each after those that it reads.
 FILES = (
-    "whole_results", "selection", "cell_results", "planned_results", "frontiers", "frontier_at", "best_masks",
-    "task_masks", "method_dominance", "cell_gate_signal", "objective_overlaps", "checkpoint_overlaps", "lineage",
-    "grid_coverage", "study_warnings", "concept_summaries", "concept_examples", "axis_comments",
+    "whole_results", "selection", "cell_results", "planned_results", "gate_sums", "lineage", "births",
+    "grid_coverage", "study_warnings", "concept_summaries", "concept_examples", "concept_brief",
+    "axis_comments",
 )  # fmt: skip
 _OF_CONCEPT = """dictionary_id bigint REFERENCES cdtrack.dictionaries, concept integer,
     PRIMARY KEY (dictionary_id, concept)"""

@@ -19,7 +19,7 @@ from cdtrack_runner.engine.dictionaries import dictionary
 from cdtrack_runner.engine.dictionaries.autoencoder import SparseDictionary
 from cdtrack_runner.engine.evaluation import remeasure
 from cdtrack_runner.engine.examples import Batch
-from cdtrack_runner.engine.intervention.network import freeze
+from cdtrack_runner.engine.intervention.network import fitted_to, freeze
 from cdtrack_runner.engine.model.families import Anatomy
 from cdtrack_runner.engine.model.loading import SurplusTensors, Trust
 from cdtrack_runner.worker import device, weights
@@ -69,9 +69,10 @@ def verify(
             split: positions.changed_at(batch, cell.kind, files["dictionary"][f"changed.{split}"])
             for split, batch in splits.items()
         }
-    test = splits["test"]
 
     anatomy = freeze(_in_float64(_load(database, cell, where, trust or Trust())), cell.site_kind)
+    splits = {split: fitted_to(anatomy.model, batch) for split, batch in splits.items()}
+    test = splits["test"]
     activations = remeasure.activations(anatomy, test, cell.layer)
     is_own = (cell.checkpoint_id, cell.method) == (cell.target_id, cell.target_method)
     if isinstance(source, SparseDictionary):

@@ -2,12 +2,14 @@
 
 import copy
 import functools
+import inspect
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+import transformers
 import vl_convert
 
 import cdtrack
@@ -192,6 +194,17 @@ def test_generation_with_a_cache_and_left_padding_is_changed_as_each_prompt_alon
         padded, alone = generate([[1, 1, 2, 7, 8], [2, 9, 9, 9, 9]]), generate([[2, 7, 8]], use_cache=False)
     torch.testing.assert_close(padded, alone, atol=1e-4, rtol=0)
     assert (alone - plain).abs().max() > 0.1
+
+    # A loop of one's own gives a cache and no mask.
+    ids = torch.tensor([[2, 7, 8, 9]])
+    with cell.steer(model, {0: 9}, positions="all"):
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        cache = {name: transformers.DynamicCache()}
+        model(ids[:, :3], **cache)
+        stepped = model(ids[:, 3:], **cache).logits[0, -1]
+        torch.testing.assert_close(stepped, model(ids).logits[0, -1], atol=1e-4, rtol=0)
+        with pytest.raises(cdtrack.CdtrackError, match="which tokens are padding"):
+            generate([[1, 2, 7], [2, 9, 9]], cache_implementation="static")
 
 
 def test_each_chart_draws_the_analysiss_own_rows(brief_fits):

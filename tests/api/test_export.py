@@ -31,6 +31,10 @@ def csv_rows(path):
         return list(csv.DictReader(stream))
 
 
+def frozen(value):
+    return tuple(value) if isinstance(value, list) else value
+
+
 def test_parquet_holds_the_studys_rows_exactly(loaded, cdtrack, tmp_path, monkeypatch):
     monkeypatch.setattr(study_tables, "_BATCH_ROWS", 100)
     cdtrack("export", "study", NAME, "-o", tmp_path / "new" / "tables", "--min-recovered", 0.6)
@@ -66,7 +70,9 @@ def test_parquet_holds_the_studys_rows_exactly(loaded, cdtrack, tmp_path, monkey
         expected = query.run(loaded, f"SELECT * FROM {source} WHERE study = %s", [NAME])
         assert table.column_names == expected.columns
         assert table.num_rows == len(expected.rows)
-        assert {tuple(row.values()) for row in table.to_pylist()} == set(expected.rows)
+        assert {tuple(map(frozen, row.values())) for row in table.to_pylist()} == {
+            tuple(map(frozen, row)) for row in expected.rows
+        }
 
 
 def test_a_study_without_results_has_files_of_the_same_types(loaded, tmp_path):

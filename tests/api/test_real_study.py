@@ -24,7 +24,10 @@ def test_the_manuals_notebook_runs_on_a_real_study(database, cdtrack, tmp_path, 
     cdtrack("work", "--drain", "--device", "cpu")
 
     notebook = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1], notebook)
+    exec(
+        re.search(r"## The database\s+```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[1],
+        notebook,
+    )
     assert notebook["states"].to_dict("records") == [{"state": "done", "count": 32}]
     assert list(notebook["points"].n) == [8] * 4
 

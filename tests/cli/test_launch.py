@@ -61,7 +61,7 @@ def test_each_gpu_gets_a_worker_with_the_further_arguments(
     lines = cdtrack("launch", "--max-cells", 5, *more, "--drain").stderr.splitlines()[1:]
     expected = [f"cuda:{number}" for number in places] if places else ["cpu"]
     assert sorted(lines) == [
-        f"[{n} {one}] {f'--device {one} ' * bool(gpus)}--max-cells 5 --drain"
+        f"[{n} {one}] {f'--device {one} ' * bool(gpus)}{'--workers-on-device 2 ' * (expected.count(one) > 1)}--max-cells 5 --drain"
         for n, one in enumerate(expected, 1)
     ]
 

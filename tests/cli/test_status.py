@@ -5,6 +5,9 @@ import pytest
 from cdtrack.cli import status as command
 from cdtrack.db import queue, workers
 from cdtrack.db.statement import execute
+from cdtrack.domain.cost import Sizes
+from cdtrack.study.enqueue import enqueue
+from tests import audit, tiny
 
 
 @pytest.fixture
@@ -134,3 +137,44 @@ def test_watch_prints_each_change_outlasts_an_outage_and_ends_with_the_work(
         (0, 0, 16),
     ]
     assert "Waiting for the database" in result.stderr
+
+
+def test_time_is_foreseen_from_each_cells_arithmetic_and_then_from_the_pace_shown(
+    database, cdtrack, status, tmp_path
+):
+    path = tiny.write_study(tmp_path, objectives=["reconstruction", "downstream", "transfer"])
+    assert "going by a short measurement on this CPU" in cdtrack("enqueue", path, "--dry-run").stdout
+    # So slow that nothing but the arithmetic counts.
+    worker = workers.register(database, "cuda:1 (Slow)", {}, 3600, matmul_rate=1)
+    foreseen = enqueue(database, path, dry_run=True)
+    enqueue(database, path)
+    (row,) = status()["studies"]
+    assert (row["seconds_left"], row["least_memory"], row["ample_memory"]) == (None, *foreseen.memory)
+    assert row["seconds_on_one_worker"] == pytest.approx(foreseen.estimate.seconds)
+    assert "will take one worker about" in cdtrack("status").stdout
+
+    sizes = Sizes(**audit.value(database, "SELECT sizes FROM series"))
+    model = tiny.model()
+    block = sum(one.numel() for one in model.gpt_neox.layers[0].parameters() if one.ndim == 2)
+    assert (sizes.block_weights, sizes.vocabulary) == (block, model.config.vocab_size)
+    own, lower, moved, plain = (
+        sizes.cost(layer, "svd", name).operations
+        for layer, name in ((2, "downstream"), (0, "downstream"), (2, "transfer"), (2, "reconstruction"))
+    )
+    assert plain < own < min(lower, moved)
+
+    # The first group takes three times as long as its arithmetic says.
+    cells = queue.claim(database, worker, 3600, queue.Scope())
+    took = sum(sizes.cost(cell.layer, "svd", cell.objective).seconds(1) for cell in cells)
+    queue.release(database, worker, "preempted")
+    execute(
+        database,
+        "UPDATE cdtrack.attempts SET outcome = 'done', started_at = ended_at - :took * interval '3 s'",
+        took=took,
+    )
+    workers.register(database, "cuda:0 (Slow)", {}, 3600, matmul_rate=2)
+    again = enqueue(
+        database, tiny.write_study(tmp_path, "other", objectives=sizes.objectives), dry_run=True
+    ).estimate
+    assert again.seconds == pytest.approx(1.5 * foreseen.estimate.seconds, rel=1e-3)
+    assert again.basis == "cells finished on cuda (Slow)"

@@ -8,7 +8,7 @@ from cdtrack.domain import capabilities
 from tests import audit, tiny
 
 LATER = [
-    ("method = 'topk'", 'method = "topk"', {"method": ["topk"]}),
+    ("method = 'gated'", 'method = "gated"', {"method": ["gated"]}),
     ("objective = 'fisher'", 'objective = "fisher"', {"objective": ["fisher"]}),
     (
         "settings = settings || jsonb_build_object('anneal', true)",

@@ -95,7 +95,7 @@ def test_commands_leave_nothing_on_a_connection_that_a_pooler_would_hand_to_anot
     for _ in range(10):
         query.run(database, "SELECT 1")
         with database.begin() as open_:
-            steering.lock(open_)
+            steering.lock(open_, "study")
     migrate.upgrade(database)
     assert execute(database, state) == before
 

@@ -127,9 +127,34 @@ def test_a_study_is_enqueued_steered_and_run_by_roles_that_can_each_do_only_thei
     assert refused(connection.open_engine(submitter), writes(tables.results)[0])
 
 
+def test_a_submitter_changes_only_their_own_studies_and_not_the_store(team, cdtrack, tmp_path):
+    ann, bo = team("submitter"), team("submitter")
+    team.be(ann)
+    cdtrack("enqueue", study := tiny.write_study(tmp_path))
+    team.be(bo)
+    for command in (["pause"], ["retry"], ["priority", 3], ["rename", "mine"], ["delete", "--yes"]):
+        assert (
+            "only that role or the schema's owner"
+            in cdtrack(command[0], "tiny", *command[1:], status=1).stderr
+        )
+    assert "only that role" in cdtrack("enqueue", study, "--replace", status=1).stderr
+    assert "Only the schema's owner" in cdtrack("db", "gc", "--yes", status=1).stderr
+    for statement in (
+        "UPDATE cdtrack.study_cells SET steering = 'paused'",
+        "DELETE FROM cdtrack.study_models",
+        "SELECT cdtrack.supersede(1)",
+        "INSERT INTO cdtrack.stores (uri) VALUES ('http://mine')",
+    ):
+        assert refused(connection.open_engine(bo), statement)
+    team.be(ann)
+    cdtrack("rename", "tiny", "mine")
+    cdtrack("delete", "mine", "--yes")
+
+
 def test_the_rights_cover_what_workers_and_submitters_do_when_things_go_wrong(team, cdtrack):
     synthetic.load(connection.connect(), replace(SMALL, pending=1))
     submitter, engine = team("submitter"), connection.open_engine(team("worker"))
+    execute(connection.connect(), "UPDATE cdtrack.studies SET owner_role = :role", role=submitter.username)
     me = workers.register(engine, "cpu", {}, 0)
 
     def take():

@@ -103,7 +103,7 @@ def test_a_profile_shows_the_whole_range_where_the_top_passages_show_outliers():
     )
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "gemma2", "bert"])
+@pytest.mark.parametrize("family", ["gpt_neox", "llama", "bert"])
 def test_promoted_tokens_are_those_whose_logits_the_atom_moves_in_the_models_own_head(family):
     one, plain, texts = subject(family), tiny.model(family).double(), tiny.SPECIAL + tiny.WORDS[:-3]
     atom, mean = (
@@ -115,9 +115,9 @@ def test_promoted_tokens_are_those_whose_logits_the_atom_moves_in_the_models_own
         with edited(
             plain.get_submodule(f"{one.network.anatomy.family.blocks}.2"), lambda _: final[None, None]
         ):
-            return plain(input_ids=torch.tensor([[5]])).logits[0, 0, : len(texts)].detach()
+            return plain(input_ids=torch.tensor([[5]])).logits[0, 0, : len(texts)]
 
-    slopes = (logits(mean + 1e-6 * atom) - logits(mean - 1e-6 * atom)) / 2e-6
+    slopes = torch.autograd.functional.jvp(logits, mean, atom)[1]
     (found,), expected = logit_lens.tokens(one, atom[None], texts), (slopes - slopes.mean()).sort()
     assert found.suppressed == [texts[i] for i in expected.indices[:8]]
     assert found.promoted == [texts[i] for i in expected.indices.flip(0)[:8]]

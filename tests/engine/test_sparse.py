@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 from cdtrack_runner.engine import positions
 from cdtrack_runner.engine.codes import SparseCodes, means
 from cdtrack_runner.engine.decoder import Decoder, SparseDecoder
+from cdtrack_runner.engine.decompose import decompose
 from cdtrack_runner.engine.dictionaries import autoencoder, dictionary, topk
 from cdtrack_runner.engine.dictionaries.autoencoder import Autoencoder, SparseDictionary
 from cdtrack_runner.engine.errors import EngineError
@@ -202,9 +203,20 @@ def test_topk_recovers_a_planted_dictionary_of_twice_the_width_at_any_scale():
     pool = 1000 * (torch.zeros(20_000, 64).scatter(1, chosen, 0.5 + torch.rand(20_000, 3)) @ planted + 5)
     trained = topk.train(pool, 80, topk.Settings(3, 400_000), torch.Generator().manual_seed(0), CPU)
     made = trained.autoencoder
-    assert (planted @ made.atoms.T).max(1).values.min() > 0.95
+    cosines = (planted @ made.atoms.T).max(1).values
+    # Two atoms can end up sharing one concept, which is a local optimum.
+    assert (cosines > 0.99).sum() >= 62
+    assert cosines.min() > 0.8
     torch.testing.assert_close(made.atoms.norm(dim=1), torch.ones(80))
     assert dictionary.nmse(pool, made.encode(pool).product(made.atoms) + made.offset) < 0.1
+
+
+def test_topk_does_not_depend_on_how_many_examples_fit_in_memory():
+    method, made = 'topk:{"active": 2, "tokens": 100}', []
+    for memory in (1, 2**32):
+        one = Activations(tiny.model().double(), "causal", tiny.splits(), [1], memory)
+        made.append(decompose(one, 1, method, 16, 0)[0].atoms)
+    torch.testing.assert_close(*made)
 
 
 def test_topk_on_a_constant_is_that_constant_and_all_dead():

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import cdtrack as package
+from cdtrack.db.statement import execute
 from cdtrack.study.follow import Follower
 from tests import audit, tiny
 from tests.statistics.test_views import comparable
@@ -99,8 +100,11 @@ def test_describe_adds_to_its_concepts_and_needs_a_checkpoint_only_for_their_tok
     )
     gone.rename(stored.root / "aside")
     assert "others have only what could be had" in cdtrack("describe", "--device", "cpu", status=1).stderr
-    summaries = upgraded.view("concept_summaries")
-    assert set(summaries.dictionary_id) == set(cells.query("retracted.isna()").dictionary_id)
+    # It has also checked the token ids that it read.
+    summaries, cells = upgraded.view("concept_summaries"), upgraded.view("cell_results")
+    assert set(summaries.dictionary_id) == set(
+        cells.query("retracted.isna() and live_concepts > 0").dictionary_id
+    )
     assert 0 < summaries.promoted.isna().mean() < 1
 
     (stored.root / "aside").rename(gone)
@@ -132,6 +136,10 @@ def test_its_roles_go_on_with_their_work_and_may_do_no_more(stored, upgraded, cd
     assert "permission denied" in cdtrack("resume", "open", status=1).stderr
 
     act_as("submitter")
+    assert "belongs to" in cdtrack("resume", "open", status=1).stderr
+    execute(
+        upgraded.engine, "UPDATE cdtrack.studies SET owner_role = 'released_submitter' WHERE name = 'open'"
+    )
     cdtrack("resume", "open")
     assert "0 added" in cdtrack("enqueue", stored.root / "open.toml", "--replace").stdout
     assert "permission denied" in cdtrack("work", "--drain", status=1).stderr

@@ -183,9 +183,7 @@ def test_a_saved_autoencoders_concepts_keep_their_numbers_and_only_those_that_fi
         sparse_finished.folder / "final", seen[0][np.arange(24), cell.tensors["position"]]
     )
     concepts = db.view("concept_results", "text", cell_id=int(row.cell_id))
-    np.testing.assert_allclose(
-        concepts.energy, codes.square().mean(0)[concepts.concept.to_numpy()], rtol=1e-4
-    )
+    np.testing.assert_allclose(concepts.energy, codes.square().mean(0)[concepts.concept.tolist()], rtol=1e-4)
     np.testing.assert_allclose(cell.reconstruct(gates=np.ones(64)), rebuilt, atol=1e-4)
     assert row.live_concepts < len(concepts) == round(64 * (1 - row.dead_share)) <= 48
     assert (
@@ -200,6 +198,23 @@ def test_a_saved_autoencoders_concepts_keep_their_numbers_and_only_those_that_fi
     assert len(links) > 5
     assert (links.concept == links.previous_concept).all()
     assert set(db.view("births", "text", min_correlation=0.5, method="sae").concept) == set(concepts.concept)
+
+
+@pytest.mark.parametrize(("study", "counted"), [("text", {"topk", "sae"}), ("task", {"nmf"})])
+def test_statistics_over_all_methods_count_one_kind(db, study, counted):
+    cells = db.view("cell_results", study)
+    assert set(cells.method[cells.pooled]) == counted < set(cells.method)
+    expected = (
+        cells[cells.pooled].groupby(["condition_id", "objective"])[["kl", "compared_occupancy"]].median()
+    )
+    found = db.view("operating_points", study).set_index(["condition_id", "objective"]).sort_index()
+    np.testing.assert_allclose(found[["kl", "soft_occupancy"]], expected)
+
+
+def test_a_concept_that_is_silent_on_train_is_not_born(db):
+    births = db.view("births", "text", min_correlation=0.5, method="sae")
+    fire = db.view("concept_summaries", "text", method="sae", checkpoint="checkpoint-20").concept
+    assert set(births.verdict[~births.concept.isin(fire)]) == {"inactive"}
 
 
 def test_dead_concepts_never_pass_for_sparsity(db):
@@ -225,6 +240,17 @@ def test_dead_concepts_never_pass_for_sparsity(db):
     assert at.kl[0] == row.kl
     signal = db.view("cell_gate_signal", "text", cell_id=int(row.cell_id)).iloc[0]
     assert signal.tau_enrichment == pytest.approx(signal.tau_retention * row.live_concepts / signal.selected)
+    concepts = db.view("concept_results", "text", cell_id=int(row.cell_id))
+    assert signal.tau_retention == pytest.approx(
+        concepts.tau[concepts.selected].sum() / concepts.tau[concepts.gate > 0].sum()
+    )
+    assert masks.compared_occupancy[1] == row.live_occupancy
+    own = db.view("cell_results", "text", method="sae", objective="reconstruction")
+    medians = db.view("method_operating_points", "text", method="sae", objective="reconstruction")
+    assert medians.soft_occupancy[0] == pytest.approx(own.live_occupancy.median())
+    assert medians.hard_occupancy[0] == pytest.approx(
+        (own.hard_occupancy * own.k / own.live_concepts).median()
+    )
     warnings = db.view("study_warnings", "text")
     assert {"silent_concepts", "poor_fit"} <= set(warnings.kind)
     assert "dead_concepts" not in set(warnings.kind)

@@ -1,9 +1,11 @@
 import math
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from cdtrack.db import query
+from cdtrack.db.statement import execute
 from tests import synthetic
 from tests.statistics import reference
 from tests.statistics.conftest import STUDIES
@@ -21,6 +23,7 @@ VIEWS = (
 
 
 def comparable(frame, keys):
+    frame = frame.map(lambda value: str(list(value)) if np.ndim(value) else value)
     frame = frame.sort_values(keys, ignore_index=True)
     return frame.apply(
         lambda c: c.fillna("") if any(isinstance(value, str) for value in c) else c.astype(float)
@@ -38,7 +41,7 @@ def test_a_view_equals_pandas_and_scipy_in_every_row_and_column(read, data, view
     axes = [name for name in read("TABLE series_axes") if name not in expected]
     assert expected.index.get_level_values("study").nunique() >= 5
     pd.testing.assert_frame_equal(
-        comparable(read(f"SELECT * FROM {view}").drop(columns=axes, errors="ignore"), keys),
+        comparable(read(f"SELECT * FROM {view}").drop(columns=[*axes, "pooled"], errors="ignore"), keys),
         comparable(expected.reset_index(), keys),
         check_like=True,
         check_dtype=False,
@@ -140,3 +143,11 @@ def test_a_small_study_gives_the_values_worked_out_on_paper(database):
     first, middle = math.log(3) / 2, math.log(8)
     efficiency = column("SELECT efficiency FROM path_efficiency WHERE measure = 'log_kl'")
     assert efficiency == pytest.approx([first / (middle - first + middle)])
+
+
+def test_a_depth_shift_is_a_share_of_the_layers_that_its_method_spans(database):
+    model = synthetic.Model("m", k=4, steps=(0, 10), layers=(0, 1, 2))
+    synthetic.load(database, synthetic.Study("gap", (model,), methods=("svd",), objectives=("downstream",)))
+    execute(database, "DELETE FROM cdtrack.study_cells WHERE layer = 1")
+    ((shift, share),) = execute(database, "SELECT shift, shift_share FROM cdtrack.depth_centre_shifts")
+    assert share == shift / 2 != 0

@@ -26,10 +26,9 @@ CENTRED = {
 WEIGHTS = autoencoders.weights()
 
 
-def read(folder, said=None, **keys):
-    found = saved.find(
-        spec.SavedDictionary(**entry(folder, **keys)), (said if said is not None else []).append
-    )
+def read(folder, said=None, model_type="gpt_neox", **keys):
+    found = saved.find(spec.SavedDictionary(**entry(folder, **keys)))
+    found = found.settled(model_type, (said if said is not None else []).append)
     return found, Autoencoder.unpack(safetensors.torch.load(found.serialised()))
 
 
@@ -67,6 +66,20 @@ def test_a_file_gives_the_codes_and_reconstruction_of_its_format(tmp_path, confi
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert 0 < len(codes.values) < 30 * 36
     assert ["center_writing_weights" in one for one in said] == [True] * ("hook_point" in config)
+
+
+def test_a_model_with_rms_norm_is_centred_only_if_the_study_says_so(tmp_path):
+    said, plain = [], read(saelens(tmp_path / "plain"))[0].id
+    for config in (CENTRED, OLD):
+        found, made = read(saelens(tmp_path / "a", **config), said, "llama")
+        assert (made.centred, said) == (False, [])
+        assert read(tmp_path / "a", model_type="llama", centred=True)[1].centred
+    assert read(saelens(tmp_path / "a", **CENTRED), model_type="llama")[0].id == plain
+    found = saved.find(spec.SavedDictionary(**entry(tmp_path / "a")))
+    for family in tiny.CAUSAL:
+        model = tiny.model(family)
+        has_rms = any("RMSNorm" in type(one).__name__ for one in model.modules())
+        assert found.settled(model.config.model_type, said.append).entry.centred != has_rms, family
 
 
 def test_it_is_known_by_its_weights_and_what_they_mean_wherever_and_however_it_was_saved(tmp_path):

@@ -1,6 +1,7 @@
 """New keys and axes leave released hashes alone, and are never taken for the default."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from cdtrack.db import queue, studies
 from cdtrack.domain.plan import (
@@ -17,6 +18,7 @@ from cdtrack.domain.plan import (
     Tokenizer,
 )
 from cdtrack.study import grid, spec
+from cdtrack.study.dictionaries.plan import Methods
 from tests import queues, tiny
 
 STUDY = spec.Study.model_validate(
@@ -54,7 +56,9 @@ class LaterMask(spec.Mask):
 
 
 def planned(study=STUDY, axes=None):
-    return grid.ModelPlan(study, MODEL, MODEL.tokenizers[0], None, ()).text_series(axes or Axes(), SAMPLE)
+    return grid.ModelPlan(
+        study, MODEL, MODEL.tokenizers[0], None, (), Methods(Path(), study, print)
+    ).text_series(axes or Axes(), SAMPLE)
 
 
 def hashes(study=STUDY, axes=None):
@@ -102,7 +106,7 @@ def test_two_series_of_a_model_have_cells_of_their_own_which_keep_their_ids_and_
         series = [planned(axes=one) for one in chosen]
         cells = [cell for one in series for cell in grid.cells(STUDY, one)]
         with database.begin() as connection:
-            studies.save(connection, PlannedStudy("s", "owner", 0, {}, SAMPLE, series, cells))
+            studies.save(connection, PlannedStudy("s", "owner", 0, {}, [], SAMPLE, series, cells))
         return sql(
             "SELECT series_id, site, positions, dtype, count(DISTINCT cell_id) FROM cell_status GROUP BY 1, 2, 3, 4 ORDER BY 1"
         )

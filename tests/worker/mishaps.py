@@ -17,7 +17,7 @@ from tests.services import wait_until
 WAVE = "cdtrack_runner.engine.masks.fitting:fit"
 COMMIT = "cdtrack.db.results:commit"
 END_RUNS = "cdtrack.tracking.artifacts:Store.end_runs"
-MATCH = "cdtrack_runner.engine.evaluation.concepts:match"
+MATCH = "cdtrack_runner.engine.evaluation.matching:match"
 FIT = "cdtrack.db.shared:add_dictionary"
 
 

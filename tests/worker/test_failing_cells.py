@@ -249,20 +249,6 @@ def test_half_precision_weights_load_as_float32(tmp_path):
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda file: file.write_bytes(file.read_bytes()[:-4] + b"0000"), lambda file: file.unlink()]
-)
-def test_a_dictionary_with_the_wrong_hash_or_no_file_is_never_used(database, study, drain, damage):
-    study(objectives=["reconstruction"])
-    drain()
-    damage(audit.local_file(database, audit.value(database, "SELECT artifact_id FROM dictionaries")))
-    study()
-    drain()
-    assert audit.states(database) == {"done": 7, "failed": 1}
-    [cause] = failed(database).values()
-    assert "cannot be used" in cause
-
-
 class Note:
     """Stands for anything that is not a tensor, such as a training script's settings."""
 

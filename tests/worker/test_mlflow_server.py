@@ -9,6 +9,7 @@ import pytest
 
 from cdtrack.db import stores
 from cdtrack.db.statement import execute
+from cdtrack.domain import files
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.store import Artifact, address
 from cdtrack.tracking import artifacts
@@ -122,6 +123,26 @@ def test_a_server_that_cannot_store_files_is_waited_for_and_gets_one_run(mlflow)
     assert list(store.open_runs(run.tags)) == [file.run_id]
 
 
+def test_what_a_proxy_answers_in_the_servers_place_is_an_outage_and_no_file(mlflow, monkeypatch, tmp_path):
+    store = artifacts.Store(address(mlflow.uri))
+    store.prove()
+    store.prepare()
+    file, client = store.put_shared("right", b"right"), type(store._connected())
+    (tmp_path / "page").write_text("<h1>Log in</h1>")
+    monkeypatch.setattr(client, "log_artifact", lambda *_: None)
+    monkeypatch.setattr(client, "download_artifacts", lambda *_: tmp_path / "page")
+    for call in (lambda: store.put_shared("other", b"other"), lambda: store.get(file), store.prove):
+        with pytest.raises(artifacts.StoreDown):
+            call()
+
+    monkeypatch.setattr(retry, "wait", lambda _: None)
+    monkeypatch.setattr(retry, "LONGEST_REFUSAL", 0)
+    with pytest.raises(
+        CdtrackError, match=r"One call to MLflow keeps failing, though others work: .* is not there"
+    ):
+        retry.mlflow(store.put_shared, "other", b"other")
+
+
 def test_a_worker_refuses_an_experiment_that_keeps_artifacts_on_its_own_disk(
     database, mlflow, cdtrack, tmp_path, monkeypatch
 ):
@@ -195,7 +216,10 @@ def test_workers_that_start_together_can_keep_mlflows_tables_in_the_same_databas
 def test_a_short_soak_loses_and_changes_nothing(running_server, tmp_path):
     running_server.start()
     grid = {"objectives": ["reconstruction", "downstream"], "penalties": [0.001, 0.01]}
-    report = soak.soak(tmp_path, running_server, seed=0, faults=5, workers=2, checkpoints=6, **grid)
+    kinds = ["SIGKILL", "SIGSTOP", "database restart", "read-only database", "deleted artifact"]
+    report = soak.soak(
+        tmp_path, running_server, seed=0, faults=5, workers=2, checkpoints=6, kinds=kinds, **grid
+    )
     assert report.cells == 48
     assert report.faults.total() >= 3
     assert report.difference < soak.TOLERANCE
@@ -205,12 +229,8 @@ def test_a_workers_own_full_disk_stops_it_at_no_cost_instead_of_being_waited_for
     database, study, cdtrack, monkeypatch
 ):
     study()
-    write = Path.write_bytes
-    monkeypatch.setattr(
-        Path,
-        "write_bytes",
-        lambda path, data: write(Path("/dev/full") if path.suffix == ".safetensors" else path, data),
-    )
+    replacing = files.replacing
+    monkeypatch.setattr(files, "replacing", lambda _: replacing(Path("/dev/full")))
     assert "finds no room" in cdtrack(*DRAIN, status=1).stderr
     assert audit.value(database, "SELECT sum(failures) FROM cells") == 0
     assert set(audit.states(database)) == {"pending"}

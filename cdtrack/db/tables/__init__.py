@@ -3,7 +3,14 @@
 A text `id` is the SHA-256 of everything that decides the row, so equal work gets equal rows in any study.
 """
 
-from cdtrack.db.tables.audits import checkpoint_checks, input_checks, retractions, withdrawn_measures
+from cdtrack.db.tables.audits import (
+    checkpoint_checks,
+    input_checks,
+    lost_files,
+    retractions,
+    superseded_results,
+    withdrawn_measures,
+)
 from cdtrack.db.tables.columns import SCHEMA, metadata
 from cdtrack.db.tables.definitions import (
     budgets,

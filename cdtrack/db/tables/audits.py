@@ -1,9 +1,11 @@
 """What is known to be right, doubtful or wrong in what was stored."""
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import JSONB
 
 from cdtrack.db.tables.columns import metadata, refers, required, stamp
 from cdtrack.db.tables.definitions import checkpoints, inputs
+from cdtrack.db.tables.fleet import artifacts
 from cdtrack.db.tables.queue import cells
 
 input_checks = sa.Table(
@@ -42,4 +44,23 @@ withdrawn_measures = sa.Table(
     required("value", sa.Double),
     required("reason", sa.Text),
     comment="Values that had no meaning, and that an upgrade replaced by NULL in `results`.",
+)
+
+lost_files = sa.Table(
+    "lost_files",
+    metadata,
+    refers("artifact_id", artifacts, primary_key=True),
+    required("reason", sa.Text),
+    stamp("created_at"),
+    comment="Artifacts that were found missing or damaged, until a worker has made them again.",
+)
+
+superseded_results = sa.Table(
+    "superseded_results",
+    metadata,
+    refers("cell_id", cells, primary_key=True),
+    sa.Column("attempt", sa.Integer, primary_key=True, autoincrement=False),
+    required("result", JSONB),
+    stamp("created_at"),
+    comment="A result that was computed again because a file of its own or of its dictionary was lost, with all its rows as JSON.",
 )

@@ -24,6 +24,8 @@ workers = sa.Table(
     # Both are NULL for a worker of 0.1.0.
     sa.Column("schema_revision", sa.Text),
     sa.Column("capabilities", JSONB),
+    sa.Column("waiting_for", sa.Text),
+    sa.Column("matmul_rate", sa.Double),
     comment="Every worker that has ever started. Others avoid the checkpoint that it means to run next.",
 )
 

@@ -23,6 +23,9 @@ studies = sa.Table(
     required("samples", JSONB),
     stamp("created_at"),
     stamp("updated_at"),
+    required("unpooled_methods", sa.ARRAY(sa.Text), server_default="{}"),
+    # As a whole, so that a follower pauses the cells that it adds.
+    required("paused", sa.Boolean, server_default="false"),
     comment="A named grid. `definition` is its study file, and `samples` has a digest of each source.",
 )
 
@@ -65,6 +68,7 @@ series = sa.Table(
     refers("condition_id", conditions),
     required("dtype", sa.Text),
     refers("budget_id", budgets),
+    sa.Column("sizes", JSONB(none_as_null=True)),
     sa.UniqueConstraint("study_id", "model", "condition_id"),
     comment="A model of a study, with one choice of task, site, positions, K and dtype.",
 )

@@ -65,7 +65,7 @@ attempts = sa.Table(
     sa.Column("ended_at", Time),
     sa.Column("outcome", sa.Text),
     sa.Column("error", sa.Text),
-    one_of("outcome", "done", "error", "lost", "preempted", "declined"),
+    one_of("outcome", "done", "error", "lost", "preempted", "declined", "superseded"),
     sa.CheckConstraint("(ended_at IS NULL) = (outcome IS NULL)", name="ended_has_outcome"),
     comment="Each time that a worker took a cell, and how that ended.",
 )

@@ -60,6 +60,9 @@ dictionaries = sa.Table(
     refers("artifact_id", artifacts),
     *site_columns(),
     number("dead_share", 0, 1, nullable=True),
+    # Of a task that is fitted on the text: the dictionary whose atoms it has.
+    sa.Column("text_id", sa.BigInteger, sa.ForeignKey("dictionaries.id")),
+    sa.Index("dictionaries_by_text", "text_id"),
     sa.ForeignKeyConstraint(
         ["input_id", "checkpoint_id", "layer", "site", "positions"], list(sites.primary_key)
     ),

@@ -19,18 +19,19 @@ CURVES = """
 """
 
 ONSETS = """
-    SELECT o.*, has_foil, EXISTS (SELECT FROM cdtrack.cell_results WHERE {scope} AND kl_closed IS NOT NULL) AS keeps_error,
+    SELECT o.*, kinds.pooled, has_foil, EXISTS (SELECT FROM cdtrack.cell_results WHERE {scope} AND kl_closed IS NOT NULL) AS keeps_error,
            compared_k AS k, compared_k < k AS is_of_live, round(hard_occupancy * k)::int AS selected,
            faithfulness_low, faithfulness_high, faithfulness_random, necessity_low, necessity_high, necessity_random
     FROM cdtrack.task_onset_at({study}, {min_accuracy}, {min_site_share}, {min_faithfulness}, {max_occupancy}) AS o
+    JOIN (SELECT DISTINCT method, pooled FROM cdtrack.planned_results WHERE {scope}) AS kinds USING (method)
     JOIN (SELECT DISTINCT series_id, has_foil FROM cdtrack.task_curves WHERE {scope}) AS curves USING (series_id)
     LEFT JOIN LATERAL (SELECT * FROM cdtrack.cell_results WHERE {scope} AND cell_id = o.cell_id LIMIT 1) AS mask ON true
-    ORDER BY o.task, o.model, o.series_id, o.seed, o.method = 'svd' DESC, o.method, o.layer
+    ORDER BY o.task, o.model, o.series_id, o.seed, kinds.pooled DESC, o.method = 'svd' DESC, o.method, o.layer
 """
 
 MASKS = """
     SELECT series_id, task, model, method, seed, layer, objective, checkpoint, checkpoint_rank, finished,
-           cell_id, penalty, soft_occupancy, site_share, faithfulness, necessity
+           cell_id, penalty, compared_occupancy AS soft_occupancy, site_share, faithfulness, necessity
     FROM cdtrack.task_masks({study}, {max_occupancy})
     ORDER BY task, model, series_id, method = 'svd' DESC, method, seed, layer, checkpoint_rank
 """

@@ -28,7 +28,7 @@ SUMMARY = """
            avg((kl_mean < 0.01 * entropy)::int) AS hardly_matters,
            count(kl_recovered) AS defined, count(*) AS n
     FROM cdtrack.cell_results
-    WHERE {scope}
+    WHERE {scope} AND pooled
     GROUP BY objective
     ORDER BY objective = 'downstream' DESC, objective
 """

@@ -122,7 +122,7 @@ SECTION = Section(
     "Frontiers",
     "What does each further concept buy?",
     "A curve joins one site's masks across all penalties, whichever the menu shows; where one curve lies above "
-    "another in KL recovered, it keeps more of the site's effect with as many concepts.",
+    "another in KL recovered, it keeps more of the site's effect with the same share of its concepts. Methods may differ in how many they have.",
     build,
     needs="A frontier needs finished cells at several penalties. To get them, add a line such as "
     "penalties = [0.0001, 0.001, 0.01] to the study and enqueue it again: finished cells are kept.",

@@ -1,5 +1,7 @@
 """Where the last checkpoint's concepts came from, and how steadily they are selected."""
 
+from dataclasses import replace
+
 import altair as alt
 
 from cdtrack.report import charts, overview
@@ -21,6 +23,7 @@ YARDSTICK = """
 DRAWN = """
     WITH masks AS MATERIALIZED (
         SELECT model, layer, method, seed, checkpoint_rank, min(objective) AS objective,
+               min(cell_id) FILTER (WHERE kl IS NOT NULL) AS cell_id,
                jsonb_object_agg(penalty, cdtrack.selection(cell_id)) AS selections
         FROM cdtrack.planned_results
         WHERE {scope} AND (objective, seed) = (
@@ -28,11 +31,19 @@ DRAWN = """
             ORDER BY objective = 'downstream' DESC, objective, seed LIMIT 1
         )
         GROUP BY model, layer, method, seed, checkpoint_rank
+    ), shown AS MATERIALIZED (
+        SELECT model, layer, method, seed, largest.concept AS final_concept
+        FROM (SELECT DISTINCT ON (model, layer, method) * FROM masks ORDER BY model, layer, method, checkpoint_rank DESC) AS final,
+             LATERAL (
+                 SELECT DISTINCT concept, energy FROM cdtrack.concept_results
+                 WHERE cell_id = final.cell_id ORDER BY energy DESC, concept LIMIT 24
+             ) AS largest
     )
     SELECT model, layer, method, seed, objective, final_concept, checkpoint, checkpoint_rank, concept, correlation, link,
            (SELECT jsonb_object_agg(key, substr(value, concept + 1, 1)) FROM jsonb_each_text(selections)) AS selected_at
     FROM cdtrack.lineage({study}, {threshold}) JOIN masks USING (model, layer, method, seed, checkpoint_rank)
-    WHERE {condition} AND final_concept < 24
+    JOIN shown USING (model, layer, method, seed, final_concept)
+    WHERE {condition}
     ORDER BY model, layer, method = 'svd' DESC, method, final_concept, checkpoint_rank
 """
 
@@ -111,7 +122,8 @@ def build(scope: Scope) -> list[Part]:
         lack = "No two checkpoints have been matched yet: workers do it once both have a finished cell."
         return [Note(lack if planned else SECTION.needs, yardstick), objectives]
     lack = (
-        f"{whole(planned - matched)} of {count(planned, 'matching')} of consecutive checkpoints are still missing. "
+        f"{whole(planned - matched)} of {count(planned, 'matching')} of consecutive checkpoints are still missing, "
+        "or have an end without a dictionary. "
         "A lineage that reaches one is incomplete, and counts as no birth."
     )
     births = study.query(BIRTHS, threshold=threshold)
@@ -122,7 +134,7 @@ def build(scope: Scope) -> list[Part]:
     drawn = drawn.mapped(lambda row: {"labels": labels[row["model"]]})
     pick = ["model", "layer", "method", "objective", "seed"]
     return [
-        *_finding(births, threshold),
+        *_finding(births, study.pooled(), threshold),
         *[Note(lack, yardstick)] * (matched < planned),
         Figure("Lineages", drawn, [_lineages(births, threshold)], pick),
         Figure("Births", births, [_births(births, threshold)], ["model"]),
@@ -148,7 +160,8 @@ def _mask(selected_at: dict[str, str | None], penalty: float | None) -> str:
     return {"1": "Selected", "0": "Not selected", None: "Cell not done"}[bits.get(penalty or 0)]
 
 
-def _finding(births: Result, threshold: float) -> list[Finding]:
+def _finding(births: Result, methods: list[str], threshold: float) -> list[Finding]:
+    births = replace(births, rows=[row for row in births.rows if row["method"] in methods])
     concepts = sum(births.values("n"))
     # Long lineages are likelier to meet a missing matching, so a share of the others would be too low.
     if not concepts or births.where(checkpoint_rank=-1).rows:
@@ -157,7 +170,7 @@ def _finding(births: Result, threshold: float) -> list[Finding]:
         f"of the last checkpoint's concepts trace back to the first checkpoint, through correlations of at least "
         f"{threshold:g}. The others were born on the way."
     )
-    basis = f"Over {count(concepts, 'concept')}, all methods together"
+    basis = f"Over {count(concepts, 'concept')} of {', '.join(methods)}"
     return [
         Finding(percent(sum(births.where(checkpoint_rank=0).values("n")) / concepts), claim, basis, births)
     ]

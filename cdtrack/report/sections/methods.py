@@ -86,7 +86,7 @@ def _bars(dominance: Result) -> View:
 SECTION = Section(
     "Methods",
     "Which dictionary serves best?",
-    "A method wins a pair when, at the same site and objective, it is no worse than another in both soft "
+    "A method wins a pair when, at the same site and objective, it is no worse than another in both "
     "occupancy and KL, and better in one.",
     build,
 )

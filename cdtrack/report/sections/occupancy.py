@@ -9,7 +9,7 @@ from cdtrack.report.snapshot import Result, Scope
 from cdtrack.report.words import count, number, percent, whole
 
 CELLS = """
-    SELECT model, checkpoint, layer, method, objective, seed, cell_id, soft_occupancy, kl, relative_kl
+    SELECT model, checkpoint, layer, method, objective, seed, cell_id, compared_occupancy AS soft_occupancy, kl, relative_kl
     FROM cdtrack.cell_results
     WHERE {scope}
     ORDER BY cell_id
@@ -47,7 +47,7 @@ COLUMNS = (
 def build(scope: Scope) -> list[Part]:
     cells, medians, models = scope.query(CELLS), scope.query(MEDIANS), scope.query(MODELS)
     parts: list[Part] = [
-        *_finding(medians),
+        *_finding(medians, scope.pooled()),
         Figure("Occupancy against KL", cells, [_scatter(cells, each) for each in (KL, RELATIVE_KL)]),
         Table("Medians by objective", medians, COLUMNS),
     ]
@@ -56,7 +56,7 @@ def build(scope: Scope) -> list[Part]:
     return parts
 
 
-def _finding(medians: Result) -> list[Finding]:
+def _finding(medians: Result, methods: list[str]) -> list[Finding]:
     rows = medians.where(objective="downstream").rows or medians.rows
     if not rows:
         return []
@@ -67,7 +67,7 @@ def _finding(medians: Result) -> list[Finding]:
             claim += (
                 f" Reconstruction masks keep {percent(other['soft_occupancy'])}, at {number(other['kl'])}."
             )
-    basis = f"Median soft occupancy and KL, over {count(row['n'], 'cell')}"
+    basis = f"Median soft occupancy and KL, over {count(row['n'], 'cell')} of {', '.join(methods)}"
     return [Finding(percent(row["soft_occupancy"]), claim, basis, medians)]
 
 

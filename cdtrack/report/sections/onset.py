@@ -50,7 +50,10 @@ def build(scope: Scope) -> list[Part]:
     shown = onsets.mapped(lambda row: _written(row, labels[row["model"]]))
     start = {pick[1]: level(chosen.min_recovered), pick[2]: level(chosen.max_occupancy)}
     axis = scope.query(overview.CHECKPOINTS)
-    timed = Result(onsets.sql, [row for row in onsets.rows if len(labels[row["model"]]) > 1])
+    pooled = scope.pooled()
+    timed = Result(
+        onsets.sql, [row for row in onsets.rows if len(labels[row["model"]]) > 1 and row["method"] in pooled]
+    )
     return [
         *_finding(
             timed.where(min_recovered=chosen.min_recovered, max_occupancy=chosen.max_occupancy), labels
@@ -72,6 +75,7 @@ def _written(row: Row, labels: list[str]) -> Row:
         "occupancy_at_most": level(row["max_occupancy"]),
         "line": f"Layer {row['layer']} · {row['method']}",
         "labels": labels,
+        "soft_occupancy": row["compared_occupancy"],
         "onset_rank": row["checkpoint_rank"],
         "outcome": VERDICTS[row["verdict"]][0],
         "answer": answer,

@@ -13,30 +13,14 @@ CONCEPTS = """
     )
     SELECT model, model_kind, checkpoint, layer, method, objective, seed, c.*
     FROM cells, LATERAL (
-        SELECT strongest.*, frequency, histogram, lowest, highest, promoted[:5] AS promoted, suppressed[:5] AS suppressed,
-               ARRAY(
-                   SELECT ARRAY[before, token, after]
-                   FROM cdtrack.concept_passages p, cdtrack.excerpt(p.dictionary_id, position, start, stop)
-                   WHERE (p.dictionary_id, p.concept) = (cells.dictionary_id, strongest.concept) AND place < 3
-                   ORDER BY place
-               ) AS passages,
-               ARRAY(
-                   -- The median, and the lowest of its examples.
-                   SELECT ARRAY[before, token, after, round(100 * quantiles[place])::text]
-                   FROM generate_subscripts(codes, 1) AS place,
-                        cdtrack.excerpt(cells.dictionary_id, positions[place], starts[place], stops[place])
-                   WHERE place > 3 AND place IN (4, cardinality(codes))
-                   ORDER BY place
-               ) AS weaker
+        SELECT strongest.*, shown.*
         FROM (
             SELECT DISTINCT concept, gate, selected, tau, omega, effect
             FROM cdtrack.concept_results r
             WHERE r.cell_id = cells.cell_id
             ORDER BY tau DESC, concept
             LIMIT 8
-        ) AS strongest
-        LEFT JOIN cdtrack.concept_profiles p ON (p.dictionary_id, p.concept) = (cells.dictionary_id, strongest.concept)
-        LEFT JOIN cdtrack.concept_tokens t ON (t.dictionary_id, t.concept) = (p.dictionary_id, p.concept)
+        ) AS strongest, cdtrack.concept_brief(cells.dictionary_id, strongest.concept) AS shown
     ) AS c
     ORDER BY model, layer, method = 'svd' DESC, method, tau DESC, concept
 """

@@ -19,25 +19,26 @@ EXPANSION = 4
 class Methods:
     def __init__(self, path: Path, study: spec.Study, warn: Warn) -> None:
         """Reads each saved dictionary. `path` is the study file's."""
-        self._path, self._study = path, study
+        self._path, self._study, self._warn = path, study, warn
         self.saved: list[Saved] = []
-        for entry in study.dictionaries:
+        for index, entry in enumerate(study.dictionaries):
             try:
                 self._check_place(entry)
-                self.saved.append(saved.find(entry, warn))
+                self.saved.append(saved.find(entry))
                 self._check_others(*reversed(self.saved))
             except CdtrackError as error:
-                raise self._error(entry, error) from None
+                raise self._error(index, error) from None
         self._plug_ins = {entry.name: key for key, entry in methods.plug_ins().items()}
 
     def check(self, model: Model, is_growing: bool = False) -> None:
         """A model that is being trained may still get the checkpoint that an entry names."""
-        own = [one for one in self.saved if one.entry.model == model.name]
-        for one in own:
+        own = [index for index, one in enumerate(self.saved) if one.entry.model == model.name]
+        for index in own:
             try:
-                _check_fit(one, model, is_growing)
+                _check_fit(self.saved[index], model, is_growing)
+                self.saved[index] = self.saved[index].settled(model.shape.model_type, self._warn)
             except CdtrackError as error:
-                raise self._error(one.entry, error) from None
+                raise self._error(index, error) from None
         if not own and set(self._study.methods) <= {one.entry.name for one in self.saved}:
             raise CdtrackError(
                 f"{self._path}: no method serves {model.name}. Add one, or a [[dictionaries]] table for it."
@@ -100,8 +101,8 @@ class Methods:
                     f"it has {new.k:,} concepts, and another checkpoint's has {other.k:,}. Give them two names."
                 )
 
-    def _error(self, entry: spec.SavedDictionary, error: CdtrackError) -> CdtrackError:
-        index = next(index for index, one in enumerate(self._study.dictionaries) if one is entry)
+    def _error(self, index: int, error: CdtrackError) -> CdtrackError:
+        entry = self._study.dictionaries[index]
         return CdtrackError(f"{self._path}: dictionaries[{index}] ({entry.name}): {error}")
 
 

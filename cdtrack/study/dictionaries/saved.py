@@ -1,7 +1,8 @@
 """A saved autoencoder: found, read whole and checked, without torch."""
 
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,6 +18,10 @@ from cdtrack.study.models.checkpoints import Warn
 
 # Of the weights' file, in bytes. It is held in memory a few times over.
 LARGEST_FILE = 8_000_000_000
+# The types of model with RMSNorm, or with a norm after each branch.
+_NEVER_CENTRED = re.compile(
+    r".*(bert|llama|gemma|mistral|mixtral|qwen|amba|lfm|smollm|granite|deepseek|deberta|electra|olmo[2-9e]|phi[3-9]|gpt_oss|glm).*"
+)
 
 
 @dataclass(frozen=True)
@@ -30,23 +35,37 @@ class Saved:
     width: int
     hook_point: str
     files: tuple[Path, Path]
+    centred: bool | None  # as its file says
+
+    def settled(self, model_type: str, warn: Warn) -> "Saved":
+        """Whatever it was asked, TransformerLens centres only a model that reads its stream through LayerNorms."""
+        if self.entry.centred is not None or self.centred is False:
+            return self
+        centred = not _NEVER_CENTRED.fullmatch(model_type)
+        if centred and self.centred is None:
+            warn(
+                f"{self.origin} does not say whether it was trained with TransformerLens's center_writing_weights. "
+                "Taking it that it was, as SAELens's early ones were. Set `centred` to true or false."
+            )
+        entry = self.entry.model_copy(update={"centred": centred})
+        return replace(self, entry=entry, id=self.id if centred else _read(entry, self.files)[2])
 
     def serialised(self) -> bytes:
         """As the engine's `Autoencoder` packs itself."""
         import numpy as np
         import safetensors.numpy
 
-        described, options, found = _read(self.entry, self.files, lambda _: None)
+        described, options, found = _read(self.entry, self.files)
         if found != self.id:
             raise CdtrackError(f"{self.origin} changed while it was read. Try again.")
         held = described.tensors | dict.fromkeys(("centred", "standardised", "rescaled"), False) | options
         return safetensors.numpy.save({name: np.array(one, order="C") for name, one in held.items()})
 
 
-def find(entry: spec.SavedDictionary, warn: Warn) -> Saved:
+def find(entry: spec.SavedDictionary) -> Saved:
     origin, files = _locate(entry)
     try:
-        described, _, found = _read(entry, files, lambda message: warn(f"{origin} {message}"))
+        described, _, found = _read(entry, files)
     except CdtrackError as error:
         raise CdtrackError(f"{origin} cannot be used: {error}.") from None
     k, width = described.tensors["atoms"].shape
@@ -55,7 +74,7 @@ def find(entry: spec.SavedDictionary, warn: Warn) -> Saved:
     # sparsify calls a folder after its hook point, and with several seeds puts one for each below it.
     folder = files[0].parent.parent if files[0].parent.name.startswith("seed") else files[0].parent
     hook_point = folder.name if entry.format == "sparsify" else described.hook_point
-    return Saved(entry, found, origin, k, width, hook_point or "", files)
+    return Saved(entry, found, origin, k, width, hook_point or "", files, described.centred)
 
 
 def _locate(entry: spec.SavedDictionary) -> tuple[str, tuple[Path, Path]]:
@@ -102,7 +121,7 @@ def _locate(entry: spec.SavedDictionary) -> tuple[str, tuple[Path, Path]]:
 
 
 def _read(
-    entry: spec.SavedDictionary, files: tuple[Path, Path], warn: Warn
+    entry: spec.SavedDictionary, files: tuple[Path, Path]
 ) -> tuple[formats.Described, dict[str, Any], str]:
     """With the options that hold, and the id: the weights' hash, and as much of cfg.json as decides a code."""
     import ml_dtypes  # noqa: F401 - it gives NumPy bfloat16
@@ -126,11 +145,6 @@ def _read(
         raise CdtrackError(f"its {bad[0]} is not finite, so its training diverged or the file is damaged")
     described = formats.read(entry.format, config, tensors)
     centred = described.centred if entry.centred is None else entry.centred
-    if centred is None:
-        warn(
-            "does not say whether it was trained with TransformerLens's center_writing_weights. Taking it that it was, "
-            "as SAELens's early ones were. Set `centred` to true or false."
-        )
     options = described.options | ({"centred": True} if centred in (True, None) else {})
     meant = {
         name: bool(config.get(name, usual))

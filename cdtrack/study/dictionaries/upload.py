@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from cdtrack.db import saved as saved_rows
 from cdtrack.db import steering, stores
+from cdtrack.domain.errors import CdtrackError
 from cdtrack.study.dictionaries.saved import Saved
 from cdtrack.tracking.artifacts import Store
 
@@ -14,15 +15,26 @@ log = logging.getLogger(__name__)
 
 
 def upload(database: sa.Engine, dictionaries: Sequence[Saved]) -> None:
-    """Those that the database does not have yet."""
-    if not (missing := {one.id: one for one in dictionaries if saved_rows.file(database, one.id) is None}):
+    """Those that the database does not have yet, or whose files are known to be lost."""
+    known = {one.id: saved_rows.file(database, one.id) for one in dictionaries}
+    if not (
+        missing := {
+            one.id: one for one in dictionaries if not known[one.id] or saved_rows.is_lost(database, one.id)
+        }
+    ):
         return
     with database.begin() as connection:
-        steering.lock(connection)
+        steering.lock_cells(connection)
         # Now, or a study that then fails would leave a file in a store that the database does not know.
         stores.record_first(connection)
         store = Store(stores.for_writing(connection))
     store.prepare()
     for one in missing.values():
         log.info("Uploading %s.", one.origin)
-        saved_rows.add(database, one.id, one.origin, store.put_shared("autoencoder", one.serialised()))
+        saved_rows.put(database, one.id, one.origin, store.put_shared("autoencoder", one.serialised()))
+
+
+def require_uploaded(database: sa.Engine, dictionaries: Sequence[Saved]) -> None:
+    """Under the lock that keeps `db gc` away."""
+    if not all(saved_rows.file(database, one.id) for one in dictionaries):
+        raise CdtrackError("`cdtrack db gc` has just deleted an autoencoder of this study. Enqueue it again.")

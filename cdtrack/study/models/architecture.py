@@ -47,7 +47,9 @@ _ROBERTAS = ("roberta", "xlm-roberta", "camembert")
 # Their heads have weights of their own, even when the last matrix is the embedding's.
 _DEEP_HEADS = ("albert", "bert", "deberta", "deberta-v2", "distilbert", "electra", "modernbert", *_ROBERTAS)
 # Generous, since the worker has the last word on what passes here.
-_HEAD = re.compile(r"head|lm_|embed_out|predictions|vocab_|ff_out|^(model\.)?(output|decoder)[._]")
+_HEAD = re.compile(
+    r"head|lm_|embed_out|predictions|vocab_|ff_out|^((_orig_mod|module|model)\.)*(output|decoder)[._]"
+)
 
 
 class Unmeasurable(CdtrackError):
@@ -79,6 +81,12 @@ def weight_files(snapshot: Snapshot, chosen: str | None = None) -> list[str]:
         raise CdtrackError(
             f"{snapshot.label} is only an adapter. Merge it into its base model, and save that."
         )
+    if first is None and {"zero_to_fp32.py", "latest"} & snapshot.sizes.keys():
+        # DeepSpeed writes these before any gathered weights, and Trainer its state after them.
+        raise (CdtrackError if "trainer_state.json" in snapshot.sizes else Incomplete)(
+            f"{snapshot.label} holds only DeepSpeed's shards. Convert them with its zero_to_fp32.py, and save the model "
+            "with `save_pretrained`; or train with stage3_gather_16bit_weights_on_model_save."
+        )
     if first is None or CONFIG not in snapshot.sizes:
         missing = CONFIG if first else "weights (model.safetensors or pytorch_model.bin)"
         raise Incomplete(f"{snapshot.label} has no {missing}. Use a checkpoint that `save_pretrained` wrote.")
@@ -99,6 +107,10 @@ def weight_files(snapshot: Snapshot, chosen: str | None = None) -> list[str]:
 def shape(snapshot: Snapshot, weights: str, kind: str | None) -> Shape:
     """`weights` is the file that holds or lists the tensors."""
     config = _json(snapshot, CONFIG)
+    if not isinstance(config.get("model_type"), str) and "auto_map" not in config:
+        raise CdtrackError(
+            f'{snapshot.label}: {CONFIG} has no model_type, by which transformers knows a model. Add one, such as "model_type": "gpt2".'
+        )
     found = shape_of(snapshot.label, config, kind)
     if found.model_type in _DEEP_HEADS or config.get("tie_word_embeddings") is False:
         _require_head(snapshot, weights)
@@ -146,7 +158,25 @@ def shape_of(label: str, config: dict[str, Any], kind: str | None) -> Shape:
         # These count positions from after the padding id.
         padding = number("pad_token_id")
         longest -= (1 if padding is None else padding) + 1
-    return Shape(model_type, kind, blocks, width, longest)
+
+    heads = number("num_attention_heads", "n_head", "n_heads") or 1
+    attention = (
+        2
+        * width
+        * (number("head_dim") or width // heads)
+        * (heads + (number("num_key_value_heads") or heads))
+    )
+    inner = (
+        number("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", "hidden_dim") or 4 * width
+    )
+    is_gated = text.get("hidden_act") == "silu" or "hidden_activation" in text
+    mlp, experts = (
+        (2 + is_gated) * width * inner,
+        number("num_local_experts", "num_experts", "n_routed_experts") or 1,
+    )
+    active = min(experts, number("num_experts_per_tok") or 1)
+    weights = number("vocab_size") or 50_000, attention + experts * mlp, attention + active * mlp
+    return Shape(model_type, kind, blocks, width, longest, weights)
 
 
 def _require_head(snapshot: Snapshot, weights: str) -> None:

@@ -1,11 +1,10 @@
-"""Finding a model's checkpoints: those that the study lists, or those in a training run's folder."""
+"""A model's checkpoints, as the study lists them."""
 
 import logging
 import re
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -19,12 +18,11 @@ from cdtrack.study.models.snapshots import Incomplete, Snapshot
 
 log = logging.getLogger(__name__)
 
-TRAINER_FOLDER = re.compile(r"checkpoint-(\d{1,18})")
-WRITTEN_LAST = "trainer_state.json"
 _STEP = re.compile(r"(?:step|checkpoint)[-_]?(\d{1,18})(?![\dkKmM]|\.\d)")
 _ITERATION = re.compile(r"(?<![a-z])iter_(\d{1,18})(?![\dkKmM]|\.\d)")
 _TOKENS = re.compile(r"tokens[-_]?(\d{1,6}(?:\.\d+)?)([KMBT])(?![a-z])", re.IGNORECASE)
 _SLOW_TO_HASH = 10**9
+_BETWEEN_MESSAGES = 25
 
 Warn = Callable[[str], None]
 Stamps = frozenset[tuple[str, int, int]]  # each file's name, size and time of change
@@ -86,75 +84,24 @@ class Candidate:
 
     def _hashed(self) -> dict[str, str | None]:
         folder, names, sizes = Path(self.snapshot.location), self.files, self.snapshot.sizes
-        before = _stamps(folder, names)
+        before = stamps(folder, names)
         if sum(size for _, size, _ in before) > _SLOW_TO_HASH:
             log.info("Hashing %s", folder)
         files: dict[str, str | None] = {name: file_digest(folder / name) for name in names}
-        if _stamps(folder, names) != before or any(size != sizes[name] for name, size, _ in before):
+        if stamps(folder, names) != before or any(size != sizes[name] for name, size, _ in before):
             raise Incomplete(f"{folder} changed while it was read. Wait until it is written.")
         return files
 
 
-class Run:
-    """A folder of checkpoint-N folders. Each is read once, however often the run is scanned."""
-
-    def __init__(self, model: spec.Model, live: bool = False) -> None:
-        self._model, self._live = model, live
-        self.folder = Path(str(model.path))
-        self._seen: dict[tuple[Path, Stamps], Candidate] = {}
-
-    def numbered(self) -> list[tuple[int, Path]]:
-        return sorted(
-            (int(match[1]), path)
-            for path in self.folder.glob("checkpoint-*")
-            if (match := TRAINER_FOLDER.fullmatch(path.name)) and path.is_dir()
-        )
-
-    def listing(self) -> dict[Path, Stamps]:
-        """Changes when a checkpoint is finished, rewritten or deleted, but not while a new one is written."""
-        found = {}
-        for _, path in self.numbered():
-            with suppress(FileNotFoundError):
-                if (path / WRITTEN_LAST).exists():
-                    found[path] = _stamps(path)
-        return found
-
-    def scan(self, warn: Warn) -> list[Candidate]:
-        """The completely written checkpoints, by number."""
-        numbered = self.numbered()
-        marked = self._live or any(
-            (path / name).exists() for _, path in numbered for name in (WRITTEN_LAST, "training_args.bin")
-        )
-        whole = []
-        for step, path in numbered:
-            if marked and not (path / WRITTEN_LAST).exists():
-                if not self._live:
-                    warn(f"Skipped {path}: it has no {WRITTEN_LAST}, which Trainer writes last.")
-                continue
-            try:
-                whole.append(self._candidate(step, path))
-            except FileNotFoundError:
-                continue  # Trainer has just deleted it.
-            except Incomplete as error:
-                warn(f"Skipped a half-written checkpoint. {error}")
-        if not whole:
-            needs = f" with a {WRITTEN_LAST}" if marked else ""
-            raise Incomplete(
-                f"{self.folder} has no completely written checkpoint-N folder{needs}. Wait for one."
-            )
-        return whole
-
-    def _candidate(self, step: int, path: Path) -> Candidate:
-        key = path, _stamps(path)
-        if key not in self._seen:
-            self._seen[key] = Candidate(path.name, step, snapshots.of_folder(path), self._model)
-        return self._seen[key]
-
-
 def listed(model: spec.Model) -> list[Candidate]:
+    entries, found = model.checkpoints or [spec.Checkpoint()], list[Candidate]()
     # Each hub revision takes several requests.
     with ThreadPoolExecutor(8 if model.path is None else 1) as pool:
-        return list(pool.map(lambda entry: _listed(model, entry), model.checkpoints or [spec.Checkpoint()]))
+        for one in pool.map(lambda entry: _listed(model, entry), entries):
+            found.append(one)
+            if len(found) % _BETWEEN_MESSAGES == 0:
+                log.info("%s: found %d of %d checkpoints.", model.name, len(found), len(entries))
+    return found
 
 
 def _listed(model: spec.Model, given: str | spec.Checkpoint) -> Candidate:
@@ -179,7 +126,7 @@ def _listed(model: spec.Model, given: str | spec.Checkpoint) -> Candidate:
     return Candidate(entry.label or name, step, snapshot, model, entry.weights, tokens_seen)
 
 
-def _stamps(folder: Path, names: list[str] | None = None) -> Stamps:
+def stamps(folder: Path, names: list[str] | None = None) -> Stamps:
     paths = [folder / name for name in names] if names else filter(Path.is_file, folder.iterdir())
     stats = {path.name: path.stat() for path in paths}
     return frozenset((name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items())

@@ -1,6 +1,7 @@
 """Warnings that a model's checkpoints are not the run, or not in the order, that the user has in mind."""
 
 import filecmp
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,8 @@ from pathlib import Path
 from cdtrack.domain.plan import Model
 from cdtrack.study import spec
 from cdtrack.study.models import architecture, snapshots
-from cdtrack.study.models.checkpoints import TRAINER_FOLDER, Candidate, Warn
+from cdtrack.study.models.checkpoints import Candidate, Warn
+from cdtrack.study.models.runs import Run
 from cdtrack.study.models.snapshots import Incomplete
 
 _MOST_NAMED = 3
@@ -45,16 +47,21 @@ def warn_of_left_out(model: spec.Model, found: Sequence[Candidate], scanned: boo
         for config in root.glob(pattern)
         if _has_weights(config.parent)
     }
+    numbered = {path.name for _, path in Run(model).numbered()}
     # Trainer writes tmp-checkpoint-N first.
     names = sorted(
         str(one)
         for one in inner
-        if not (TRAINER_FOLDER.fullmatch(one.parts[0]) or one.parts[0].startswith((".", "tmp-checkpoint-")))
+        if not (one.parts[0] in numbered or one.parts[0].startswith((".", "tmp-checkpoint-")))
     )
     if scanned and _has_weights(root) and not _is_copy(root, found[-1]):
         names.append('the model in that folder itself (".")')
     if names:
-        taken = f"the checkpoint-N folders of {root} are" if scanned else f"the model in {root} itself is"
+        taken = (
+            f"the {re.sub('[0-9]+$', 'N', found[-1].label)} folders of {root} are"
+            if scanned
+            else f"the model in {root} itself is"
+        )
         listed = ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (
             len(names) > _MOST_NAMED
         )

@@ -9,7 +9,8 @@ from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.plan import Model, Shape, Tokenizer
 from cdtrack.study import spec
 from cdtrack.study.models import architecture, checkpoints, order, snapshots, tensors
-from cdtrack.study.models.checkpoints import Candidate, Run, Warn
+from cdtrack.study.models.checkpoints import Candidate, Warn
+from cdtrack.study.models.runs import NUMBERED_FOLDER, Run
 from cdtrack.study.models.snapshots import Incomplete
 
 
@@ -66,9 +67,9 @@ def spread(count: int, blocks: int) -> list[int]:
 def find(path: Path, study: spec.Study, model: spec.Model, warn: Warn, run: Run | None = None) -> Found:
     """`path` is the study file's, and `run` is given for a model that is being trained."""
     place = f"{path}: models[{study.models.index(model)}]"
-    if run is None and model.path and not model.checkpoints and Run(model).numbered():
-        run = Run(model)
     try:
+        if run is None and model.path and not model.checkpoints and Run(model).numbered():
+            run = Run(model)
         found = run.scan(warn) if run else checkpoints.listed(model)
         if repeated := [label for label, n in Counter(one.label for one in found).items() if n > 1]:
             raise CdtrackError(f"two checkpoints are called {repeated[0]!r}. Give each its own `label`.")
@@ -151,7 +152,7 @@ def _own_tokenizers(model: spec.Model, found: list[Candidate], warn: Warn) -> li
             "of them. Set `tokenizer` to choose it."
         )
     folders = [Path(one.snapshot.location) for one in found if not one.snapshot.commit]
-    runs = [folder.parent for folder in folders if checkpoints.TRAINER_FOLDER.fullmatch(folder.name)]
+    runs = [folder.parent for folder in folders if NUMBERED_FOLDER.fullmatch(folder.name)]
     for run in dict.fromkeys([Path(model.path), *runs] if model.path else runs):
         # With the model's type, since the run's folder gets a config of its own only when training ends.
         if run.is_dir() and (

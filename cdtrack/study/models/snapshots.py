@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from safetensors import safe_open
 
 from cdtrack.domain.errors import CdtrackError
-from cdtrack.study.hub import TIMEOUT, download, hub_errors
+from cdtrack.study.hub import TIMEOUT, download, hub_errors, patiently
 
 
 class Incomplete(CdtrackError):
@@ -36,14 +36,18 @@ class Snapshot:
             return self.sizes[name]
         with hub_errors(self.label):
             url = huggingface_hub.hf_hub_url(self.location, name, revision=self.commit)
-            return huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT).size
+            return patiently(huggingface_hub.get_hf_file_metadata, url, timeout=TIMEOUT).size
 
     def tensor_shapes(self, name: str) -> dict[str, tuple[int, ...]]:
         """From a safetensors file's header alone."""
         if self.is_remote:
             with hub_errors(self.label):
-                header = huggingface_hub.HfApi().parse_safetensors_file_metadata(
-                    self.location, name, revision=self.commit, timeout=TIMEOUT
+                header = patiently(
+                    huggingface_hub.HfApi().parse_safetensors_file_metadata,
+                    self.location,
+                    name,
+                    revision=self.commit,
+                    timeout=TIMEOUT,
                 )
             return {key: tuple(tensor.shape) for key, tensor in header.tensors.items()}
         with safe_open(self.file(name), "numpy") as file:
@@ -71,8 +75,8 @@ def of_repository(repo: str, revision: str, anchor: str = "config.json") -> Snap
             # The cache links each name to a file that is called after its hash.
             links = {path.name: path.resolve().name for path in cached.iterdir() if path.is_symlink()}
             return Snapshot(label, repo, _sizes(cached), cached.name, links)
-        info = huggingface_hub.HfApi().model_info(
-            repo, revision=revision, files_metadata=True, timeout=TIMEOUT
+        info = patiently(
+            huggingface_hub.HfApi().model_info, repo, revision=revision, files_metadata=True, timeout=TIMEOUT
         )
         sizes = {file.rfilename: file.size for file in info.siblings or ()}
         if anchor in sizes:

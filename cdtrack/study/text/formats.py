@@ -1,10 +1,14 @@
 """Streams the rows of one text file, in any format. A row is a string, a record of columns, or None."""
 
+import bz2
 import codecs
 import csv
 import gzip
+import io
 import itertools
 import json
+import lzma
+import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -26,9 +30,15 @@ Rows = Iterator[tuple[str, Any]]
 
 def of(path: Path) -> str | None:
     """The format that a file's name stands for."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix.lstrip(".")
+    name = Path(path.name.lower())
+    suffix = Path(name.stem if name.suffix in _DECOMPRESSORS else name).suffix.lstrip(".")
     suffix = _OTHER_SUFFIXES.get(suffix, suffix)
     return suffix if suffix in _READERS else None
+
+
+def was_always_read(path: Path) -> bool:
+    """Whether 0.1.0 knew such a file. It skipped the others in a folder, and that folder's sample must not change."""
+    return path.suffix.lower() not in {*_DECOMPRESSORS, ".arrow"} - {".gz"}
 
 
 def rows(path: Path, source: Origin, pick: Pick) -> Rows:
@@ -50,7 +60,7 @@ def rows(path: Path, source: Origin, pick: Pick) -> Rows:
             f"{path} is not {source.encoding.removesuffix('-sig')} text. "
             "Set `encoding`, such as 'cp1252' or 'utf-16', or save the file as UTF-8."
         ) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise CdtrackError(
             f"Cannot read {path}: {first_line(error)}. Check that the file is whole."
         ) from None
@@ -79,13 +89,42 @@ def counted(rows: Iterable[Any]) -> Rows:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def _by_arrow(codec: str) -> Callable[[Path], Any]:
+    def opened(path: Path) -> Any:
+        import pyarrow
+
+        return pyarrow.input_stream(path, compression=codec, buffer_size=2**20)
+
+    return opened
+
+
+def _unzipped(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        names = [
+            name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")
+        ]
+        if len(names) != 1:
+            raise CdtrackError(f"{path} holds {len(names)} files. Unpack it, and name the folder.")
+        return archive.open(names[0])
+
+
+_DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".zip": _unzipped,
+    ".xz": lzma.open,
+    ".lzma": lzma.open,
+    ".zst": _by_arrow("zstd"),
+    ".zstd": _by_arrow("zstd"),
+    ".lz4": _by_arrow("lz4"),
+}
+
+
 def _open(path: Path, source: Origin) -> IO[str]:
-    opener: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
+    stream = _DECOMPRESSORS.get(path.suffix.lower(), lambda plain: plain.open("rb"))(path)
     # A byte-order mark is no part of the text, also when the user names UTF-8 outright.
-    return opener(
-        path,
-        "rt",
-        encoding="utf-8-sig" if codecs.lookup(source.encoding).name == "utf-8" else source.encoding,
+    return io.TextIOWrapper(
+        stream, "utf-8-sig" if codecs.lookup(source.encoding).name == "utf-8" else source.encoding
     )
 
 
@@ -127,7 +166,7 @@ def _json_lines(path: Path, source: Origin, _pick: Pick) -> Rows:
 
 def _json(path: Path, source: Origin, _pick: Pick) -> Rows:
     """An array of rows, or one row after another: JSON Lines is often saved under this name."""
-    in_this_row = 0
+    in_this_row, given, is_array = 0, 0, False
 
     class Recoded:
         def read(self, size: int) -> bytes:
@@ -146,11 +185,30 @@ def _json(path: Path, source: Origin, _pick: Pick) -> Rows:
             is_array = first == [("", "start_array", None)]
             for numbered in counted(ijson.items(itertools.chain(first, events), "item" if is_array else "")):
                 in_this_row = 0
+                given += numbered[1] is not None
                 yield numbered
         except ijson.JSONError as error:
-            raise CdtrackError(
-                f"{path} is not JSON: {first_line(error)}. Mend it, or set `format`."
-            ) from None
+            if is_array or not _starts_with_a_whole_row(path, source):
+                raise CdtrackError(
+                    f"{path} is not JSON after its row {given:,}: {_cause(error)}. Mend it, or set `format`."
+                ) from None
+            # Python's own writer gives NaN and integers of any size, which only its own reader takes.
+            lines = _json_lines(path, source.model_copy(update={"skip_rows": 0}), _pick)
+            yield from itertools.islice((one for one in lines if one[1] is not None), given, None)
+
+
+def _starts_with_a_whole_row(path: Path, source: Origin) -> bool:
+    with _open(path, source) as stream:
+        try:
+            return isinstance(json.loads(stream.readline(LONGEST_DOCUMENT)), dict | str)
+        except (ValueError, RecursionError):
+            return False
+
+
+def _cause(error: Exception) -> str:
+    """ijson's message may be bytes."""
+    text = error.args[0] if error.args else ""
+    return first_line(Exception(text.decode(errors="replace") if isinstance(text, bytes) else text))
 
 
 def _delimited(default: str) -> Callable[[Path, Origin, Pick], Rows]:
@@ -208,6 +266,20 @@ def _parquet(path: Path, source: Origin, pick: Pick) -> Rows:
         ) from None
 
 
+def _arrow(path: Path, source: Origin, pick: Pick) -> Rows:
+    """As `datasets` saves it, which is Arrow's stream format."""
+    import pyarrow
+
+    try:
+        with pyarrow.ipc.open_stream(pyarrow.OSFile(str(path))) as batches:
+            columns = pick(batches.schema.names, "")
+            yield from counted(row for batch in batches for row in batch.select(columns).to_pylist())
+    except pyarrow.ArrowException as error:
+        raise CdtrackError(
+            f"{path} is not a file of `save_to_disk`: {first_line(error)}. Mend it, or save it as Parquet."
+        ) from None
+
+
 _READERS: dict[str, Callable[[Path, Origin, Pick], Rows]] = {
     "jsonl": _json_lines,
     "json": _json,
@@ -215,4 +287,5 @@ _READERS: dict[str, Callable[[Path, Origin, Pick], Rows]] = {
     "tsv": _delimited("\t"),
     "parquet": _parquet,
     "txt": _plain,
+    "arrow": _arrow,
 }

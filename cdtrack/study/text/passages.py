@@ -7,6 +7,7 @@ import hashlib
 import heapq
 import logging
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from cdtrack.domain.catalogue import FEWEST_DOCUMENTS
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.identity import digest
 from cdtrack.domain.plan import Dataset, Passage, Sample
-from cdtrack.study.spec import Data
+from cdtrack.study.spec import Data, Source
 from cdtrack.study.text import sources
 
 log = logging.getLogger(__name__)
@@ -41,18 +42,34 @@ class _Candidate:
     text: str
 
 
-def cut(document: str, size: int) -> Iterator[str]:
+def cut(document: str, size: int, verbatim: bool = False) -> Iterator[str]:
+    """If `verbatim`, a passage that begins a line keeps its indent, and no mark is parted from its letter."""
     start = 0
     while found := _NOT_SPACE.search(document, start):
-        start = found.start()
+        start = _with_indent(document, found.start(), size // 2) if verbatim else found.start()
         last = len(document) - start <= size
-        whole_words = None if last else _UP_TO_LAST_SPACE.match(document, start, start + size + 1)
+        whole_words = None if last else _UP_TO_LAST_SPACE.match(document, found.start(), start + size + 1)
         stop = whole_words.end() if whole_words else start + size
+        while (
+            verbatim
+            and found.start() + 1 < stop < len(document)
+            and unicodedata.category(document[stop]).startswith("M")
+            and not whole_words
+        ):
+            stop -= 1
         passage = document[start:stop].rstrip()
         is_short_tail = last and len(document) > size and 2 * len(passage) < size
-        if _TWO_WORDS.search(passage) and not is_short_tail:
+        if _TWO_WORDS.search(passage.lstrip()) and not is_short_tail:
             yield passage
         start = stop
+
+
+def _with_indent(document: str, start: int, longest: int) -> int:
+    before = document[max(0, start - longest) : start]
+    indent = before[len(before.rstrip(" \t")) :]
+    return (
+        start - len(indent) if len(indent) == start or before.removesuffix(indent).endswith("\n") else start
+    )
 
 
 def _hash(*parts: object) -> bytes:
@@ -97,9 +114,7 @@ def sample(data: Data, seeds: Sequence[int], records: Iterable[object] | None = 
         count = len(data.sources)
         needs = {split: size // count + (index < size % count) for split, size in data.sizes.items()}
         pools = {seed: _Pool(seed, _POOL * sum(needs.values()) + 16 * BLOCK) for seed in seeds}
-        digests.append(
-            _fill(pools.values(), streams[index], CHARACTERS_PER_TOKEN * data.tokens, source.label)
-        )
+        digests.append(_fill(pools.values(), streams[index], CHARACTERS_PER_TOKEN * data.tokens, source))
         for seed, pool in pools.items():
             # What an earlier source gave, and the rest of those documents, could land in another split here.
             taken = {part for _, _, earlier in chosen[seed] for part in (earlier.text, earlier.document)}
@@ -137,20 +152,20 @@ def _warn_of_few_documents(datasets: Iterable[Dataset]) -> None:
         )
 
 
-def _fill(pools: Iterable[_Pool], documents: Iterable[str], size: int, label: str) -> str:
+def _fill(pools: Iterable[_Pool], documents: Iterable[str], size: int, source: Source) -> str:
     """Gives a digest of the documents, whatever their order."""
     total, counts = 0, Counter[str]()
     for document in documents:
         document_hash, place, text = _text_hash(document), -1, ""
         total += int.from_bytes(document_hash)
-        for place, text in enumerate(cut(document, size)):
+        for place, text in enumerate(cut(document, size, source.verbatim)):
             text_hash, candidate = _text_hash(text), _Candidate(document_hash, place // BLOCK, text)
             for pool in pools:
                 pool.offer(text_hash, candidate)
         counts.update(all=1, dropped=place < 0, divided=place > 0, shortened=not document.endswith(text))
         counts.update(cut=place >= 0 and text != document)
-    _say_what_was_cut(counts, size, label)
-    return digest(documents=total)
+    _say_what_was_cut(counts, size, source.label)
+    return digest(documents=total, **({"verbatim": True} if source.verbatim else {}))
 
 
 def _say_what_was_cut(counts: Counter[str], size: int, label: str) -> None:

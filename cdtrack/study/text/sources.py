@@ -11,7 +11,7 @@ from typing import Any
 from cdtrack.domain.errors import CdtrackError, first_line
 from cdtrack.study import hub
 from cdtrack.study.spec import Origin, Source
-from cdtrack.study.text import formats
+from cdtrack.study.text import formats, token_ids
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 HUB_DOCUMENTS = 100_000
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _PATIENCE = 1000
+_ABSENT: Any = object()
+_ABOUT_ARROW = ("state.json", "dataset_info.json", "dataset_dict.json")
+_APART = " If they are, give them a source of their own."
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)(\.(md|txt))?", re.IGNORECASE)
 
 
@@ -46,9 +49,9 @@ def _documents(source: Source, files: list[Path]) -> Iterator[str]:
 
 def _rows(path: Path, source: Source) -> Iterator[Any]:
     def pick(header: list[str], hint: str) -> list[str]:
-        if (column := formats.find_column(header, source.column, path)) is None:
+        if (column := _column(header, source.column, path)) is None:
             raise formats.no_column(header, source.column, path, f"Set `column`{hint}")
-        return [column]
+        return [column[0]]
 
     return (row for _, row in formats.rows(path, source, pick))
 
@@ -63,11 +66,17 @@ def find_files(source: Origin) -> list[Path]:
     matches = glob.glob(pattern, root_dir=root, recursive=True)  # noqa: PTH207 - Path's takes hidden files too
     visible = {root / match for match in matches if (root / match).is_file()}
     found = {p for p in visible if (source.format or formats.of(p)) and not _ABOUT_THE_DATA.fullmatch(p.name)}
+    if any(path.suffix == ".arrow" for path in found):
+        # `save_to_disk` describes its data in these.
+        visible -= {path for path in visible if path.name in _ABOUT_ARROW}
+        found &= visible
+    found = found if source.format else set(filter(formats.was_always_read, found)) or found
     if visible and not found:
         raise CdtrackError(f"No file at {path} has a name that shows its format. Set `format`.")
     if skipped := sorted(visible - found):
         log.warning(
-            "%s: skipped %d files that do not look like data, such as %s.",
+            "%s: skipped %d files that do not look like data, such as %s."
+            + _APART * any(map(formats.of, skipped)),
             path,
             len(skipped),
             skipped[0].name,
@@ -109,24 +118,61 @@ def _texts(rows: Iterable[Any], source: Source, place: object) -> Iterator[str]:
     with_column = without_column = 0
     for row in rows:
         if isinstance(row, dict) and row:
-            column = formats.find_column(row, source.column, place)
-            if column is None:
+            if (column := _column(row, source.column, place)) is None or (
+                value := _below(row, column)
+            ) is _ABSENT:
                 other_columns, without_column = list(row), without_column + 1
                 if without_column > _PATIENCE and not with_column:
                     break
                 continue
-            row, with_column = row[column], with_column + 1
+            row, with_column = value, with_column + 1
+        if row and isinstance(row, list):
+            row = _as_text(row, source, place)
         if row and isinstance(row, dict | list | bytes):
             raise CdtrackError(
                 f"{place} holds a {type(row).__name__} where a document's text should be. "
                 "Set `column` to one that holds strings, or save the data with one document to a row."
             )
-        if isinstance(row, str) and (text := cleaned(row, place).strip()):
-            yield text
+        if isinstance(row, str) and (text := cleaned(row, place)).strip():
+            yield text.rstrip() if source.verbatim else text.strip()
     if without_column and not with_column:
         raise formats.no_column(other_columns, source.column, place, "Set `column`")
     if without_column:
         log.warning("%s: skipped %d rows that have no column %r.", place, without_column, source.column)
+
+
+def _column(names: Iterable[str], wanted: str, place: object) -> list[str] | None:
+    """The column as the data spell it, and any keys below it: "page.text" is `text` in `page`, unless a column has that name."""
+    for first, *rest in ([wanted], wanted.split(".")):
+        if (found := formats.find_column(names, first, place)) is not None:
+            return [found, *rest]
+    return None
+
+
+def _below(value: Any, keys: list[str]) -> Any:
+    for key in keys:
+        if value is None:
+            return None
+        if not isinstance(value, dict) or key not in value:
+            return _ABSENT
+        value = value[key]
+    return value
+
+
+def _as_text(items: list[Any], source: Source, place: object) -> Any:
+    """A chat's turns, or token ids. Any other list stays one."""
+    if all(type(item) is int for item in items):
+        if source.tokenizer is None:
+            raise CdtrackError(
+                f"{place} holds token ids. Set `tokenizer` in this source to the one that made them, so that they can be read as text."
+            )
+        return token_ids.decode(items, source.tokenizer, place)
+    turns = [
+        item.get("content", item.get("value", _ABSENT)) if isinstance(item, dict) else _ABSENT
+        for item in items
+    ]
+    # A turn that only calls a tool has no text.
+    return "\n\n".join(filter(None, turns)) if all(isinstance(turn, str | None) for turn in turns) else items
 
 
 def cleaned(text: str, place: object) -> str:

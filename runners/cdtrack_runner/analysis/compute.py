@@ -177,7 +177,13 @@ class Computation:
         activations = self._activations(key.checkpoint_id, key.input_id, key.site, key.positions)
         made, quality = decompose(activations, key.layer, key.method, key.k, seed, given)
         profiles, effects = concepts.profiles(made, reading.examples["train"], reading.spans), []
-        tokens = logit_lens.tokens(activations, made.atoms[[one.concept for one in profiles]], self._texts)
+        try:
+            tokens = logit_lens.tokens(
+                activations, made.atoms[[one.concept for one in profiles]], self._texts
+            )
+        except EngineError as error:
+            log.warning("The concepts of layer %d get no promoted tokens. %s", key.layer, error)
+            tokens = [logit_lens.Tokens([], [], [], [])] * len(profiles)
         if reading.examples["test"].is_task or self._plan.study.effects:
             effects = concept_effects.measure(activations, key.layer, made, seed)
         kept = made if isinstance(given, Autoencoder) else made.to(_CPU)
@@ -243,6 +249,10 @@ class Computation:
                 made[split] = examples.tokenize(
                     self._tokenizer, texts, documents, given.kind, given.tokens, given.seed
                 )
+        if left_out := sum(len(used[split]) - len(made[split]) for split in SPLITS):
+            log.warning("%d passages are left out, since they have no token to predict.", left_out)
+        if (kept := made["train"].passage) is not None:
+            used["train"] = [used["train"][place] for place in kept.tolist()]
         repeats = token_ids.count_repeats({name: one.numpy() for name, one in examples.pack(made).items()})
         if repeats["leaked_test"] or repeats["leaked_calibration"]:
             log.warning(

@@ -26,12 +26,12 @@ CELLS = f"""{_PLACE} model_kind family parameters step checkpoint_rank layer_ran
     relative_kl delta_ce accuracy_damage kl_hard kl_full kl_centred kl_shuffled kl_mean kl_zero kl_recovered
     calibration_kl_recovered entropy cross_entropy accuracy mlflow_run_id replicate_of dictionary_id kl_quadratic kl_low kl_high
     kl_mean_low kl_mean_high kl_recovered_low kl_recovered_high shuffle_gap_low shuffle_gap_high live_concepts leaked_examples
-    retracted tokens_seen {_AXES} logit_diff_clean logit_diff logit_diff_full logit_diff_ablated logit_diff_removed task_accuracy
+    retracted tokens_seen {_AXES} compared_occupancy compared_k pooled
+    logit_diff_clean logit_diff logit_diff_full logit_diff_ablated logit_diff_removed task_accuracy
     task_accuracy_clean faithfulness faithfulness_low faithfulness_high faithfulness_random faithfulness_random_low
     faithfulness_random_high necessity necessity_low necessity_high necessity_random necessity_random_low necessity_random_high
     faithfulness_centred calibration_faithfulness site_share logit_diff_clean_low logit_diff_clean_high task_accuracy_clean_low
-    task_accuracy_clean_high ce_recovered ce_recovered_full l0 kl_closed logit_diff_closed live_occupancy dead_share
-    compared_occupancy compared_k""".split()
+    task_accuracy_clean_high ce_recovered ce_recovered_full l0 kl_closed logit_diff_closed live_occupancy dead_share""".split()
 _EFFECTS = ["effect", "effect_low", "effect_high", "attribution"]
 CONCEPTS = [
     *f"{_PLACE} concept gate selected energy tau omega checkpoint_rank layer_rank {_AXES}".split(),
@@ -166,6 +166,7 @@ class Tables:
             **{name: getattr(cell, name) for name in named},
             **{
                 "study": self._plan.study.name,
+                "pooled": cell.method not in self._plan.study.unpooled_methods,
                 "cell_id": self._ids[cell.identity],
                 "series_id": number,
                 "condition_id": number,

@@ -68,6 +68,6 @@ def _train_tokens(activations: Activations, layer: int, enough: int) -> Iterator
         with suppress(_Reached), edited(anatomy.sites[layer], keep):
             hook.run(anatomy.model.base_model, batch)
         part = batch.at_changed(seen.pop())
-        yield part
+        yield part[:enough]
         if (enough := enough - len(part)) <= 0:
             return

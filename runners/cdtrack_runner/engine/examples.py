@@ -28,6 +28,9 @@ class Batch:
     # (n, T): where the activation is replaced, and where the prediction is read. None stands for the target alone.
     changed: Tensor | None = None
     measured: Tensor | None = None
+    passage: Tensor | None = (
+        None  # (n,): each one's place among the split's passages, if some of those are left out
+    )
 
     @property
     def is_task(self) -> bool:
@@ -144,6 +147,7 @@ def of_task(rows: Sequence[TaskExample], tokens: int) -> Batch:
 def tokenize(
     tokenizer: Any, texts: Sequence[str], documents: Sequence[int], kind: str, tokens: int, seed: int
 ) -> Batch:
+    """A passage with no token to predict, such as one that is a single token, is left out."""
     if kind == "masked" and tokenizer.mask_token_id is None:
         raise EngineError(
             "The tokenizer has no mask token. Set `tokenizer` to the one that the model was trained with."
@@ -164,15 +168,14 @@ def tokenize(
 
     input_ids = torch.full((len(texts), tokens), tokenizer.pad_token_id or 0)
     attention_mask = torch.zeros_like(input_ids)
-    position, gold, spans = [], [], []
+    position, gold, spans, kept = [], [], [], []
     for row, (text, ids, added) in enumerate(
         zip(texts, encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
     ):
         own = [place for place, is_added in enumerate(added) if not is_added]
         if len(own) < (1 if kind == "masked" else 2):
-            raise EngineError(
-                f"The tokenizer finds too few tokens in {text[:60]!r}. Check `tokenizer` and the text."
-            )
+            continue
+        kept.append(row)
         # Drawn from the passage, so that no example depends on the others.
         draw = random.Random(f"{seed}:{text}").random()
         if kind == "masked":
@@ -188,13 +191,21 @@ def tokenize(
         gold.append(label)
         # Other tokenizers do not say where their tokens lie.
         spans.append(encoded["offset_mapping"][row][target] if tokenizer.is_fast else (0, 0))
+    if 2 * len(kept) <= len(texts):
+        short = texts[min(set(range(len(texts))) - set(kept))]
+        raise EngineError(
+            f"The tokenizer finds too few tokens in most passages, such as {short[:60]!r}. Check `tokenizer` and the text."
+        )
+    start, stop = torch.tensor(spans).T
     return Batch(
-        input_ids,
-        attention_mask,
+        input_ids[kept],
+        attention_mask[kept],
         torch.tensor(position),
         torch.tensor(gold),
-        torch.tensor(documents),
-        *torch.tensor(spans).T,
+        torch.tensor(documents)[kept],
+        start,
+        stop,
+        passage=torch.tensor(kept) if len(kept) < len(texts) else None,
     )
 
 

@@ -103,15 +103,21 @@ class Site:
             dict(zip(inspect.signature(module.forward).parameters, args, strict=False)) | kwargs,
             0,
         )
-        cache = self._call.get("past_key_values")
-        self._past = int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
+        # The argument's name differs between versions of transformers.
+        caches = [one for one in self._call.values() if isinstance(one, transformers.Cache)]
+        self._past = int(caches[0].get_seq_length()) if caches else 0
 
     def _chosen(self, wanted: str | list[int], output: Tensor) -> Tensor:
         """(n, T). Places are counted among a row's own tokens, those in the cache included."""
         count, length = output.shape[:2]
         mask, ids = self._call.get("attention_mask"), self._call.get("input_ids")
-        if not isinstance(mask, Tensor) or mask.ndim != 2:
+        if mask is None:
             mask = torch.ones(count, self._past + length)
+        if not isinstance(mask, Tensor) or mask.ndim != 2:
+            raise CdtrackError(
+                "This call's attention mask does not say which tokens are padding. "
+                "Give one with a row for each input, and generate without `cache_implementation`."
+            )
         mask = mask.to(output.device).bool()
         places, total, seen = mask.cumsum(1)[:, -length:] - 1, mask.sum(1, keepdim=True), mask[:, -length:]
         is_causal = self._metadata["kind"] == "causal"

@@ -5,10 +5,11 @@ import traceback
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+import psycopg
 import sqlalchemy as sa
 import torch
 
-from cdtrack.db import effects, queue, results
+from cdtrack.db import effects, queue, results, shared
 from cdtrack.db.shared import DictionaryKey
 from cdtrack.domain import methods
 from cdtrack.domain.errors import CdtrackError, first_line
@@ -31,6 +32,10 @@ log = logging.getLogger(__name__)
 
 class LeaseLost(BaseException):
     """No cell of the claim is still this worker's. It is no failure, so nothing on its way up may catch it."""
+
+
+class Superseded(LeaseLost):
+    """Something that the claim rests on has been deleted meanwhile, so the database refuses what it has made."""
 
 
 class DeviceFailed(CdtrackError):
@@ -63,6 +68,7 @@ class Claim:
 
     def run(self) -> None:
         try:
+            self._shared_results.forget_collected(self._first.input_id)
             self._k = self._budget()
         except Exception as error:
             self._fail(self.open, error)
@@ -220,6 +226,8 @@ class Claim:
         self._signals.check()
         if isinstance(error, REFUSALS):
             raise error
+        if _lacks_a_row(error):
+            raise Superseded from error
         cells = self._still_open(cells)
         self._close(cells)
         if isinstance(error, CannotRunHere):
@@ -239,4 +247,10 @@ class Claim:
 
 
 def _is_fatal(error: Exception) -> bool:
-    return isinstance(error, (*REFUSALS, torch.AcceleratorError))
+    return isinstance(error, (*REFUSALS, torch.AcceleratorError)) or _lacks_a_row(error)
+
+
+def _lacks_a_row(error: Exception) -> bool:
+    return isinstance(error, shared.Gone) or isinstance(
+        getattr(error, "orig", None), psycopg.errors.ForeignKeyViolation
+    )

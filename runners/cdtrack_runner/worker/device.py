@@ -3,6 +3,8 @@
 import logging
 import os
 import shutil
+import time
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import torch
 
 from cdtrack.domain.catalogue import METHOD_VERSION
 from cdtrack.domain.errors import CdtrackError, first_line
+from cdtrack_runner.engine import kernels
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +67,12 @@ def why_no_gpu() -> str | None:
     return None
 
 
+def make_current(device: torch.device) -> None:
+    """Or libraries would make a context of their own on the first GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def describe(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
@@ -75,6 +84,18 @@ def default_memory(device: torch.device) -> int:
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     available = psutil.virtual_memory().available
     return min(available, int(limit) if limit.isdecimal() else available) // 2
+
+
+@cache
+def matmul_rate(device: torch.device) -> float:
+    """Float32 operations a second, in the quickest of a few products."""
+    square, times = torch.ones((768 if device.type == "cpu" else 4096,) * 2, device=device), []
+    for _ in range(6):
+        start = time.perf_counter()
+        # Reading a number waits for a GPU.
+        float(kernels.linear(square, square)[0, 0])
+        times.append(time.perf_counter() - start)
+    return 2 * len(square) ** 3 / min(times)
 
 
 def side_by_side(device: torch.device) -> int:

@@ -1,7 +1,8 @@
 """A model's examples: token ids that are read if stored and else made here, as one site and its positions see them."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from cdtrack.audit import token_ids
 from cdtrack.db import audits, shared, tables
 from cdtrack.domain.catalogue import ALL, SPLITS
-from cdtrack.domain.store import Artifact
+from cdtrack.tracking.artifacts import Damaged, Lost
 from cdtrack_runner.engine import examples
 from cdtrack_runner.engine import positions as engine_positions
 from cdtrack_runner.engine.errors import EngineError
@@ -20,6 +21,7 @@ from cdtrack_runner.engine.examples import Examples
 from cdtrack_runner.engine.intervention.activations import Progress
 from cdtrack_runner.engine.model import loading
 from cdtrack_runner.worker import retry
+from cdtrack_runner.worker.shared_files import SharedFiles
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ class Input:
     seed: int
     examples: Examples
     fit_input_id: str | None = None
-    # Of a task, whose rows may be left out: each train example's place among the passages.
+    # Where some passages are left out: each train example's place among the passages.
     train_positions: Sequence[int] | None = None
     site: str = "mlp"
     positions: str = "target"
@@ -42,14 +44,8 @@ class Input:
 
 
 class Inputs:
-    def __init__(
-        self,
-        database: sa.Engine,
-        upload: Callable[[str, Mapping[str, Tensor]], Artifact],
-        download: Callable[[Artifact], dict[str, Tensor]],
-        progress: Progress,
-    ) -> None:
-        self._database, self._upload, self._download, self._progress = database, upload, download, progress
+    def __init__(self, database: sa.Engine, files: SharedFiles, progress: Progress) -> None:
+        self._database, self._files, self._progress = database, files, progress
         self._at_target, self._at_all = lru_cache(4)(self._read), lru_cache(2)(self._spread)
         self.token_texts = lru_cache(4)(self._token_texts)
 
@@ -82,12 +78,34 @@ class Inputs:
             retry.database(shared.tokenizer_files, self._database, given.tokenizer_id)
         )
 
+    def token_ids(self, input_id: str) -> dict[str, Tensor]:
+        """Lost ones are made again from the stored text and tokenizer. Dictionaries rest on them, so only the very same will do."""
+        given = retry.database(shared.row, self._database, tables.inputs, input_id)
+        while True:
+            if file := retry.database(shared.token_ids, self._database, input_id):
+                with suppress(Lost):
+                    return self._files.download(file)
+            made = self._files.upload("token-ids", examples.pack(self._tokenize(given)))
+            if not file:
+                retry.database(shared.add_token_ids, self._database, input_id, made)
+            elif not self._files.is_back(file, made):
+                raise Damaged(
+                    "The token ids are lost, and come out otherwise here. Start a worker with the versions that made them "
+                    "and run `cdtrack retry`, or raise the study's `generation` to compute afresh."
+                )
+
+    def forget_collected(self, input_id: str) -> None:
+        """After `db gc` and a new enqueue, what is held here has no rows."""
+        of_text = retry.database(shared.row, self._database, tables.inputs, input_id).fit_input_id
+        if not all(
+            retry.database(shared.token_ids, self._database, one) for one in {input_id, of_text or input_id}
+        ):
+            self._at_target.cache_clear()
+            self._at_all.cache_clear()
+
     def _read(self, input_id: str) -> Input:
         given = retry.database(shared.row, self._database, tables.inputs, input_id)
-        while (file := retry.database(shared.token_ids, self._database, input_id)) is None:
-            made = self._upload("token-ids", examples.pack(self._tokenize(given)))
-            retry.database(shared.add_token_ids, self._database, input_id, made)
-        tensors = self._download(file)
+        tensors = self.token_ids(input_id)
         while (check := retry.database(audits.input_check, self._database, input_id)) is None:
             arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
             right = retry.database(token_ids.are_right, self._database, given, arrays)
@@ -102,7 +120,9 @@ class Inputs:
                 check.leaked_test,
                 check.leaked_calibration,
             )
-        positions = [row.position for row in self._task_examples(given, "train")] if given.reading else None
+        positions = tensors["train.passage"].tolist() if "train.passage" in tensors else None
+        if given.reading:
+            positions = [row.position for row in self._task_examples(given, "train")]
         return Input(
             input_id, given.kind, given.seed, examples.unpack(tensors), given.fit_input_id, positions
         )

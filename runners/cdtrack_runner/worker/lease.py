@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from cdtrack.db import queue, workers
 from cdtrack.domain.errors import first_line
+from cdtrack_runner.worker import retry
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class Heartbeat:
         self._interval = min(lease / 4, _LONGEST_INTERVAL)
         self._in_touch_since = self._last_beat = time.monotonic()
         self._renewed: tuple[float, set[tuple[int, int]]] = (0, set())
+        self._owner = threading.get_ident()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         self.neighbours = 0  # busy workers on the same device
@@ -49,7 +51,9 @@ class Heartbeat:
             asked_at = time.monotonic()
             try:
                 self._renewed = asked_at, queue.renew(self._database, self._worker_id, self._lease)
-                self.neighbours = workers.report_alive(self._database, self._worker_id)
+                self.neighbours = workers.report_alive(
+                    self._database, self._worker_id, retry.waiting_for.get(self._owner)
+                )
             except Exception as error:
                 log.debug("The lease was not renewed: %s", first_line(error))
                 self._in_touch_since = time.monotonic()

@@ -6,8 +6,9 @@ from functools import lru_cache
 
 import sqlalchemy as sa
 
-from cdtrack.db import matchings
+from cdtrack.db import matchings, shared
 from cdtrack.domain.errors import first_line
+from cdtrack.tracking.artifacts import Lost
 from cdtrack_runner.engine.dictionaries.dictionary import AnyDictionary
 from cdtrack_runner.engine.evaluation import matching
 from cdtrack_runner.engine.intervention.activations import Progress
@@ -34,6 +35,12 @@ def match_missing(
                 continue
             try:
                 pairs = matching.match(recent(earlier_id), recent(later_id))
+                retry.database(
+                    matchings.add, database, earlier_id, later_id, [pair._asdict() for pair in pairs]
+                )
+            except (Lost, shared.Gone, sa.exc.IntegrityError):
+                # The pair is due again once its dictionary is mended, or its cells are done anew.
+                continue
             except REFUSALS:
                 raise
             except Exception as error:
@@ -43,6 +50,4 @@ def match_missing(
                     "Two checkpoints' concepts stay unmatched until their study is enqueued again. %s.",
                     first_line(error),
                 )
-                continue
-            retry.database(matchings.add, database, earlier_id, later_id, [pair._asdict() for pair in pairs])
         retry.database(matchings.tick_off, database, due)

@@ -18,8 +18,8 @@ from cdtrack.domain.plan import unusual_axes
 from cdtrack.domain.store import Address
 from cdtrack.tracking import artifacts
 from cdtrack_runner.engine.model.loading import Trust
-from cdtrack_runner.worker import device, lineage, missing_effects, plug_ins, retry, weights
-from cdtrack_runner.worker.claim import Claim, LeaseLost
+from cdtrack_runner.worker import device, lineage, mending, missing_effects, plug_ins, retry, weights
+from cdtrack_runner.worker.claim import Claim, LeaseLost, Superseded
 from cdtrack_runner.worker.display import Display
 from cdtrack_runner.worker.downloads import DEFAULT_DISK, Downloads
 from cdtrack_runner.worker.lease import Heartbeat
@@ -51,6 +51,7 @@ class Options:
     trust_remote_code: bool = False
     trust_pickles: bool = False
     group_size: int = queue.GROUP_SIZE  # the most cells to claim at once
+    workers_on_device: int = 1  # that start together, and so would each find the whole device free
 
 
 @dataclass(frozen=True)
@@ -78,13 +79,14 @@ class _Worker:
             device.choose(options.device),
             capabilities.with_plug_ins(plug_ins.usable()),
         )
+        device.make_current(self._device)
         with database.connect() as connection:
             self._study_id = steering.study_id(connection, options.study) if options.study else None
         self._display, self._signals, self._downloads = display, StopSignals(), Downloads(options.disk)
         allowance = weights.Allowance(
             Trust(options.trust_remote_code, options.trust_pickles),
             self._downloads,
-            options.memory or device.default_memory(self._device),
+            options.memory or device.default_memory(self._device) // options.workers_on_device,
         )
         self._model_cache = ModelCache(database, self._device, allowance, self._progress, self._look_ahead)
         self._refused: dict[str, tuple[float, float]] = {}  # since when, and for how long
@@ -92,7 +94,8 @@ class _Worker:
         self._current: tuple[Claim, float] | None = None
         self._loads: list[str] = []
         self._id = self._taken = self._done = 0
-        self._swept_at = self._effects_due = -float("inf")
+        self._swept_at = self._idle_work_due = -float("inf")
+        self._unmended: set[int] = set()  # lost files that this worker could not make again
         self._without_effects: set[int] = set()  # dictionaries whose effects this worker could not measure
 
     def run(self) -> WorkSummary:
@@ -106,7 +109,13 @@ class _Worker:
             stack.callback(gc.unfreeze)
             name, lease = device.describe(self._device), self._options.lease
             self._id = retry.database(
-                workers.register, self._database, name, device.versions(), lease, self._capabilities
+                workers.register,
+                self._database,
+                name,
+                device.versions(),
+                lease,
+                self._capabilities,
+                device.matmul_rate(self._device),
             )
             self._heartbeat = stack.enter_context(Heartbeat(self._database, self._id, lease))
             stack.enter_context(self._display)
@@ -125,10 +134,11 @@ class _Worker:
             if cells := retry.database(self._claim):
                 self._run(cells)
             elif self._options.drain and not retry.database(queue.has_work, self._database, self._scope()):
-                if not self._measure_effects():
-                    self._sweep(now=True)
+                # Matching may find a file lost.
+                self._sweep(now=True)
+                if not self._use_idle_time():
                     return True
-            elif self._options.drain or time.monotonic() < self._effects_due or not self._measure_effects():
+            elif self._options.drain or time.monotonic() < self._idle_work_due or not self._use_idle_time():
                 self._sweep(now=busy)
                 self._display.stage("waiting for cells", 0, 0)
                 wait(min(_POLL_SECONDS, self._options.lease / 4))
@@ -171,7 +181,7 @@ class _Worker:
         history, current = retry.database(look)
         if current is None or history == self._store_history:
             return
-        store = artifacts.Store(current)
+        store = artifacts.Store(current, detached=True)
         retry.mlflow(store.prepare)
         self._shared_results = SharedResults(
             self._database, store, artifacts.Archive(history), self._model_cache, self._progress
@@ -199,6 +209,10 @@ class _Worker:
         self._timings.begin_stage("preparing")
         try:
             claim.run()
+        except Superseded:
+            log.warning(
+                "A dictionary of %d cells has been replaced, and they go back to the queue.", len(claim.open)
+            )
         except LeaseLost:
             log.warning("The lease on %d cells ended, and they went back to the queue.", len(claim.open))
         self._current = None
@@ -240,13 +254,18 @@ class _Worker:
         retry.database(workers.refuse, self._database, self._id, cause.checkpoint_id, str(cause))
         retry.database(queue.release, self._database, self._id, "declined", cells, str(cause))
 
-    def _measure_effects(self) -> bool:
+    def _use_idle_time(self) -> bool:
         self._follow_store()
-        if self._store_history and missing_effects.measure_some(
-            self._database, self._study_id, self._shared_results, self._signals, self._without_effects
+        if self._store_history and (
+            mending.mend_some(
+                self._database, self._study_id, self._shared_results, self._signals, self._unmended
+            )
+            or missing_effects.measure_some(
+                self._database, self._study_id, self._shared_results, self._signals, self._without_effects
+            )
         ):
             return True
-        self._effects_due = time.monotonic() + _SWEEP_SECONDS
+        self._idle_work_due = time.monotonic() + _SWEEP_SECONDS
         return False
 
     def _sweep(self, now: bool = False) -> None:

@@ -57,6 +57,14 @@ class ModelCache:
             log.warning("Out of memory. Trying again with smaller chunks.")
             self._free()
 
+    def load(self, checkpoint_id: str, kind: str) -> None:
+        if (self.loaded, self._kind) != (checkpoint_id, kind):
+            self._progress("loading the checkpoint", 0, 1)
+            with spent_on("loading"):
+                if self.loaded:
+                    self.clear()
+                self._load(checkpoint_id, kind)
+
     def clear(self) -> None:
         self._model = self._subject = self.loaded = None
         self._free()
@@ -75,12 +83,7 @@ class ModelCache:
         ):
             return self._subject
         self._subject = None
-        if (self.loaded, self._kind) != (checkpoint_id, given.kind):
-            self._progress("loading the checkpoint", 0, 1)
-            with spent_on("loading"):
-                if self.loaded:
-                    self.clear()
-                self._load(checkpoint_id, given.kind)
+        self.load(checkpoint_id, given.kind)
         layers = layers | retry.database(queue.waiting_layers, self._database, given.id, checkpoint_id)
         self._progress("checking replay", 0, 1)
         self._subject = Activations(

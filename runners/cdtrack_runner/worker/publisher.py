@@ -11,7 +11,7 @@ from cdtrack.tracking import artifacts
 from cdtrack.tracking.artifacts import Run
 from cdtrack_runner.engine.cells import Outcome
 from cdtrack_runner.worker import retry
-from cdtrack_runner.worker.shared_results import serialised
+from cdtrack_runner.worker.shared_files import serialised
 from cdtrack_runner.worker.timings import spent_on
 
 # The artifact has every step. MLflow's charts get this many, since each is a row in its database.

@@ -1,18 +1,16 @@
 """Budgets, dictionaries, and their concepts' profiles and effects: read if stored, else computed here. No cell waits for another."""
 
 import logging
-import tempfile
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import safetensors.torch
 import sqlalchemy as sa
-import torch
 from torch import Tensor
 
-from cdtrack.db import effects, profiles, saved, shared, tables
+from cdtrack.db import effects, lost, profiles, saved, shared, tables
 from cdtrack.db.shared import DictionaryKey, SiteKey
 from cdtrack.domain import methods
 from cdtrack.domain.catalogue import ALL
@@ -28,6 +26,8 @@ from cdtrack_runner.engine.intervention.activations import Activations, Progress
 from cdtrack_runner.worker import retry
 from cdtrack_runner.worker.inputs import Input, Inputs
 from cdtrack_runner.worker.model_cache import ModelCache
+from cdtrack_runner.worker.shared_files import SharedFiles
+from cdtrack_runner.worker.weights import CannotRunHere, Changed
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,14 @@ class StoredDictionary:
     dictionary: AnyDictionary
 
 
-def serialised(tensors: Mapping[str, Tensor]) -> bytes:
-    # Copied, since safetensors refuses views and shared memory.
-    return safetensors.torch.save(
-        {
-            name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for name, tensor in tensors.items()
-        }
-    )
+class _Made(NamedTuple):
+    quality: dict[str, Any]
+    file: Artifact
+    strongest: list[dict[str, Any]]
+
+
+def _key_of(row: sa.Row) -> DictionaryKey:
+    return DictionaryKey(*(row._mapping[one.name] for one in fields(DictionaryKey)))
 
 
 def _placed(rows: Sequence[concepts.Strong | concepts.Extreme], given: Input) -> list[dict[str, Any]]:
@@ -61,10 +61,11 @@ class SharedResults:
         model_cache: ModelCache,
         progress: Progress,
     ) -> None:
-        self._database, self._store, self._archive, self._progress = database, store, archive, progress
-        self.model_cache = model_cache
-        self._inputs = Inputs(database, self._upload, self._download, progress)
+        self._database, self._progress = database, progress
+        self.model_cache, self.files = model_cache, SharedFiles(database, store, archive)
+        self._inputs = Inputs(database, self.files, progress)
         self.input, self._recent_weights = self._inputs.get, lru_cache(8)(self._read_saved_weights)
+        self.forget_collected = self._inputs.forget_collected
 
     def stored_k(self, budget_id: str) -> int | None:
         return retry.database(shared.row, self._database, tables.budgets, budget_id).k
@@ -98,7 +99,7 @@ class SharedResults:
     def dictionary(self, key: DictionaryKey, layers: Collection[int]) -> StoredDictionary:
         """Always the stored one, so that all objectives of a site use the very same, whoever runs them."""
 
-        def fit(activations: Activations, given: Input, applied: Given | None) -> None:
+        def fit(activations: Activations, given: Input, applied: Given | None) -> _Made:
             self._site(activations, key.of_site)
             fitted, quality = decompose(activations, key.layer, key.method, key.k, given.seed, applied)
             name = registry.name_of(key.method)
@@ -114,36 +115,79 @@ class SharedResults:
             }
             # A saved autoencoder's weights have a file already.
             packed = fitted.pack_codes() if methods.saved_digests(key.method) else fitted.pack()
-            file = self._upload(f"dictionary-{name}-layer{key.layer}", packed | changed)
+            file = self.files.upload(f"dictionary-{name}-layer{key.layer}", packed | changed)
             strongest = _placed(concepts.strongest(fitted, given.examples["train"], given.train_spans), given)
-            retry.database(shared.add_dictionary, self._database, key, asdict(quality), file, strongest)
+            return _Made(asdict(quality), file, strongest)
 
-        while (found := retry.database(shared.dictionary, self._database, key)) is None:
+        # First, since its loss is none that fitting could mend.
+        self._saved_weights(key.method)
+        while True:
+            if found := retry.database(shared.dictionary, self._database, key):
+                with suppress(artifacts.Lost):
+                    return StoredDictionary(
+                        found.id, self._stored_dictionary(found.file, key.method, key.positions)
+                    )
             given = self.input(key.input_id, key.site, key.positions)
-            applied = self._applied(key, given, layers)
-            self.model_cache.run(key.checkpoint_id, given, layers, partial(fit, given=given, applied=applied))
-        return StoredDictionary(found[0], self._stored_dictionary(found[1], key.method, key.positions))
+            applied, text_id = self._applied(key, given, layers)
+            made = self.model_cache.run(
+                key.checkpoint_id, given, layers, partial(fit, given=given, applied=applied)
+            )
+            if found and self.files.is_back(found.file, made.file):
+                retry.database(lost.match_again, self._database, found.id)
+                continue
+            if found:
+                cause = "A dictionary is lost, and the results that rest on it cannot be computed again."
+                try:
+                    self.supersede(found.artifact_id)
+                except CannotRunHere as error:
+                    # It may name a checkpoint that this cell does not have, which would be claimed again at once.
+                    raise CannotRunHere(key.checkpoint_id, f"{cause} {error}") from error
+                except Changed as error:
+                    raise EngineError(f"{cause} {error}") from error
+            retry.database(shared.add_dictionary, self._database, key, *made, text_id)
 
-    def _applied(self, key: DictionaryKey, given: Input, layers: Collection[int]) -> Given | None:
+    def supersede(self, artifact_id: int) -> None:
+        """Only if this worker could compute those results again: an old number is better than none."""
+        used, needed = retry.database(lost.dictionaries_used, self._database, artifact_id), set()
+        for input_id in {row.input_id for row in used}:
+            self._inputs.token_ids(input_id)
+        for row in used:
+            self._saved_weights(row.method)
+            if row.is_target or not self.files.is_there(Artifact(row.run_id, row.path, row.sha256)):
+                needed.add((row.checkpoint_id, row.kind))
+        for checkpoint_id, kind in sorted(needed):
+            self.model_cache.load(checkpoint_id, kind)
+        if cells := self.files.supersede(artifact_id):
+            log.warning(
+                "A lost file cannot be made again bit for bit. The %d cells that rest on it are computed again.",
+                cells,
+            )
+
+    def _applied(
+        self, key: DictionaryKey, given: Input, layers: Collection[int]
+    ) -> tuple[Given | None, int | None]:
+        """With the id of the text's dictionary, if it is that."""
         if weights := self._saved_weights(key.method):
-            return Autoencoder.unpack(weights)
+            return Autoencoder.unpack(weights), None
         if not given.fit_input_id:
-            return None
+            return None, None
         of_text = self.dictionary(replace(key, input_id=given.fit_input_id), layers)
         row = retry.database(shared.row, self._database, tables.dictionaries, of_text.id)
-        return of_text.dictionary, dictionary.Quality(
-            *(row._mapping[one.name] for one in fields(dictionary.Quality))
-        )
+        quality = dictionary.Quality(*(row._mapping[one.name] for one in fields(dictionary.Quality)))
+        return (of_text.dictionary, quality), of_text.id
 
     def _read_saved_weights(self, method: str) -> dict[str, Tensor]:
         """On the device, where all checkpoints' dictionaries then share them."""
         (digest,) = methods.saved_digests(method)
         file = retry.database(saved.file, self._database, digest)
         assert file, "Enqueue uploads it before it adds a cell."
-        return {
-            name: one.to(self.model_cache.device) if one.ndim else one
-            for name, one in self._download(file).items()
-        }
+        try:
+            weights = self.files.download(file)
+        except artifacts.Lost:
+            raise artifacts.Damaged(
+                "A saved autoencoder's file is lost. Enqueue its study again, which uploads it, and run `cdtrack retry`."
+            ) from None
+        return {name: one.to(self.model_cache.device) if one.ndim else one for name, one in weights.items()}
 
     def _saved_weights(self, method: str) -> dict[str, Tensor]:
         return self._recent_weights(method) if methods.saved_digests(method) else {}
@@ -163,10 +207,13 @@ class SharedResults:
         if retry.database(effects.exist, self._database, dictionary_id):
             return
         row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
-        given, fitted = (
+        given, stored = (
             self.input(row.input_id, row.site, row.positions),
-            self.dictionary_by_id(dictionary_id),
+            self.dictionary(_key_of(row), layers),
         )
+        if stored.id != dictionary_id:
+            raise shared.Gone("The dictionary was lost, and has been replaced.")
+        fitted = stored.dictionary
 
         def measure(activations: Activations) -> list[concept_effects.ConceptEffect]:
             activations.progress("measuring effects", 0, 1)
@@ -203,6 +250,13 @@ class SharedResults:
         rows = [{"concept": concept, **one._asdict()} for concept, one in zip(shown, read, strict=True)]
         retry.database(profiles.add, self._database, tables.concept_tokens, dictionary_id, rows)
 
+    def mend_token_ids(self, input_id: str) -> None:
+        self._inputs.token_ids(input_id)
+
+    def mend_dictionary(self, dictionary_id: int) -> None:
+        row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
+        self.dictionary(_key_of(row), [row.layer])
+
     def dictionary_by_id(self, dictionary_id: int) -> AnyDictionary:
         row = retry.database(shared.row, self._database, tables.dictionaries, dictionary_id)
         return self._stored_dictionary(
@@ -218,18 +272,7 @@ class SharedResults:
             retry.database(shared.add_site, self._database, key, module, dimension)
         return site
 
-    def _upload(self, name: str, tensors: Mapping[str, Tensor]) -> Artifact:
-        return retry.mlflow(self._store.put_shared, name, serialised(tensors))
-
-    def _download(self, file: Artifact) -> dict[str, Tensor]:
-        return safetensors.torch.load(retry.mlflow(self._archive.get, file))
-
     def _stored_dictionary(self, file: Artifact, method: str, positions: str) -> AnyDictionary:
-        weights = self._saved_weights(method)
-        if positions != ALL:
-            return dictionary.unpack(self._download(file) | weights)
-        # Mapped from a file, since a claim's codes together may be larger than memory.
-        with tempfile.NamedTemporaryFile(prefix="cdtrack-") as copy:
-            copy.write(retry.mlflow(self._archive.get, file))
-            copy.flush()
-            return dictionary.unpack(safetensors.torch.load_file(copy.name) | weights)
+        return dictionary.unpack(
+            self._saved_weights(method) | self.files.download(file, mapped=positions == ALL)
+        )

@@ -1,12 +1,13 @@
 """Loading exactly the checkpoint that was enqueued."""
 
 import logging
+import math
 import os
 import socket
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import huggingface_hub
 import sqlalchemy as sa
 import torch
+from safetensors import safe_open
 
 from cdtrack.db import shared, tables
 from cdtrack.domain.errors import CdtrackError, first_line
@@ -164,7 +166,7 @@ class _Loader:
     def _load(self, paths: Mapping[str, Path]) -> Any:
         """Through links, so that transformers sees no file but these."""
         # Asked first too, since on a CPU the kernel would kill the worker rather than raise.
-        self._require_room(sum(path.stat().st_size for path in paths.values()))
+        self._require_room(sum(_bytes_when_loaded(*file) for file in paths.items()))
         with tempfile.TemporaryDirectory() as scratch:
             for name, path in paths.items():
                 Path(scratch, Path(name).name).symlink_to(path)
@@ -183,6 +185,20 @@ class _Loader:
                 self.checkpoint_id,
                 f"The weights take at least {needed / 1e9:.2g} GB, and this worker may use {memory / 1e9:.2g} (--memory).",
             )
+
+
+def _bytes_when_loaded(name: str, path: Path) -> int:
+    """In float32, whatever type the file has. One that cannot be read so is left to the loader, which says why."""
+    with suppress(Exception):
+        if name.endswith(".safetensors"):
+            with safe_open(path, "pt") as file:
+                parts = map(file.get_slice, file.keys())
+                return 4 * sum(math.prod(part.get_shape()) for part in parts if "F" in part.get_dtype())
+        if name.endswith(".bin"):
+            # Tied weights are saved once, and listed twice.
+            held = torch.load(path, map_location="cpu", weights_only=True, mmap=True).values()
+            return 4 * sum({one.data_ptr(): one.numel() for one in held if torch.is_tensor(one)}.values())
+    return path.stat().st_size
 
 
 def _modules(repo: str, commit: str) -> list[str]:

@@ -47,7 +47,8 @@ class Autoencoder:
         return Autoencoder(**{name: one if one.ndim else one.item() for name, one in held.items()})  # type: ignore[arg-type]
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Autoencoder":
-        return replace(self, **{name: one.to(device, dtype) for name, one in self.pack().items() if one.ndim})  # type: ignore[arg-type]
+        moved = {name: one.detach().to(device, dtype) for name, one in self.pack().items() if one.ndim}
+        return replace(self, **moved)  # type: ignore[arg-type]
 
     def encode(self, activations: Tensor) -> SparseCodes:
         """On the CPU, whichever device does the work."""

@@ -64,7 +64,7 @@ def measure(
 
 
 def alone(decoder: Decoder, true: Tensor, concept: int) -> Replacement:
-    return removed(decoder, true, torch.arange(len(decoder.matrix), device=true.device) == concept)
+    return removed(decoder, true, torch.arange(len(decoder.matrix), device=decoder.matrix.device) == concept)
 
 
 def _estimates(activations: Activations, decoder: Decoder) -> Tensor:

@@ -60,8 +60,7 @@ class Activations:
         site: str = "mlp",
     ) -> None:
         """`layers` are those that will be asked for, and `memory_bytes` is what the device may use."""
-        for batch in examples.values():
-            network.require_fit(model, batch)
+        examples = {split: network.fitted_to(model, batch) for split, batch in examples.items()}
         self.network = network.prepare(model, kind, examples["train"], site)
         self.head, self.device = self.network.head, self.network.device
         self.examples, self.layers, self.progress = examples, frozenset(layers), progress

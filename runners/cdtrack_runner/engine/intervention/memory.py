@@ -76,6 +76,8 @@ def give_back() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """cuBLAS and cuSOLVER allocate beside torch, and have their own words for it."""
+    signs = ("can't allocate memory", "_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     )

@@ -150,14 +150,18 @@ def usable_precision(network: Network, examples: Batch, precision: str) -> str:
     return "float32"
 
 
-def require_fit(model: Any, examples: Batch) -> None:
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    held = (examples.input_ids, examples.gold, examples.foil)
-    if (largest := max(int(ids.max()) for ids in held if ids is not None)) >= vocabulary:
+def fitted_to(model: Any, examples: Batch) -> Batch:
+    """Padding is never read, so a pad token that was added to the tokenizer alone gives way to any other."""
+    vocabulary, ids = model.get_input_embeddings().weight.shape[0], examples.input_ids
+    ids = torch.where((examples.attention_mask == 0) & (ids >= vocabulary), 0, ids)
+    if (
+        largest := max(int(held.max()) for held in (ids, examples.gold, examples.foil) if held is not None)
+    ) >= vocabulary:
         raise EngineError(
             f"The tokenizer gives the id {largest}, but the model has {vocabulary} tokens. "
             "Set `tokenizer` to the one that the model was trained with."
         )
+    return replace(examples, input_ids=ids)
 
 
 def _trial_layers(anatomy: Anatomy) -> list[int]:

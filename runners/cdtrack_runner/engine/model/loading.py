@@ -64,6 +64,7 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
             dtype=torch.float32,
             use_kernels=False,
             **tensors.NO_KERNELS,
+            **tensors.UNWRAPPED,
             trust_remote_code=own_code,
             weights_only=True,
             output_loading_info=True,

@@ -1,7 +1,7 @@
 """A checkpoint's tensors against those of the model that its config describes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,9 @@ from transformers.models.auto import modeling_auto
 AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
 # Said outright, since a config may name kernels to download and run.
 NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
+
+# A state dict that was taken from torch.compile's or DistributedDataParallel's wrapper has their names in front.
+UNWRAPPED = {"key_mapping": {r"^(?:_orig_mod\.|module\.)+": ""}}
 
 # No language model's logits depend on these.
 _HARMLESS = re.compile(
@@ -55,7 +58,7 @@ def without_weights(config: dict[str, Any], kind: str) -> Any:
 
 def mismatch(loading_info: Mapping[str, Any], model_type: str, kind: str) -> Mismatch:
     """transformers fills absent weights with random numbers, drops surplus ones, and goes on."""
-    absent = sorted({*loading_info["missing_keys"], *(key for key, *_ in loading_info["mismatched_keys"])})
+    absent = sorted(loading_info["missing_keys"])
     surplus = sorted(name for name in loading_info["unexpected_keys"] if not _HARMLESS.search(name))
     # One name for what every block has.
     kinds = list({re.sub(r"\.\d+\.", ".", name): name for name in reversed(surplus)}.values())
@@ -64,11 +67,26 @@ def mismatch(loading_info: Mapping[str, Any], model_type: str, kind: str) -> Mis
         f"lacks {len(absent)} of a {kind} language model's weights, such as {absent[0]}. "
         "Use one that was saved with its language-model head, and check its config.json."
         if absent
-        else "",
+        else _of_other_shape(loading_info["mismatched_keys"]),
         f"holds tensors that a {model_type} model does not have ({named}), and without them it is another model. "
         "Correct its config.json, starting with model_type, or remove them if it never used them."
         if surplus
         else "",
+    )
+
+
+def _of_other_shape(mismatched: Collection[tuple[str, Sequence[int], Sequence[int]]]) -> str:
+    if not mismatched:
+        return ""
+    name, saved, described = min(mismatched)
+    if 0 in saved:
+        return (
+            f"has {len(mismatched)} empty tensors, such as {name}, as DeepSpeed's ZeRO stage 3 leaves them. Convert it with its "
+            "zero_to_fp32.py, or train with stage3_gather_16bit_weights_on_model_save."
+        )
+    return (
+        f"has {name} in the shape {tuple(saved)}, where its config.json calls for {tuple(described)}. "
+        "Correct the config; after tokens were added, that is its vocab_size."
     )
 
 
@@ -91,5 +109,6 @@ def dry_load(
         output_loading_info=True,
         ignore_mismatched_sizes=True,
         **NO_KERNELS,
+        **UNWRAPPED,
     )
     return mismatch(info, config["model_type"], kind)

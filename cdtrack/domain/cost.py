@@ -1,0 +1,122 @@
+"""What a cell takes to compute, from the sizes of its model and examples alone."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cdtrack.domain.catalogue import TASK, TRANSFER
+
+# The shares of a device's rate on large square matrices that passes over all tokens reach, and resumed ones.
+_READING, _RESUMING = 0.85, 0.55
+# Seconds that no faster device saves: for a cell's run and rows, for a step of its fit, and to load a checkpoint.
+_CELL, _STEP, _LOAD = 0.3, 0.002, 3
+# The engine's: examples that an alignment or a translator sees, and concepts whose effect is measured.
+_REFINING, _EFFECTS = 128 * 32, 32
+_RUNTIME, _BUSY_ROWS = 2**30, 128
+
+
+class Cost(NamedTuple):
+    operations: float  # as many as on large square matrices in the same time
+    host_seconds: float
+
+    def seconds(self, matmul_rate: float) -> float:
+        return self.operations / matmul_rate + self.host_seconds
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Of a series. The database keeps them, so a new field needs a default."""
+
+    kind: str
+    blocks: int
+    width: int
+    vocabulary: int
+    block_weights: int
+    active_weights: int  # of those, the ones that a token passes through
+    site: str
+    all_positions: bool
+    is_task: bool
+    has_effects: bool
+    tokens: float  # of an example
+    train: int
+    calibration: int
+    test: int
+    steps: int
+    batch_size: int
+    # By method: K, and for an autoencoder the tokens that it is trained on.
+    methods: dict[str, tuple[int, int | None]]
+    objectives: list[str]
+    layers: int
+    penalties: int
+    checkpoints: int
+
+    def cost(self, layer: int, method: str, objective: str) -> Cost:
+        """With its share of what the cells of a dictionary, layer or checkpoint compute once."""
+        (k, trained_on), width = self.methods[method], self.width
+        changed, head = self.tokens if self.all_positions else 1, self._head
+        rest = self._blocks(self.blocks - 1 - layer + 2 / 3 * (self.site == "attention"), self._resumed)
+        # A step goes forward and back. A task's loss reads two logits.
+        step = {
+            "reconstruction": 0,
+            "fixed_head": 2 * head * (min(1, 2 * k / width) if trained_on is None else 1),
+            TASK: 2 * rest,
+        }.get(objective, 2 * (rest + head))
+        decoding = 4 * changed * width * (k if trained_on is None else 64)
+        resumed = self.steps * min(self.batch_size, self.calibration) * (step + decoding)
+        resumed += (8 * self.test + self.calibration) * (rest + head) + 7 * self.is_task * self.test * rest
+        if objective == TRANSFER:
+            resumed += _REFINING * 2 * (rest + head) / self.penalties
+        if objective == "fixed_head":
+            resumed += _REFINING * 6 * self.vocabulary * width / self.penalties / len(self.methods)
+
+        examples, whole = self.train + self.calibration + self.test, self._blocks(self.blocks, self.tokens)
+        rows = (self.calibration + self.test) * changed + min(self.train * changed, max(self.train, 16_384))
+        # Fitting or encoding, and the tokens that its atoms promote.
+        dictionary = (200 if trained_on is None else 2) * rows * k * width + 2 * k * self.vocabulary * width
+        if trained_on:
+            read = min(self.train, trained_on / self.tokens) * self._blocks(layer + 1, self.tokens)
+            dictionary += read + 4 * trained_on * k * width
+        if self.has_effects:
+            dictionary += min(k, _EFFECTS) * self.test * (rest + head * (not self.is_task))
+
+        per_dictionary = len(self.objectives) * self.penalties
+        per_checkpoint = per_dictionary * len(self.methods) * self.layers
+        # Transfer is claimed apart, and reads the last checkpoint again.
+        readings = 1 + (TRANSFER in self.objectives) / self.checkpoints
+        return Cost(
+            (resumed + dictionary / per_dictionary) / _RESUMING
+            + readings * examples * whole / _READING / per_checkpoint,
+            _CELL + _STEP * self.steps + _LOAD / per_checkpoint,
+        )
+
+    @property
+    def least_memory(self) -> int:
+        """Bytes: the runtime and the weights."""
+        return _RUNTIME + 4 * (self.blocks * self.block_weights + 2 * self.vocabulary * self.width)
+
+    @property
+    def ample_memory(self) -> int:
+        """Bytes with which a worker records each example once, and has room for whole batches."""
+        stream = 4 * self.tokens * self.width * self.blocks
+        recordings = (
+            (self.calibration + self.test) * stream * (1 + (self.kind == "causal" or self.all_positions))
+        )
+        # A row of a pass: its gradient's graph, and five tables of logits.
+        row = 4 * (24 * self.width * self.blocks * max(2, self._resumed) + 5 * self.vocabulary)
+        # A worker gives half of what is spare to recordings, and a quarter to a pass.
+        rows = max(self.batch_size, _BUSY_ROWS / self._resumed)
+        # At all positions, a quarter of that holds the logits.
+        logits = 16 * _BUSY_ROWS * 20 * self.vocabulary * self.all_positions
+        return self.least_memory + int(max(2 * recordings, 4 * rows * row, logits))
+
+    @property
+    def _resumed(self) -> float:
+        """The tokens that see a change."""
+        return 1 if self.kind == "causal" and not self.all_positions else self.tokens
+
+    @property
+    def _head(self) -> float:
+        is_measured_throughout = self.all_positions and self.kind == "causal" and not self.is_task
+        return 2 * self.vocabulary * self.width * (self.tokens if is_measured_throughout else 1)
+
+    def _blocks(self, count: float, tokens: float) -> float:
+        return 2 * count * tokens * (self.active_weights + 2 * self.tokens * self.width)
