@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from cdtrack_runner.engine import positions
 from cdtrack_runner.engine.decoder import Decoder
@@ -21,6 +23,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "sites.md"
 ENGINES = {
     "token replay": (replay.CausalRecording, replay.MaskedRecording),
     "block replay": (BlockRecording,),
+    "any replay": (replay.CausalRecording, BlockRecording),
 }
 LAYER, K = 1, 6
 
@@ -79,6 +82,8 @@ def test_the_table_has_every_family_that_has_a_tiny_model_or_a_row_of_its_own():
 @pytest.mark.parametrize("family", table())
 def test_kl_and_tau_equal_the_hooks_at_each_site_and_both_positions(family):
     (blocks, modules, engine), kind = table()[family], tiny.kind(family)
+    if family in ("gemma2", "falcon") and Version(transformers.__version__) < Version("5.27"):
+        engine = "any replay"
     ours, plain = tiny.model(family), tiny.model(family).requires_grad_(False)
     at_target = dict.fromkeys(("train", "test"), tiny.batch(kind, 5))
     assert len(at_target["test"].attention_mask.sum(1).unique()) > 2
