@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RUNNABLE := .venv/.runnable
 INSTALLED := .venv/.installed
+
+# `make demo` leaves each installed file to be compiled when it is first used, which must then happen only once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint format
 
@@ -9,9 +13,14 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@ $(RUNNABLE)
+
+$(RUNNABLE): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[worker]'
 	touch $@
 
-demo: install
+demo: $(RUNNABLE)
 	$(BIN)/cdtrack demo
 
 test: install

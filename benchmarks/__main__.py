@@ -9,6 +9,8 @@ import sys
 STUDY = [*sys.argv[1:2], "--hook"] if sys.argv[1:] else []
 PARTS = (
     "step",
+    "operations",
+    "fisher",
     "positions",
     "dictionaries",
     "topk",

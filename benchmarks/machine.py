@@ -44,8 +44,8 @@ def random_model(name: str) -> tuple[Any, str]:
         return auto.from_config(config).eval().requires_grad_(False), kind
 
 
-def random_batch(count: int, kind: str, tokens: int = 256) -> Batch:
-    ids, rows = torch.randint(1000, 30000, (count, tokens)), torch.arange(count)
+def random_batch(count: int, kind: str, tokens: int = 256, vocabulary: int = 30000) -> Batch:
+    ids, rows = torch.randint(1000, vocabulary, (count, tokens)), torch.arange(count)
     position = torch.full_like(rows, tokens - 1) if kind == "causal" else torch.randint(tokens, (count,))
     return Batch(ids, torch.ones_like(ids), position, ids[:, 0], rows, rows, rows)
 

@@ -12,6 +12,7 @@ import transformers
 
 from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.intervention.activations import Activations
+from cdtrack_runner.engine.model.tensors import AUTO_CLASSES
 
 
 def passages(length: int, count: int) -> list[str]:
@@ -21,11 +22,13 @@ def passages(length: int, count: int) -> list[str]:
     return [" ".join(words[start : start + length]) for start in range(0, len(words), len(words) // count)]
 
 
-def subject(repo: str, tokens: int, layers: list[int], site: str = "mlp", **sizes: int) -> Activations:
+def subject(
+    repo: str, tokens: int, layers: list[int], site: str = "mlp", kind: str = "causal", **sizes: int
+) -> Activations:
     pool, tokenizer = passages(tokens, sum(sizes.values())), transformers.AutoTokenizer.from_pretrained(repo)
     order, splits = iter(torch.randperm(sum(sizes.values()), generator=torch.manual_seed(0))), {}
     for split, size in sizes.items():
         texts = [pool[next(order)] for _ in range(size)]
-        splits[split] = examples.tokenize(tokenizer, texts, range(size), "causal", tokens, 0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(repo, dtype="float32")
-    return Activations(model.to(machine.DEVICE), "causal", splits, layers, 8 * 10**9, site=site)
+        splits[split] = examples.tokenize(tokenizer, texts, range(size), kind, tokens, 0)
+    model = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained(repo, dtype="float32")
+    return Activations(model.to(machine.DEVICE), kind, splits, layers, 8 * 10**9, site=site)

@@ -23,32 +23,19 @@ DATABASES = {
     "tenfold": (synthetic.TENFOLD,),
     "ten_studies": synthetic.TEN_STUDIES,
 }
-OVER_CONCEPTS = {
-    "concept_results",
-    "cell_gate_signal",
-    "gate_enrichment",
-    "effective_concepts",
-    "paper_comparison",
-    "strongest_passages",
-    "checkpoint_matchings",
-    "concept_links",
-    "objective_overlaps",
-    "lineage",
-    "births",
-    "selection_spans",
-    "checkpoint_overlaps",
-}
 ARGUMENTS = {
     "objective": "'transfer'",
     "occupancy": 0.5,
     "max_occupancy": 0.5,
     "min_recovered": 0.5,
     "min_correlation": 0.7,
+    "min_accuracy": 0.75,
+    "min_site_share": 0.1,
+    "min_faithfulness": 0.5,
 }
 # Nobody reads 850,000 excerpts: they search them.
-SEARCHES = {"strongest_passages": "marked LIKE '%café river⟦ seven⟧%'"}
-SECONDS_OVER_CELLS, SECONDS_OVER_CONCEPTS = 1, 3
-GROWTH = 12
+SEARCHES = dict.fromkeys(("strongest_passages", "concept_examples"), "marked LIKE '%river⟦ seven⟧%'")
+SECONDS, GROWTH = 1, 12
 # A case that has taken this long is not repeated.
 PATIENCE_SECONDS = 2
 # Among others, a study's results are looked up by index, and alone they are scanned: a few milliseconds apart.
@@ -139,10 +126,10 @@ def main(names: tuple[str, ...], repeats: int, keep: Path | None, cpu: bool) -> 
         missed = False
         known = views.catalogue(engines["paper"])
         everything = [name for name in known if "study" in known[name].schema.names]
-        for view in names or sorted(everything, key=lambda name: (name in SEARCHES, name in OVER_CONCEPTS)):
+        for view in names or everything:
             base, one, ten, among = measure(engines, known[view], repeats, cpu)
             misses = {
-                "time": base > (SECONDS_OVER_CONCEPTS if view in OVER_CONCEPTS else SECONDS_OVER_CELLS),
+                "time": base > SECONDS,
                 "growth": max(one, ten) > GROWTH * base,
                 "neighbours": among > NEIGHBOURS * base + LOOKUP_SECONDS,
             }

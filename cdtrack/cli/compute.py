@@ -46,7 +46,10 @@ class _Number(click.FloatRange):
 
 
 @main.command()
-@DEVICE
+@click.option(
+    "--device",
+    help="cpu, cuda or cuda:N; or cuda:0,1 for a model that is too large for one GPU.  [default: a GPU if there is one]",
+)
 @click.option("--study", help="Take only this study's cells.")
 @click.option(
     "--drain", is_flag=True, help="Exit when nothing is left; with 1 if a cell failed or cannot run here."

@@ -64,6 +64,12 @@ def record_checkpoint(database: sa.Engine, checkpoint_id: str, fault: str | None
     )
 
 
+def record_loading(database: sa.Engine, checkpoint_id: str, fault: str | None) -> None:
+    """Loading a checkpoint tells whether 0.1.0 dropped any of its tensors."""
+    if checkpoint_id in {row.id for row in unchecked_checkpoints(database)} and may_record(database):
+        record_checkpoint(database, checkpoint_id, fault)
+
+
 def studies_with_checkpoints(database: sa.Engine, checkpoint_ids: Collection[str]) -> list[str]:
     held = sa.select(t.studies.c.name).join(
         t.study_checkpoints, t.study_checkpoints.c.study_id == t.studies.c.id

@@ -53,7 +53,7 @@ def provenance(database: sa.Engine, cell_id: int) -> dict[str, Any]:
                    JOIN cdtrack.studies s ON s.id = g.study_id WHERE g.cell_id = c.id) AS studies,
                   c.checkpoint_id, here.location AS checkpoint_location,
                   c.target_id AS target_checkpoint_id, there.location AS target_checkpoint_location,
-                  i.kind, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version, c.method AS method_id,
+                  i.kind, i.dtype, i.tokens, i.dataset_id, i.tokenizer_id, c.settings, i.generation, c.method_version, c.method AS method_id,
                   checked.leaked_test AS leaked_examples, retraction.reason AS retracted
            FROM cdtrack.cells c
            JOIN cdtrack.inputs i ON i.id = c.input_id
@@ -69,7 +69,7 @@ def provenance(database: sa.Engine, cell_id: int) -> dict[str, Any]:
 def result(database: sa.Engine, cell_id: int) -> sa.Row | None:
     found = execute(
         database,
-        f"""SELECT r.*, {", ".join(TASK_MEASURES)}, c.checkpoint_id, c.target_id, c.layer, d.method, target.method AS target_method, i.tokenizer_id, i.kind, i.seed, s.module AS site, s.twonn,
+        f"""SELECT r.*, {", ".join(TASK_MEASURES)}, c.checkpoint_id, c.target_id, c.layer, d.method, target.method AS target_method, i.tokenizer_id, i.kind, i.dtype, i.seed, s.module AS site, s.twonn,
                   s.site AS site_kind, s.positions, c.settings,
                   d.rank, d.iterations, d.converged, d.train_nmse, d.artifact_id AS dictionary_artifact_id,
                   target.artifact_id AS target_dictionary_artifact_id, ids.artifact_id AS token_ids_artifact_id

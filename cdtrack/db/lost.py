@@ -69,12 +69,12 @@ def dictionaries_used(database: sa.Engine, artifact_id: int) -> Sequence[sa.Row]
     """By the results that rest on it and that a study has. `is_target` marks those of the checkpoints that they were measured in."""
     return execute(
         database,
-        """SELECT d.input_id, d.checkpoint_id, d.method, i.kind, a.run_id, a.path, a.sha256, bool_or(d.id = target_dictionary_id) AS is_target
+        """SELECT d.input_id, d.checkpoint_id, d.method, a.run_id, a.path, a.sha256, bool_or(d.id = target_dictionary_id) AS is_target
            FROM cdtrack.results r JOIN cdtrack.dictionaries d ON d.id IN (dictionary_id, target_dictionary_id)
-           JOIN cdtrack.inputs i ON i.id = d.input_id JOIN cdtrack.artifacts a ON a.id = d.artifact_id
+           JOIN cdtrack.artifacts a ON a.id = d.artifact_id
            WHERE r.cell_id = ANY((SELECT cell_ids FROM cdtrack.resting_on(:id))::bigint[])
              AND EXISTS (SELECT FROM cdtrack.study_cells g WHERE g.cell_id = r.cell_id)
-           GROUP BY d.id, i.id, a.id""",
+           GROUP BY d.id, a.id""",
         id=artifact_id,
     )
 

@@ -14,7 +14,7 @@ from cdtrack.domain.store import Artifact
 _DEFINITIONS = {
     t.budgets: (),
     t.sites: (),
-    t.inputs: (t.token_ids, t.task_examples, t.input_checks),
+    t.inputs: (t.token_ids, t.task_examples, t.input_checks, t.passage_excerpts),
     t.datasets: (t.task_rows, t.passages),
     t.tokenizers: (t.tokenizer_files,),
 }

@@ -49,6 +49,7 @@ WRITES: dict[str, dict[str, str]] = {
     "artifacts": {SUBMITTER: "INSERT", WORKER: "INSERT, UPDATE (run_id)"},
     "lost_files": {SUBMITTER: "INSERT", WORKER: "INSERT, DELETE"},
     "superseded_results": {},
+    "passage_excerpts": {},
     "saved_dictionaries": {SUBMITTER: "INSERT, UPDATE (artifact_id)"},
     "concept_profiles": _COMPUTED,
     "concept_tokens": _COMPUTED,

@@ -19,6 +19,7 @@ OWN: Capabilities = {
     "keep_error": None,
     "site": catalogue.SITES,
     "positions": catalogue.POSITIONS,
+    "dtype": catalogue.DTYPES,
 }
 
 

@@ -20,7 +20,8 @@ DEFAULT_OBJECTIVES = ("reconstruction", "fixed_head", "downstream", TRANSFER)
 # Only a task has this objective.
 TASK = "task"
 DEFAULT_TASK_OBJECTIVES = (TASK, "downstream", TRANSFER)
-OBJECTIVES = (*DEFAULT_OBJECTIVES, TASK)
+FISHER = "fisher"
+OBJECTIVES = (*DEFAULT_OBJECTIVES, TASK, FISHER)
 
 SITES = ("mlp", "attention", "residual")
 ALL = "all"
@@ -29,6 +30,7 @@ POSITIONS = ("target", ALL)
 BUILTIN_TASKS = ("agreement", "induction", "ioi", "greater_than")
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
+DTYPES = ("float32", "bfloat16")
 
 # What an interval needs on test, as equally large documents. The engine has the same number.
 FEWEST_DOCUMENTS = 10

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cdtrack.domain.catalogue import TASK, TRANSFER
+from cdtrack.domain.catalogue import FISHER, TASK, TRANSFER
 
 # The shares of a device's rate on large square matrices that passes over all tokens reach, and resumed ones.
 _READING, _RESUMING = 0.85, 0.55
@@ -48,23 +48,29 @@ class Sizes:
     layers: int
     penalties: int
     checkpoints: int
+    dtype: str = "float32"
 
     def cost(self, layer: int, method: str, objective: str) -> Cost:
         """With its share of what the cells of a dictionary, layer or checkpoint compute once."""
         (k, trained_on), width = self.methods[method], self.width
         changed, head = self.tokens if self.all_positions else 1, self._head
         rest = self._blocks(self.blocks - 1 - layer + 2 / 3 * (self.site == "attention"), self._resumed)
+        labels = 4 if self.all_positions else 16
         # A step goes forward and back. A task's loss reads two logits.
         step = {
             "reconstruction": 0,
             "fixed_head": 2 * head * (min(1, 2 * k / width) if trained_on is None else 1),
             TASK: 2 * rest,
+            FISHER: 4 * labels * changed * width,
         }.get(objective, 2 * (rest + head))
         decoding = 4 * changed * width * (k if trained_on is None else 64)
         resumed = self.steps * min(self.batch_size, self.calibration) * (step + decoding)
         resumed += (8 * self.test + self.calibration) * (rest + head) + 7 * self.is_task * self.test * rest
         if objective == TRANSFER:
             resumed += _REFINING * 2 * (rest + head) / self.penalties
+        if objective == FISHER:
+            pulled_back = (labels + 1) * self._blocks(self.blocks, self._resumed) + 3 * head
+            resumed += self.calibration * pulled_back / self.penalties / len(self.methods) / self.layers
         if objective == "fixed_head":
             resumed += _REFINING * 6 * self.vocabulary * width / self.penalties / len(self.methods)
 
@@ -91,7 +97,8 @@ class Sizes:
     @property
     def least_memory(self) -> int:
         """Bytes: the runtime and the weights."""
-        return _RUNTIME + 4 * (self.blocks * self.block_weights + 2 * self.vocabulary * self.width)
+        size = 4 if self.dtype == "float32" else 2
+        return _RUNTIME + size * self.blocks * self.block_weights + 8 * self.vocabulary * self.width
 
     @property
     def ample_memory(self) -> int:

@@ -108,6 +108,7 @@ class Input:
     correction: int = 0  # raised where the database holds wrong token ids under the id that this would have
     reading: str | None = None  # of a task: the digest of its token ids
     fit_input_id: str | None = None  # whose dictionaries a task uses, if it fits none of its own
+    dtype: str = "float32"
 
     @property
     def id(self) -> str:

@@ -18,7 +18,7 @@ INK, GREY, PALE = "#1c2430", "#667085", "#e4e7ec"
 SHAPES = ("circle", "square", "triangle-up", "diamond", "triangle-down", "cross")
 
 _KINDS = {
-    "objective": (catalogue.OBJECTIVES, (ORANGE, GREEN, BLUE, PINK, VERMILION)),
+    "objective": (catalogue.OBJECTIVES, (ORANGE, GREEN, BLUE, PINK, VERMILION, SKY)),
     "method": (
         catalogue.METHODS,
         (BLUE, ORANGE, GREEN, VERMILION, PINK, SKY, GREY, INK, PURPLE, BROWN, OLIVE),

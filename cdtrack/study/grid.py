@@ -57,11 +57,15 @@ class ModelPlan:
     ) -> tuple[list[PlannedSeries], list[TaskSummary]]:
         """Those that some method serves."""
         conditions, readings = self.study.model(self.model.name).conditions, []
-        series = [self.text_series(Axes(one), sample) for one in conditions() if None in self.study.measured]
+        series = [
+            self.text_series(Axes(one, self._dtype), sample)
+            for one in conditions()
+            if None in self.study.measured
+        ]
         for task in tasks:
             reading, summary = task.read(self.study, self.model, self.tokenizer, warn)
             series += [
-                self.task_series(Axes(one), task.planned, reading, sample)
+                self.task_series(Axes(one, self._dtype), task.planned, reading, sample)
                 for one in conditions(task.spec.name)
             ]
             readings.append(summary)
@@ -71,6 +75,10 @@ class ModelPlan:
             for one in series
             if one.methods
         ], readings
+
+    @property
+    def _dtype(self) -> str:
+        return self.study.model(self.model.name).dtype
 
     def text_series(self, axes: Axes, sample: Sample) -> PlannedSeries:
         assert self.study.data
@@ -95,7 +103,7 @@ class ModelPlan:
     def _inputs(self, datasets: Mapping[int, Dataset], tokens: int) -> dict[int, Input]:
         kind, generation = self.model.shape.kind, self.study.generation
         return {
-            seed: Input(one.id, self.tokenizer.id, kind, tokens, seed, generation)
+            seed: Input(one.id, self.tokenizer.id, kind, tokens, seed, generation, dtype=self._dtype)
             for seed, one in datasets.items()
         }
 

@@ -51,4 +51,5 @@ def of_series(study: Study, series: PlannedSeries, datasets: Mapping[int, Datase
         layers=len(series.model.layers),
         penalties=len(study.penalties),
         checkpoints=len(series.model.checkpoints),
+        dtype=series.axes.dtype,
     )

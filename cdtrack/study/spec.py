@@ -264,6 +264,7 @@ class Model(_Table):
     concepts: _Concepts | None = None
     sites: Several[Annotated[str, _choice(*catalogue.SITES)]] = ["mlp"]
     positions: Several[Annotated[str, _choice(*catalogue.POSITIONS)]] = ["target"]
+    dtype: Annotated[str, _choice(*catalogue.DTYPES)] = "float32"
     kind: Annotated[Literal["causal", "masked"], _choice("causal", "masked")] | None = None
     weights: _Weights | None = None
 

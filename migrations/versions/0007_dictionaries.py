@@ -10,7 +10,7 @@ down_revision = "0006"
 # Each after those that it reads.
 FILES = (
     "whole_results", "selection", "cell_results", "planned_results", "gate_sums", "lineage", "births",
-    "grid_coverage", "study_warnings", "concept_summaries", "concept_examples", "concept_brief",
+    "grid_coverage", "concept_summaries", "concept_examples", "concept_brief",
     "axis_comments",
 )  # fmt: skip
 _OF_CONCEPT = """dictionary_id bigint REFERENCES cdtrack.dictionaries, concept integer,

@@ -6,11 +6,11 @@ from itertools import groupby
 
 import sqlalchemy as sa
 
-from cdtrack.db import profiles, steering, stores
+from cdtrack.db import audits, profiles, steering, stores
 from cdtrack.domain.errors import CdtrackError, first_line
 from cdtrack.tracking import artifacts
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.model.loading import Trust
+from cdtrack_runner.engine.model.loading import SurplusTensors, Trust
 from cdtrack_runner.worker import device, weights
 from cdtrack_runner.worker.display import Display
 from cdtrack_runner.worker.model_cache import ModelCache
@@ -51,6 +51,8 @@ def describe(database: sa.Engine, study: str | None, device_name: str | None, tr
                 except REFUSALS:
                     raise
                 except (CdtrackError, EngineError) as error:
+                    if isinstance(error, SurplusTensors):
+                        audits.record_loading(database, row.checkpoint_id, str(error))
                     if (cause := first_line(error)) not in causes:
                         log.warning("%s.", cause)
                     causes.append(cause)

@@ -55,8 +55,8 @@ def try_prompt(
                 f"This is a masked model. Write {tokenizer.mask_token} once in the prompt, for the token to predict."
             )
         model = weights.load(
-            database, about["checkpoint_id"], about["kind"], where, weights.Allowance(trust)
-        ).eval()
+            database, about["checkpoint_id"], about["kind"], where, weights.Allowance(trust), about["dtype"]
+        ).model.eval()
     except EngineError as error:
         raise CdtrackError(str(error)) from None
     if len(ids) > (

@@ -136,19 +136,14 @@ def _effects(
 
 
 def _load(database: sa.Engine, cell: sa.Row, where: torch.device, trust: Trust) -> Any:
-    """Loading also tells whether 0.1.0 dropped any of the checkpoint's tensors."""
-
-    def record(fault: str | None) -> None:
-        unchecked = {row.id for row in audits.unchecked_checkpoints(database)}
-        if cell.target_id in unchecked and audits.may_record(database):
-            audits.record_checkpoint(database, cell.target_id, fault)
-
     try:
-        model = weights.load(database, cell.target_id, cell.kind, where, weights.Allowance(trust))
+        model = weights.load(
+            database, cell.target_id, cell.kind, where, weights.Allowance(trust), cell.dtype
+        ).model
     except SurplusTensors as error:
-        record(str(error))
+        audits.record_loading(database, cell.target_id, str(error))
         raise CdtrackError(f"{error} Do not use cell {cell.cell_id}'s numbers.") from None
-    record(None)
+    audits.record_loading(database, cell.target_id, None)
     return model
 
 

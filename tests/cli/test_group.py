@@ -46,3 +46,11 @@ def test_the_shell_can_complete_commands_and_options():
 
     assert complete("cdtrack db gr") == ["plain,grant"]
     assert complete("cdtrack pause mine --obj") == ["plain,--objective"]
+
+
+def test_explain_finds_a_word_by_any_of_its_names(cdtrack):
+    assert "no mean of KLs" in " ".join(cdtrack("explain", "KL_mean").stdout.split())
+    assert cdtrack("explain", "kl", "recovered").stdout == cdtrack("explain", "kl_recovered").stdout
+    assert cdtrack("explain", "tau").stdout.startswith("τ")
+    assert "Did you mean 'occupancy'" in cdtrack("explain", "ocupancy", status=1).stderr
+    assert "\nlineage " in cdtrack("explain").stdout

@@ -36,6 +36,7 @@ class Remote(torch.Tensor):
 
 class _Device(TorchDispatchMode):
     reads = 0  # times that the host had to wait for the device
+    launches = 0  # operations that it ran
 
     def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -58,6 +59,9 @@ class _Device(TorchDispatchMode):
         result = operation(*plain_args, **plain_kwargs)
         waits = operation.overloadpacket in (_aten._local_scalar_dense, _aten.nonzero) or not writes_remote
         self.reads += reads_remote and waits
+        self.launches += (
+            writes_remote and not operation.is_view and operation.overloadpacket is not _aten._unsafe_view
+        )
         given = {id(tensor.numbers): tensor for tensor in tensors if isinstance(tensor, Remote)}
         if not writes_remote:
             return result

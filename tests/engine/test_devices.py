@@ -94,13 +94,34 @@ def test_the_stand_in_notices_a_tensor_left_on_the_cpu():
         torch.ones(2, device=DEVICE) + torch.ones(2)
 
 
-@pytest.mark.parametrize("family", ["gpt_neox", "bert"])
-def test_no_step_of_a_fit_waits_for_the_device(family):
+def test_a_steps_operations_hardly_grow_with_its_layers_and_masks():
+    def launches(layers, methods):
+        marks = []
+        with elsewhere() as device:
+            subject = Activations(tiny.model().to(DEVICE), "causal", tiny.splits(), layers, 8 * 2**30)
+            concepts = [(layer, fitted(subject, layer, method)) for layer in layers for method in methods]
+            subject.progress = lambda stage, *_: stage == "fitting masks" and marks.append(device.launches)
+            cells = [cell(one, name, layer) for layer, one in concepts for name in DEFAULT_OBJECTIVES[:3]]
+            outcomes(subject, cells, replace(SETTINGS, steps=3, batch_size=20))
+        assert len(marks) == 3
+        return marks[2] - marks[1]
+
+    assert launches([0, 1, 2], ["svd", "pca"]) < 1.3 * launches([0], ["svd"])
+
+
+@pytest.mark.parametrize(
+    ("family", "method"), [("gpt_neox", "svd"), ("bert", 'topk:{"active": 4, "tokens": 500}')]
+)
+def test_no_step_of_a_fit_waits_for_the_device(family, method):
     reads = {}
     with elsewhere() as device:
         subject = on(DEVICE, family, lambda stage, *_: reads.setdefault(stage, []).append(device.reads))
-        atoms = fitted(subject)
-        outcomes(subject, [cell(atoms, name) for name in DEFAULT_OBJECTIVES], replace(SETTINGS, steps=5))
+        atoms, _ = decompose(subject, 1, method, 8, 0)
+        outcomes(
+            subject,
+            [cell(atoms, name) for name in (*DEFAULT_OBJECTIVES, "fisher")],
+            replace(SETTINGS, steps=5),
+        )
     assert device.reads > 0
     # By then, the first steps have recorded each batch.
     for stage in ("fitting masks", "fitting layer 1's translator"):

@@ -6,6 +6,7 @@ from sklearn.linear_model import Ridge
 from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.intervention import hook
 from cdtrack_runner.engine.intervention.activations import Chunk
+from cdtrack_runner.engine.masks.losses import LayerLoss
 from cdtrack_runner.engine.masks.objectives import fixed_head, transfer
 from cdtrack_runner.engine.masks.objectives.fixed_head import fit_translator
 from cdtrack_runner.engine.masks.objectives.transfer import Alignment
@@ -87,9 +88,9 @@ def test_the_translator_equals_ridge_and_then_adam_on_the_kl():
 def test_a_narrowed_fixed_head_gives_the_whole_heads_kl_and_gradient(family, narrows, monkeypatch):
     monkeypatch.setattr(fixed_head, "_LARGE_HEAD", 0)
     one = subject(family)
-    first, second = (Decoder.of(1, fitted(one, method=method)) for method in ("ica", "nmf"))
+    first = Decoder.of(1, fitted(one, method="ica"))
     loss, translator = fixed_head.loss(one, first), fit_translator(one, 1)
-    assert (loss != fixed_head.loss(one, second)) == narrows
+    assert isinstance(loss, LayerLoss) != narrows
 
     gates = torch.rand(3, 8, generator=torch.Generator().manual_seed(0)).double().requires_grad_()
     variants = first.decode(gates * first.codes["calibration"][:, None])

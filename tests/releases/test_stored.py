@@ -100,8 +100,10 @@ def test_describe_adds_to_its_concepts_and_needs_a_checkpoint_only_for_their_tok
     )
     gone.rename(stored.root / "aside")
     assert "others have only what could be had" in cdtrack("describe", "--device", "cpu", status=1).stderr
-    # It has also checked the token ids that it read.
+    # It has also checked the token ids and the checkpoints that it read.
+    assert "q_norm" in upgraded.view("cell_results", "extra").retracted[0]
     summaries, cells = upgraded.view("concept_summaries"), upgraded.view("cell_results")
+    summaries = summaries[summaries.study != "extra"]
     assert set(summaries.dictionary_id) == set(
         cells.query("retracted.isna() and live_concepts > 0").dictionary_id
     )
@@ -109,7 +111,7 @@ def test_describe_adds_to_its_concepts_and_needs_a_checkpoint_only_for_their_tok
 
     (stored.root / "aside").rename(gone)
     cdtrack("describe", "--device", "cpu")
-    assert upgraded.view("concept_summaries").promoted.notna().all()
+    assert upgraded.view("concept_summaries").query("study != 'extra'").promoted.notna().all()
     assert upgraded.view("strongest_passages").equals(passages)
     strongest = passages.query("place == 0 and code > 0").merge(summaries, on=["dictionary_id", "concept"])
     assert list(strongest.code) == list(strongest.highest)

@@ -18,7 +18,17 @@ def demo(server):
     url = server.create()
     engine = connection.open_engine(url)
     model = synthetic.Model("tiny", k=32, layers=(0, 1, 3))
-    synthetic.load(engine, synthetic.Study("demo", (model,), zero_kl=0.05, empty=0.1, pending=0.02))
+    synthetic.load(
+        engine,
+        synthetic.Study(
+            "demo",
+            (model,),
+            objectives=(*synthetic.Study.objectives, "fisher"),
+            zero_kl=0.05,
+            empty=0.1,
+            pending=0.02,
+        ),
+    )
     yield engine
     engine.dispose()
     server.drop(url)

@@ -62,7 +62,14 @@ def series(*conditions):
 def db(server):
     url = server.create()
     engine = connection.open_engine(url)
-    grid = Study(methods=("svd", "nmf"), penalties=(1e-6, 1), pending=0.02, zero_kl=0.05, empty=0.1)
+    grid = Study(
+        objectives=(*Study.objectives, "fisher"),
+        methods=("svd", "nmf"),
+        penalties=(1e-6, 1),
+        pending=0.02,
+        zero_kl=0.05,
+        empty=0.1,
+    )
     synthetic.load(engine, replace(grid, name="together", models=series(*CONDITIONS.values())))
     for name, condition in CONDITIONS.items():
         synthetic.load(engine, replace(grid, name=name, models=series(condition)))

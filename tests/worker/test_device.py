@@ -50,3 +50,13 @@ def test_a_build_without_cuda_stops_only_under_an_allocation(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_GPUS", "2")
     with pytest.raises(CdtrackError, match="has no CUDA"):
         device.choose(None)
+
+
+def test_several_devices_must_be_different_gpus_that_are_there(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    for names in ("cuda:2,0", "cuda:2, cuda:0"):
+        assert device.choose_several(names) == [torch.device("cuda:2"), torch.device("cuda:0")]
+    for names in ("cuda:0,0", "cuda:0,3", "cuda:1,", "cpu,1", "cuda:0,cpu", "0,1"):
+        with pytest.raises(CdtrackError, match=r"different GPUs|no device"):
+            device.choose_several(names)

@@ -45,6 +45,7 @@ from cdtrack.db.tables.shared import (
     matched_concepts,
     matched_studies,
     matchings,
+    passage_excerpts,
     saved_dictionaries,
     sites,
     token_ids,

@@ -65,6 +65,7 @@ inputs = sa.Table(
     # Of a task: the digest of its token ids, and the input whose dictionaries it uses if it fits none of its own.
     sa.Column("reading", sa.Text),
     sa.Column("fit_input_id", sa.Text, sa.ForeignKey("inputs.id")),
+    required("dtype", sa.Text, server_default="float32"),
     one_of("kind", "causal", "masked"),
     comment="A sample of text as one model reads it.",
 )

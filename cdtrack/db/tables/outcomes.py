@@ -41,6 +41,7 @@ MEASURES = (
     number("ce_recovered_full", nullable=True),
     number("l0", 0, nullable=True),
     number("live_occupancy", 0, 1, nullable=True),
+    number("kl_rounding", 0, nullable=True),
 )
 
 results = sa.Table(

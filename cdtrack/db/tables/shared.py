@@ -86,6 +86,18 @@ concept_passages = sa.Table(
     comment="The train passages with a concept's largest codes. The target token is characters [start, stop), from 0.",
 )
 
+passage_excerpts = sa.Table(
+    "passage_excerpts",
+    metadata,
+    sa.Column("input_id", sa.Text, sa.ForeignKey(inputs.c.id, ondelete="CASCADE"), primary_key=True),
+    *(
+        sa.Column(name, sa.Integer, primary_key=True, autoincrement=False)
+        for name in ("position", "start", "stop")
+    ),
+    *(sa.Column(name, sa.Text) for name in ("before", "token", "after", "marked")),
+    comment="The distinct excerpts of concept_passages and concept_profiles. Triggers fill it.",
+)
+
 concept_profiles = sa.Table(
     "concept_profiles",
     metadata,

@@ -1,5 +1,7 @@
 """The paper's local theory beside the measured KL."""
 
+from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import altair as alt
@@ -24,6 +26,27 @@ LAYERS = """
     ORDER BY model, objective, layer
 """
 
+MASKS = """
+    SELECT model, checkpoint, layer, method, seed, cell_id, occupancy, downstream_occupancy, kl, kl_quadratic,
+           kl_recovered, downstream_kl_recovered, excess,
+           CASE WHEN is_local THEN 'holds' WHEN NOT is_local THEN 'fails' ELSE 'is not known to hold' END AS approximation
+    FROM cdtrack.fisher_comparison
+    WHERE {scope}
+    ORDER BY model, checkpoint_rank, layer, method, seed
+"""
+
+DOUBTFUL = (
+    Column("model", "Model"),
+    Column("checkpoint", "Checkpoint"),
+    Column("layer", "Layer", whole),
+    Column("method", "Method"),
+    Column("cell_id", "Cell", str),
+    Column("kl", "KL", number),
+    Column("kl_quadratic", "Estimate", number),
+    Column("occupancy", "Occupancy", percent),
+    Column("downstream_occupancy", "downstream's", percent),
+)
+
 COLUMNS = (
     Column("model", "Model"),
     Column("objective", "Objective"),
@@ -37,11 +60,68 @@ COLUMNS = (
 
 
 def build(scope: Scope) -> list[Part]:
-    cells = scope.query(CELLS)
+    cells, masks = scope.query(CELLS), scope.query(MASKS)
+    paired = replace(masks, rows=[row for row in masks.rows if row["downstream_occupancy"] is not None])
     return [
+        Figure("fisher beside downstream", paired, [_beside(paired)], pick=["model"]),
+        Table(
+            "fisher masks whose occupancy is no finding",
+            masks.where(approximation="fails"),
+            DOUBTFUL,
+            "Their KL is not within a factor of 1.25 of the estimate that they were fitted to. Use downstream at these sites.",
+            folded=True,
+        ),
         Figure("The quadratic estimate against KL", cells, [_scatter(cells)], pick=["model"]),
         Table("Agreement by layer", scope.query(LAYERS), COLUMNS, folded=True),
     ]
+
+
+def _beside(masks: Result) -> View:
+    states = ["holds", "fails", "is not known to hold"]
+    shown = states[: 2 + (states[2] in masks.values("approximation"))]
+    marks = charts.series(
+        "approximation", shown, [charts.BLUE, charts.VERMILION, charts.GREY], charts.SHAPES[:3]
+    )
+    excess = Measure("excess", "KL + penalty, above downstream's", "+.0%")
+
+    def panel(column: str, title: str) -> alt.LayerChart:
+        ours, theirs = (
+            Measure(column, f"{title}, fisher", ".1%"),
+            Measure(f"downstream_{column}", f"{title}, downstream", ".1%"),
+        )
+        scale = charts.Share.over(masks, ours.column, theirs.column)
+        points = (
+            alt.Chart()
+            .transform_calculate(**scale.lift(x=theirs.column, y=ours.column))
+            .mark_point(filled=True, size=50, opacity=0.8)
+            .encode(
+                x=alt.X(**scale.position("x", theirs.title)),
+                y=alt.Y(**scale.position("y", ours.title)),
+                tooltip=charts.tips("checkpoint", "layer", "method", "cell_id", ours, theirs, excess),
+                **marks,
+            )
+        )
+        diagonal = (
+            alt.Chart()
+            .transform_aggregate(rows="count()")
+            .transform_calculate(x="0", y="0", x2="1", y2="1")
+            .mark_rule(color=charts.GREY, strokeDash=[4, 3], aria=False)
+            .encode(
+                x=alt.X("x:Q", title=theirs.title), y=alt.Y("y:Q", title=ours.title), x2="x2:Q", y2="y2:Q"
+            )
+        )
+        return alt.layer(diagonal, points).properties(width=300, height=300)
+
+    typical = [row["excess"] for row in masks.rows if row["excess"] is not None]
+    said = (
+        f" In the median, fisher's KL plus penalty is {percent(1 + median(typical))} of downstream's."
+        if typical
+        else ""
+    )
+    return View(
+        alt.hconcat(panel("occupancy", "Occupancy"), panel("kl_recovered", "KL recovered"), data=charts.ROWS),
+        f"Each point is one dictionary, marked by whether the approximation holds for its mask. On the dashed line the two objectives agree.{said}",
+    )
 
 
 def _scatter(cells: Result) -> View:

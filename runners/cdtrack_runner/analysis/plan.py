@@ -19,7 +19,17 @@ log = logging.getLogger(__name__)
 
 MODEL = "model"
 # These say where a model's files are, or mean nothing without a queue.
-_NOT_TAKEN = {"models", "repo", "path", "checkpoints", "tokenizer", "weights", "replicate_of", "priority"}
+_NOT_TAKEN = {
+    "models",
+    "repo",
+    "path",
+    "checkpoints",
+    "tokenizer",
+    "weights",
+    "dtype",
+    "replicate_of",
+    "priority",
+}
 _OF_TASK = {
     "prompt",
     "answer",

@@ -31,7 +31,8 @@ CELLS = f"""{_PLACE} model_kind family parameters step checkpoint_rank layer_ran
     task_accuracy_clean faithfulness faithfulness_low faithfulness_high faithfulness_random faithfulness_random_low
     faithfulness_random_high necessity necessity_low necessity_high necessity_random necessity_random_low necessity_random_high
     faithfulness_centred calibration_faithfulness site_share logit_diff_clean_low logit_diff_clean_high task_accuracy_clean_low
-    task_accuracy_clean_high ce_recovered ce_recovered_full l0 kl_closed logit_diff_closed live_occupancy dead_share""".split()
+    task_accuracy_clean_high ce_recovered ce_recovered_full l0 kl_closed logit_diff_closed live_occupancy dead_share
+    kl_rounding""".split()
 _EFFECTS = ["effect", "effect_low", "effect_high", "attribution"]
 CONCEPTS = [
     *f"{_PLACE} concept gate selected energy tau omega checkpoint_rank layer_rank {_AXES}".split(),
@@ -63,7 +64,9 @@ class Tables:
                 dead,
             )
         numbers = [
-            name for name in CELLS if name in self._rows[0][1].measures or name in ("step", "series_k")
+            name
+            for name in CELLS
+            if name in self._rows[0][1].measures or name in ("step", "series_k", "kl_rounding")
         ]
         return table.apply(lambda column: pd.to_numeric(column) if column.name in numbers else column)
 

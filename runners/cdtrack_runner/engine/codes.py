@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse
@@ -42,9 +43,13 @@ class SparseCodes:
     def __getitem__(self, rows: slice) -> "SparseCodes":
         first, stop, _ = rows.indices(len(self))
         starts = self.starts[first : stop + 1]
-        entries = slice(int(starts[0]), int(starts[-1]))
+        entries = slice(self._starts_on_host[first], self._starts_on_host[stop])
         held = self.concepts[entries], self.values[entries], self.scale[rows], self.shift[rows]
         return SparseCodes(self.k, starts - starts[0], *held)
+
+    @cached_property
+    def _starts_on_host(self) -> list[int]:
+        return self.starts.tolist()
 
     def to(self, device: torch.device) -> "SparseCodes":
         return SparseCodes(self.k, *(getattr(self, name).to(device) for name in _TENSORS))

@@ -1,8 +1,9 @@
 """From a mask's gates to the activations that go back into the model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 from cdtrack_runner.engine import codes as any_codes
 from cdtrack_runner.engine.dictionaries.autoencoder import SparseDictionary
 from cdtrack_runner.engine.dictionaries.dictionary import AnyDictionary
+
+# Numbers in one decoder's codes.
+_MOST_STACKED = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,11 @@ class Decoder:
     def means(self) -> Tensor:
         """(K,): of the train codes."""
         return self.codes["train"].mean(0)
+
+    @cached_property
+    def l0(self) -> float:
+        """The concepts that fire on a row of the test split, on average."""
+        return float(any_codes.frequencies(self.codes["test"]).sum())
 
     def decode(self, codes: Tensor) -> Tensor:
         return torch.nn.functional.linear(codes, self.matrix.T, self.offset)
@@ -157,3 +166,46 @@ class SparseDecoder(Decoder):
 
     def _turned(self, values: Tensor) -> Tensor:
         return values @ self.alignment["activation_alignment"] if self.alignment else values
+
+
+def side_by_side(decoders: Sequence[Decoder], split: str) -> Callable[[slice, Tensor], Tensor]:
+    """From some rows, and gates (m, K) of which each belongs to one of these, to (rows, m, d).
+
+    Neighbours with the same decoder, such as a cell's penalties, share a product. So do plain decoders with as many masks each.
+    """
+
+    def is_plain(decoder: Decoder) -> bool:
+        codes = decoder.codes[split]
+        # At all positions the codes lie in files, and a stack of them would not fit.
+        return torch.is_tensor(codes) and decoder.true is None and codes.numel() <= _MOST_STACKED
+
+    runs = [(decoder, len(list(same))) for decoder, same in groupby(decoders)]
+    parts: list[Callable[[slice, Tensor], Tensor]] = []
+    counts: list[int] = []
+    for (plain, each), alike in groupby(runs, lambda run: (is_plain(run[0]), run[1])):
+        members = [decoder for decoder, _ in alike]
+        if plain and len(members) > 1:
+            parts, counts = [*parts, _stacked(members, split)], [*counts, each * len(members)]
+        else:
+            parts, counts = (
+                [*parts, *(partial(one.gated, split) for one in members)],
+                counts + [each] * len(members),
+            )
+    if len(parts) == 1:
+        return parts[0]
+    return lambda rows, gates: torch.cat(
+        [part(rows, own) for part, own in zip(parts, gates.split(counts), strict=True)], 1
+    )
+
+
+def _stacked(decoders: Sequence[Decoder], split: str) -> Callable[[slice, Tensor], Tensor]:
+    matrices = torch.stack([one.matrix for one in decoders])
+    offsets = torch.stack([one.offset for one in decoders])[:, None]
+    codes = torch.stack([one.codes_at(split, slice(None)) for one in decoders])
+
+    def decode(rows: slice, gates: Tensor) -> Tensor:
+        gated = codes[:, rows, None] * gates.unflatten(0, (len(decoders), -1))[:, None]
+        made = torch.baddbmm(offsets, gated.flatten(1, 2), matrices).unflatten(1, gated.shape[1:3])
+        return made.transpose(0, 1).flatten(1, 2)
+
+    return decode

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
 # torch sends float32 products to MKL, which runs at little over half of oneDNN's speed on AMD processors.
@@ -43,13 +44,19 @@ def _tf32() -> Iterator[None]:
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`values @ weight.T + bias` in the weight's type, returned in that of `values`. Not differentiable."""
-    given, own_bias = values.to(weight.dtype), bias if weight.dtype == values.dtype else None
+    """`values @ weight.T + bias` on the weight's device, returned like `values`. Not differentiable.
+
+    A weight in bfloat16 is widened, unless that is the precision in force.
+    """
+    if _precision.get() != "bfloat16":
+        weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    given = values.to(weight)
+    own_bias = bias if given is values else None
     if _ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and values.numel() * len(weight) >= _SMALL:
-        product = _ONEDNN(given, weight, own_bias, "none", [], "")
+        product = _ONEDNN(given, weight, own_bias, "none", [], "").to(values)
     else:
         with _tf32() if _precision.get() == "tf32" else nullcontext():
-            product = nn.functional.linear(given, weight, own_bias).to(values.dtype)
+            product = nn.functional.linear(given, weight, own_bias).to(values)
     return product if own_bias is bias else product + bias
 
 
@@ -97,7 +104,8 @@ class _Product(torch.autograd.Function):
 def adopt(model: nn.Module) -> None:
     """From now on the model's linear layers multiply here."""
     for module in model.modules():
-        if type(module) in (nn.Linear, Conv1D):
-            weight: Any = module.weight
-            bias: Any = module.bias
-            module.forward = Linear(weight if type(module) is nn.Linear else weight.T, bias)
+        if (kind := parametrize.type_before_parametrizations(module)) in (nn.Linear, Conv1D):
+            layer: Any = module
+            # As it is held, and where.
+            weight = layer.parametrizations.weight.original if kind is not type(layer) else layer.weight
+            layer.forward = Linear(weight if kind is nn.Linear else weight.T, layer.bias)

@@ -122,7 +122,11 @@ class Rows:
         """Sums on such a scale that their mean over the split's examples is the mean over its rows."""
         if self._counts is None:
             return values
-        return self.sums(examples, values) * (len(self._counts) / self._starts[-1])
+        return self.sums(examples, values) * self.share_of_a_row
+
+    @property
+    def share_of_a_row(self) -> float:
+        return 1 if self._counts is None else len(self._counts) / self._starts[-1]
 
     def weighted(self, examples: slice, values: Tensor) -> Tensor:
         """Each row over the number of its example's rows."""

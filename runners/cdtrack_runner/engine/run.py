@@ -24,7 +24,8 @@ def run(
     """The outcomes, in waves.
 
     Where the recordings can all be kept, a wave is as few layers as keep the products busy, so that results arrive
-    early. Otherwise one wave holds every layer, since each wave would have to record again.
+    early. Otherwise one wave holds every layer, since each wave would have to record again. So it does in token replay on a GPU,
+    whose time goes by the number of operations, and not by their size.
     """
     settings = replace(settings, precision=activations.usable_precision(settings.precision))
     ordered = sorted(cells, key=lambda cell: (cell.layer, cell.objective))
@@ -34,6 +35,8 @@ def run(
         decoders = {cell: kept[decoder] for cell, decoder in decoders.items()}
     is_bound_by_weights = activations.network.is_one_token and activations.head.size >= _LARGE_HEAD
     fewest = _BUSY_ROWS // settings.batch_size if is_bound_by_weights else 1
+    if activations.network.is_one_token and activations.device.type != "cpu":
+        fewest = len(cells)
     wave: list[CellRequest] = []
     for _, of_layer in groupby(ordered, lambda cell: cell.layer):
         wave += of_layer

@@ -61,6 +61,8 @@ class Claim:
         self._signals, self._first = signals, cells[0]
         self._settings = dict(self._first.settings)
         self._site = self._settings.pop("site", "mlp"), self._settings.pop("positions", "target")
+        # Its input has that too.
+        self._settings.pop("dtype", None)
         self._layers = {cell.layer for cell in cells}
         self._dictionaries: dict[DictionaryKey, StoredDictionary] = {}
         self._k = 0
@@ -193,6 +195,7 @@ class Claim:
                     self._fail([cell], EngineError(f"The cell's {name} came out non-finite."))
                     continue
                 source, target = stored[cell]
+                outcome.measures["kl_rounding"] = self._shared_results.model_cache.kl_rounding
                 kept = source.dictionary.stored
                 scores = {name: values.cpu()[kept].tolist() for name, values in outcome.scores.items()}
                 result = results.Result(

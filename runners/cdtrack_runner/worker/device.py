@@ -42,6 +42,18 @@ def choose(name: str | None) -> torch.device:
     raise CdtrackError(f"There is no device {name!r} on this machine{cause}. Use one of: {known}.")
 
 
+def choose_several(names: str | None) -> list[torch.device]:
+    """From cuda:0,1 or cuda:0,cuda:1."""
+    first, *others = (name.strip() for name in (names or "").split(","))
+    devices = [
+        choose(first),
+        *(choose(name if name[:1].isalpha() else f"cuda:{name or ','}") for name in others),
+    ]
+    if others and (len(set(devices)) < len(devices) or any(one.type != "cuda" for one in devices)):
+        raise CdtrackError(f"The devices {names!r} must be different GPUs, as in cuda:0,1.")
+    return devices
+
+
 def _object_to_cpu() -> None:
     cause = why_no_gpu()
     for variable in _ALLOCATIONS:

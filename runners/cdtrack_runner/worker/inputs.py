@@ -35,6 +35,7 @@ class Input:
     fit_input_id: str | None = None
     # Where some passages are left out: each train example's place among the passages.
     train_positions: Sequence[int] | None = None
+    dtype: str = "float32"
     site: str = "mlp"
     positions: str = "target"
     train_spans: Tensor | None = None  # at all positions: where each token lies in its passage
@@ -124,7 +125,13 @@ class Inputs:
         if given.reading:
             positions = [row.position for row in self._task_examples(given, "train")]
         return Input(
-            input_id, given.kind, given.seed, examples.unpack(tensors), given.fit_input_id, positions
+            input_id,
+            given.kind,
+            given.seed,
+            examples.unpack(tensors),
+            given.fit_input_id,
+            positions,
+            given.dtype,
         )
 
     def _task_examples(self, given: sa.Row, split: str) -> Sequence[Any]:

@@ -75,19 +75,18 @@ class _Worker:
     def __init__(self, database: sa.Engine, options: Options, display: Display) -> None:
         self._database, self._options = database, options
         self._timings = Timings()
-        self._device, self._capabilities = (
-            device.choose(options.device),
-            capabilities.with_plug_ins(plug_ins.usable()),
-        )
+        self._device, *self._further = device.choose_several(options.device)
+        self._capabilities = capabilities.with_plug_ins(plug_ins.usable())
         device.make_current(self._device)
         with database.connect() as connection:
             self._study_id = steering.study_id(connection, options.study) if options.study else None
         self._display, self._signals, self._downloads = display, StopSignals(), Downloads(options.disk)
-        allowance = weights.Allowance(
-            Trust(options.trust_remote_code, options.trust_pickles),
-            self._downloads,
-            options.memory or device.default_memory(self._device) // options.workers_on_device,
-        )
+        memory = {
+            one: options.memory or device.default_memory(one) // options.workers_on_device
+            for one in (self._device, *self._further)
+        }
+        trust = Trust(options.trust_remote_code, options.trust_pickles)
+        allowance = weights.Allowance(trust, self._downloads, memory.pop(self._device), memory)
         self._model_cache = ModelCache(database, self._device, allowance, self._progress, self._look_ahead)
         self._refused: dict[str, tuple[float, float]] = {}  # since when, and for how long
         self._store_history: list[Address] | None = None
@@ -120,7 +119,8 @@ class _Worker:
             self._heartbeat = stack.enter_context(Heartbeat(self._database, self._id, lease))
             stack.enter_context(self._display)
             stack.callback(self._leave)
-            self._display.line(f"Worker {self._id} is ready on {name}.")
+            further = "".join(f", with weights on {device.describe(one)}" for one in self._further)
+            self._display.line(f"Worker {self._id} is ready on {name}{further}.")
             drained = self._loop()
         times, signal = self._timings, self._signals.signal
         return WorkSummary(

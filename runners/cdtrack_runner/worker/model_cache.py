@@ -33,9 +33,11 @@ class ModelCache:
         self._database, self.device, self._allowance = database, device, allowance
         self._progress, self._on_load = progress, on_load
         self._model: Any = None
-        self._kind, self._reading = "", ("", "", "")
+        self._loaded_as: tuple[str, ...] = ()
+        self._reading = "", "", ""
         self._subject: Activations | None = None
         self.loaded: str | None = None
+        self.kl_rounding: float | None = None
 
     def run(
         self, checkpoint_id: str, given: Input, layers: Iterable[int], work: Callable[[Activations], T]
@@ -57,13 +59,16 @@ class ModelCache:
             log.warning("Out of memory. Trying again with smaller chunks.")
             self._free()
 
-    def load(self, checkpoint_id: str, kind: str) -> None:
-        if (self.loaded, self._kind) != (checkpoint_id, kind):
+    def load(self, checkpoint_id: str, given: Input) -> None:
+        # A rounded model is compared with the saved one, on each input.
+        wanted = checkpoint_id, given.kind, *[given.id] * (given.dtype != "float32")
+        if not self.loaded or self._loaded_as != wanted:
             self._progress("loading the checkpoint", 0, 1)
             with spent_on("loading"):
                 if self.loaded:
                     self.clear()
-                self._load(checkpoint_id, kind)
+                self._load(checkpoint_id, given)
+                self._loaded_as = wanted
 
     def clear(self) -> None:
         self._model = self._subject = self.loaded = None
@@ -83,7 +88,7 @@ class ModelCache:
         ):
             return self._subject
         self._subject = None
-        self.load(checkpoint_id, given.kind)
+        self.load(checkpoint_id, given)
         layers = layers | retry.database(queue.waiting_layers, self._database, given.id, checkpoint_id)
         self._progress("checking replay", 0, 1)
         self._subject = Activations(
@@ -98,13 +103,22 @@ class ModelCache:
         self._reading = reading
         return self._subject
 
-    def _load(self, checkpoint_id: str, kind: str) -> None:
-        model = weights.load(self._database, checkpoint_id, kind, self.device, self._allowance)
+    def _load(self, checkpoint_id: str, given: Input) -> None:
+        model, self.kl_rounding = weights.load(
+            self._database,
+            checkpoint_id,
+            given.kind,
+            self.device,
+            self._allowance,
+            given.dtype,
+            given.examples["test"],
+        )
         self._on_load(checkpoint_id)
-        if retry.database(shared.row, self._database, tables.checkpoints, checkpoint_id).fingerprint is None:
+        stored = retry.database(shared.row, self._database, tables.checkpoints, checkpoint_id)
+        if stored.fingerprint is None and given.dtype == "float32":
             retry.database(shared.note_fingerprint, self._database, checkpoint_id, loading.fingerprint(model))
             for warning in retry.database(
                 status.repeated_weights, self._database, checkpoint_id=checkpoint_id
             ):
                 log.warning("%s", warning)
-        self._model, self._kind, self.loaded = model, kind, checkpoint_id
+        self._model, self.loaded = model, checkpoint_id

@@ -154,9 +154,9 @@ class SharedResults:
         for row in used:
             self._saved_weights(row.method)
             if row.is_target or not self.files.is_there(Artifact(row.run_id, row.path, row.sha256)):
-                needed.add((row.checkpoint_id, row.kind))
-        for checkpoint_id, kind in sorted(needed):
-            self.model_cache.load(checkpoint_id, kind)
+                needed.add((row.checkpoint_id, row.input_id))
+        for checkpoint_id, input_id in sorted(needed):
+            self.model_cache.load(checkpoint_id, self.input(input_id, "mlp", "target"))
         if cells := self.files.supersede(artifact_id):
             log.warning(
                 "A lost file cannot be made again bit for bit. The %d cells that rest on it are computed again.",

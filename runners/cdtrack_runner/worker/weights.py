@@ -1,26 +1,29 @@
 """Loading exactly the checkpoint that was enqueued."""
 
 import logging
-import math
 import os
 import socket
 import sys
 import tempfile
-from collections.abc import Mapping
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
+import psutil
 import sqlalchemy as sa
 import torch
-from safetensors import safe_open
 
 from cdtrack.db import shared, tables
 from cdtrack.domain.errors import CdtrackError, first_line
 from cdtrack.domain.identity import file_digest
-from cdtrack_runner.engine.model import loading
+from cdtrack_runner.engine.examples import Batch
+from cdtrack_runner.engine.intervention import network
+from cdtrack_runner.engine.model import loading, placement, tensors
 from cdtrack_runner.worker import retry
 from cdtrack_runner.worker.downloads import Downloads
 
@@ -54,6 +57,12 @@ class Allowance:
     trust: loading.Trust = field(default_factory=loading.Trust)
     downloads: Downloads = field(default_factory=Downloads)
     memory: int = sys.maxsize  # bytes
+    further: Mapping[torch.device, int] = field(default_factory=dict)  # devices for weights, with their bytes
+
+
+class Loaded(NamedTuple):
+    model: Any
+    kl_rounding: float | None
 
 
 def load(
@@ -62,31 +71,48 @@ def load(
     kind: str,
     device: torch.device,
     allowance: Allowance | None = None,
-) -> Any:
-    """From the first of its known places that has it."""
-    loader = _Loader(database, checkpoint_id, kind, device, allowance or Allowance())
+    dtype: str = "float32",
+    probe: Batch | None = None,
+) -> Loaded:
+    """From the first of its known places that has it. What a `dtype` does to its predictions is measured on `probe`."""
+    allowance = allowance or Allowance()
+    where = placement.Placement(device, dtype, allowance.further)
+    loader = _Loader(database, checkpoint_id, kind, where, allowance, probe)
     files = retry.database(shared.row, database, tables.checkpoints, checkpoint_id).files
     errors: list[Exception] = []
     for place in retry.database(shared.locations, database, checkpoint_id):
         try:
             if place.host:
-                model = loader.from_folder(Path(place.location), place.host, files)
+                loaded = loader.from_folder(Path(place.location), place.host, files)
             else:
-                model = loader.from_hub(place.location, list(files))
+                loaded = loader.from_hub(place.location, list(files))
         except (Changed, CannotRunHere) as error:
             errors.append(error)
             continue
         log.info("Loaded %s.", place.location if place.host else f"{place.location} at {checkpoint_id[:12]}")
-        return model
+        return loaded
     # It has failed only if no other machine could have it.
     raise max(errors, key=lambda error: isinstance(error, CannotRunHere))
 
 
 def fetch_ahead(database: sa.Engine, checkpoint_id: str, downloads: Downloads) -> None:
     place = retry.database(shared.locations, database, checkpoint_id)[0]
+    files = retry.database(shared.row, database, tables.checkpoints, checkpoint_id).files
     if not place.host:
-        files = retry.database(shared.row, database, tables.checkpoints, checkpoint_id).files
         downloads.fetch_ahead(place.location, _commit(checkpoint_id), list(files))
+    else:
+        threading.Thread(target=_read_ahead, args=(Path(place.location), files), daemon=True).start()
+
+
+def _read_ahead(folder: Path, names: Iterable[str]) -> None:
+    """Into the system's cache, since the folder may be on a slow disk. Whatever is wrong with it shows at loading."""
+    with suppress(OSError):
+        paths = [folder / name for name in names]
+        if 2 * sum(path.stat().st_size for path in paths) < psutil.virtual_memory().available:
+            for path in paths:
+                with path.open("rb", buffering=0) as file:
+                    while file.read(2**24):
+                        pass
 
 
 def _commit(checkpoint_id: str) -> str:
@@ -98,10 +124,11 @@ class _Loader:
     database: sa.Engine
     checkpoint_id: str
     kind: str
-    device: torch.device
+    where: placement.Placement
     allowance: Allowance
+    probe: Batch | None
 
-    def from_hub(self, repo: str, names: list[str]) -> Any:
+    def from_hub(self, repo: str, names: list[str]) -> Loaded:
         commit, downloads = _commit(self.checkpoint_id), self.allowance.downloads
         with ExitStack() as stack:
             try:
@@ -119,7 +146,7 @@ class _Loader:
                 ) from error
             return self._load(paths)
 
-    def from_folder(self, folder: Path, host: str, files: Mapping[str, str]) -> Any:
+    def from_folder(self, folder: Path, host: str, files: Mapping[str, str]) -> Loaded:
         paths = {name: folder / name for name in files}
 
         def stamps() -> list[tuple[int, int]]:
@@ -163,42 +190,45 @@ class _Loader:
             for place, files in present[:_MOST_WITNESSES]
         )
 
-    def _load(self, paths: Mapping[str, Path]) -> Any:
+    def _load(self, paths: Mapping[str, Path]) -> Loaded:
         """Through links, so that transformers sees no file but these."""
-        # Asked first too, since on a CPU the kernel would kill the worker rather than raise.
-        self._require_room(sum(_bytes_when_loaded(*file) for file in paths.items()))
+        where, memory, kl = self.where, self.allowance.memory, None
         with tempfile.TemporaryDirectory() as scratch:
             for name, path in paths.items():
                 Path(scratch, Path(name).name).symlink_to(path)
+            saved = sum(map(_saved_numbers, Path(scratch).iterdir()), Counter())
+            # Asked first too, since on a CPU the kernel would kill the worker rather than raise.
+            self._require_room(
+                saved.total() * getattr(torch, where.dtype).itemsize, memory + sum(where.further.values())
+            )
+            # In their own type they stay in their files until each is rounded.
+            dtype = next(iter(saved)) if len(saved) == 1 and where.dtype != "float32" else torch.float32
             try:
-                model = loading.load_model(Path(scratch), self.kind, self.device, self.allowance.trust)
+                model = loading.read_model(Path(scratch), self.kind, dtype, self.allowance.trust)
             except loading.Untrusted as error:
                 flag = "--trust-" + error.needs.replace("_", "-")
                 reason = f"{error} If you trust its author, run with {flag}."
                 raise CannotRunHere(self.checkpoint_id, reason) from error
-        self._require_room(sum(weight.nbytes for weight in model.parameters()))
-        return model
+            if self.probe is None or where.dtype == "float32":
+                placement.place(model, where)
+            else:
+                kl = network.place_rounded(model, where, self.probe)
+        self._require_room(placement.bytes_on_first_device(model), memory)
+        return Loaded(model, kl)
 
-    def _require_room(self, needed: int) -> None:
-        if needed > (memory := self.allowance.memory):
+    def _require_room(self, needed: int, memory: int) -> None:
+        if needed > memory:
             raise CannotRunHere(
                 self.checkpoint_id,
                 f"The weights take at least {needed / 1e9:.2g} GB, and this worker may use {memory / 1e9:.2g} (--memory).",
             )
 
 
-def _bytes_when_loaded(name: str, path: Path) -> int:
-    """In float32, whatever type the file has. One that cannot be read so is left to the loader, which says why."""
+def _saved_numbers(path: Path) -> Counter[torch.dtype]:
+    """A file that cannot be read so is left to the loader, which says why."""
     with suppress(Exception):
-        if name.endswith(".safetensors"):
-            with safe_open(path, "pt") as file:
-                parts = map(file.get_slice, file.keys())
-                return 4 * sum(math.prod(part.get_shape()) for part in parts if "F" in part.get_dtype())
-        if name.endswith(".bin"):
-            # Tied weights are saved once, and listed twice.
-            held = torch.load(path, map_location="cpu", weights_only=True, mmap=True).values()
-            return 4 * sum({one.data_ptr(): one.numel() for one in held if torch.is_tensor(one)}.values())
-    return path.stat().st_size
+        return tensors.saved_numbers(path)
+    return Counter({torch.float32: path.stat().st_size // 4})
 
 
 def _modules(repo: str, commit: str) -> list[str]:

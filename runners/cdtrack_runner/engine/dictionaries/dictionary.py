@@ -190,11 +190,18 @@ def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor
 
 def nmse(activations: Tensor, reconstruction: Tensor | Callable[[slice], Tensor]) -> float | None:
     """None if the activations do not vary. A function gives some rows of the reconstruction."""
+    return nmse_of(activations)(reconstruction)
+
+
+def nmse_of(activations: Tensor) -> Callable[[Tensor | Callable[[slice], Tensor]], float | None]:
+    """The same for many reconstructions."""
     mean = tables.column_means(activations)
-    if equal_within_rounding(activations, mean):
-        return None
-    rebuilt = reconstruction if callable(reconstruction) else reconstruction.__getitem__
-    return _squared_distance(activations, rebuilt) / _squared_distance(activations, lambda _: mean)
+    variation = _squared_distance(activations, lambda _: mean)
+    if variation <= _ROUNDING**2 * (variation + len(activations) * float(mean.square().sum())):
+        return lambda _: None
+    return lambda made: (
+        _squared_distance(activations, made if callable(made) else made.__getitem__) / variation
+    )
 
 
 def equal_within_rounding(activations: Tensor, vector: Tensor) -> bool:
@@ -204,7 +211,10 @@ def equal_within_rounding(activations: Tensor, vector: Tensor) -> bool:
 
 def _squared_distance(activations: Tensor, other: Callable[[slice], Tensor]) -> float:
     pairs = ((activations[rows], other(rows)) for rows in tables.pieces(len(activations)))
-    return sum(float((own.to(theirs.device).double() - theirs).square().sum()) for own, theirs in pairs)
+    return sum(
+        float(own.to(theirs.device, torch.float64, copy=True).sub_(theirs).square_().sum())
+        for own, theirs in pairs
+    )
 
 
 def _require_shapes(method: str, found: object, k: int, width: int) -> None:

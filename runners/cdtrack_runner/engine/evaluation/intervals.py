@@ -1,6 +1,7 @@
 """How far a mean over test examples can be trusted. Documents are the independent units."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import torch
 from scipy.special import betaincinv, stdtrit
@@ -53,14 +54,18 @@ def resampled(columns: Sequence[Tensor], documents: Tensor, seed: int) -> Sequen
     if not _are_enough(documents):
         return None
     sums = _by_document(torch.stack([*columns, torch.ones_like(columns[0])], 1), documents)
-    generator = torch.Generator().manual_seed(seed)
-    totals = torch.cat(
-        [
-            sums[torch.randint(len(sums), (_AT_ONCE, len(sums)), generator=generator)].sum(1)
-            for _ in range(_RESAMPLES // _AT_ONCE)
-        ]
-    )
+    totals = torch.cat([part.to(sums) @ sums for part in _resamples(len(sums), seed).split(_AT_ONCE)])
     return (totals[:, :-1] / totals[:, -1:]).unbind(1)
+
+
+@lru_cache(2)
+def _resamples(documents: int, seed: int) -> Tensor:
+    """How often each resample draws each document. All cells of a split share them."""
+    generator = torch.Generator().manual_seed(seed)
+    counts = torch.zeros(_RESAMPLES, documents, dtype=torch.uint8)
+    for part in counts.split(_AT_ONCE):
+        part.scatter_add_(1, torch.randint(documents, part.shape, generator=generator), torch.ones_like(part))
+    return counts
 
 
 def ends(name: str, means: Tensor | None) -> dict[str, float | None]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from cdtrack_runner.engine import codes
 from cdtrack_runner.engine.cells import CellRequest, Outcome
 from cdtrack_runner.engine.decoder import Decoder
-from cdtrack_runner.engine.dictionaries.dictionary import equal_within_rounding, nmse
+from cdtrack_runner.engine.dictionaries.dictionary import equal_within_rounding, nmse_of
 from cdtrack_runner.engine.evaluation import task_measures
 from cdtrack_runner.engine.evaluation.effects import Effect, Replacement, margins, survey
 from cdtrack_runner.engine.evaluation.intervals import clustered_error, intervals, is_clear, least_whole
@@ -27,8 +27,10 @@ def measure(
     on_test: dict[Hashable, Replacement] = {}
     on_calibration: dict[Hashable, Replacement] = {}
     all_open: dict[Decoder, Replacement] = {}
+    layers = {cell.layer for cell, _, _ in fitted}
+    means = {layer: activations.activation("train", layer).mean(0) for layer in layers}
     for cell, decoder, mask in fitted:
-        mean = activations.activation("train", cell.layer).mean(0)
+        mean = means[cell.layer]
         on_test[cell.layer, "zero"] = constant(cell.layer, torch.zeros_like(mean))
         on_test[cell.layer, "mean"] = constant(cell.layer, mean)
         on_test[_baseline(decoder)] = baseline(decoder, "test", mean)
@@ -38,8 +40,7 @@ def measure(
         all_open[decoder] = gated(decoder, "test", torch.ones_like(mask.gates))
     calibrated = survey(activations, "calibration", on_calibration)
     test = survey(activations, "test", on_test, all_open, [(cell, "soft") for cell, _, _ in fitted])
-    for layer in {cell.layer for cell, _, _ in fitted}:
-        mean = activations.activation("train", layer).mean(0)
+    for layer, mean in means.items():
         for split, found in (("calibration", calibrated.effects), ("test", test.effects)):
             # The mean then changes nothing, and what was measured is the model's rounding.
             if (layer, "mean") in found and equal_within_rounding(activations.activation(split, layer), mean):
@@ -52,6 +53,9 @@ def measure(
         further = _task_margins(activations, fitted, known, seed)
 
     outcomes, measured = [], activations.measured["test"]
+    nmse = {layer: nmse_of(activations.activation("test", layer)) for layer in layers}
+    present = measured.present(activations.size("test"))
+    scores = {decoder: concept_scores(decoder, test.gradients[decoder] / present) for decoder in all_open}
     for cell, decoder, mask in fitted:
         effects = {name: test.effects[cell, name] for name in ("soft", "hard", "centred", *SHUFFLES)}
         effects |= {name: test.effects[cell.layer, name] for name in ("mean", "zero")}
@@ -70,7 +74,7 @@ def measure(
         )
         quadratic = test.quadratics.get((cell, "soft"))
         measures["kl_quadratic"] = None if quadratic is None else float(measured.repeated(quadratic).mean())
-        measures["nmse"] = nmse(activations.activation("test", cell.layer), on_test[cell, "soft"].activations)
+        measures["nmse"] = nmse[cell.layer](on_test[cell, "soft"].activations)
         measures |= sparsity(decoder, mask.gates)
         soft, base = (
             calibrated.effects[key].by_position(activations.measured["calibration"])
@@ -90,13 +94,10 @@ def measure(
             "gates": mask.gates,
             "loss_curve": mask.loss_curve,
             "occupancy_curve": mask.occupancy_curve,
-            "train_mean": activations.activation("train", cell.layer).mean(0),
+            "train_mean": means[cell.layer],
         }
-        scores = {
-            "gate": mask.gates,
-            **concept_scores(decoder, test.gradients[decoder] / measured.present(activations.size("test"))),
-        }
-        outcomes.append(Outcome(cell, measures, scores, artifacts | per_example | decoder.alignment))
+        own = {"gate": mask.gates, **scores[decoder]}
+        outcomes.append(Outcome(cell, measures, own, artifacts | per_example | decoder.alignment))
     return outcomes
 
 
@@ -179,7 +180,7 @@ def recovered(soft: Effect, base: Effect, keeps_error: bool) -> float | None:
 
 def sparsity(decoder: Decoder, gates: Tensor) -> dict[str, float | None]:
     return {
-        "l0": float(codes.frequencies(decoder.codes["test"]).sum()),
+        "l0": decoder.l0,
         "live_occupancy": float(gates[decoder.live].double().mean()) if decoder.live.any() else None,
     }
 

@@ -1,6 +1,6 @@
 """One checkpoint reading one set of examples, and all that its cells share."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -134,7 +134,7 @@ class Activations:
             parts = (
                 self.head.anchor(part.to(self.device)) for part in self.final(split).split(self.limits.logits)
             )
-            return Anchor(*self._joined(split, ([part.slope, part.level] for part in parts)))
+            return Anchor(*self.joined(split, ([part.slope, part.level] for part in parts)))
 
         return self.once(("anchor", split), compute)
 
@@ -210,7 +210,7 @@ class Activations:
         count = among or self.size(split)
         return [Chunk(split, start, min(start + size, count)) for start in range(0, count, size)]
 
-    def portions(self, items: Sequence[T], chunk: Chunk) -> Iterator[Sequence[T]]:
+    def portions(self, items: Sequence[T], chunk: Sized) -> Iterator[Sequence[T]]:
         """As many at a time as can be resumed together over the chunk."""
         size = max(1, self.limits.rows // len(chunk))
         return (items[start : start + size] for start in range(0, len(items), size))
@@ -285,10 +285,10 @@ class Activations:
                 recording = self._recording(chunk)
             return [*(recording.activations[layer] for layer in layers), recording.final]
 
-        *activations, final = self._joined(split, map(read, self.chunks(split)))
+        *activations, final = self.joined(split, map(read, self.chunks(split)))
         return _Capture(dict(zip(layers, activations, strict=True)), final)
 
-    def _joined(self, split: str, parts: Iterable[list[Tensor]]) -> list[Tensor]:
+    def joined(self, split: str, parts: Iterable[list[Tensor]]) -> list[Tensor]:
         """Each part has the next rows of several tables."""
         if split == "train" or not self.all_positions:
             return [torch.cat(rows) for rows in zip(*parts, strict=True)]

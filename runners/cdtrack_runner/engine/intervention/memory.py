@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from cdtrack_runner.engine.model.placement import bytes_on_first_device
+
 # Python, torch and the other libraries on a CPU; the context and workspaces on a GPU.
 _RUNTIME = 2**30
 _MOST_ROWS = 4096
@@ -43,7 +45,7 @@ def limits(
     config, unembedding = model.config.get_text_config(), model.get_input_embeddings().weight
     token = config.hidden_size * unembedding.element_size()
     blocks = config.num_hidden_layers
-    spare = max(0, memory - _RUNTIME - sum(p.nbytes for p in model.parameters()) - unembedding.nbytes)
+    spare = max(0, memory - _RUNTIME - bytes_on_first_device(model) - unembedding.nbytes)
     working, most = spare // 4, _MOST_CPU_ROWS if unembedding.is_cpu else _MOST_ROWS
     # Autograd keeps about 24 vectors for each token and block; the measures hold about five tables of logits.
     graph, tables = 24 * blocks * token * (2 if one_token_replay else tokens), 5 * unembedding[:, 0].nbytes

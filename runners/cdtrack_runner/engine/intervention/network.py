@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine import kernels
-from cdtrack_runner.engine.errors import EngineError
+from cdtrack_runner.engine import kernels, tables
+from cdtrack_runner.engine.errors import EngineError, require_finite
 from cdtrack_runner.engine.examples import Batch
 from cdtrack_runner.engine.intervention import attention, hook
 from cdtrack_runner.engine.intervention.blocks import BlockRecording
 from cdtrack_runner.engine.intervention.memory import give_back, is_out_of_memory
 from cdtrack_runner.engine.intervention.replay import CausalRecording, MaskedRecording
-from cdtrack_runner.engine.model import sites
+from cdtrack_runner.engine.model import placement, sites
 from cdtrack_runner.engine.model.families import Anatomy, dissect
 from cdtrack_runner.engine.model.head import Head, linear_head, whole_model_head
 
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 # Numbers in a pass's residual stream.
 _LARGE_PASS = 2**19
 _PRECISION_EXAMPLES = 8
+_ROUNDING_EXAMPLES = 64
 # bfloat16 gives Pythia, GPT-2 and BERT up to half of this.
 _MOST_ROUNDING_KL = 2.5e-3
 _REPLAYS = {"causal": CausalRecording, "masked": MaskedRecording}
@@ -148,6 +149,24 @@ def usable_precision(network: Network, examples: Batch, precision: str) -> str:
         noise,
     )
     return "float32"
+
+
+@torch.no_grad()
+def place_rounded(model: Any, where: placement.Placement, examples: Batch) -> float:
+    """Places a model that is as it was saved. Gives the KL by which rounding it moves the first examples' predictions."""
+
+    def log_probabilities() -> Tensor:
+        pieces = tables.pieces(min(len(examples), _ROUNDING_EXAMPLES), _PRECISION_EXAMPLES)
+        logits = [hook.logits(anatomy, at_target.take(rows, where.device)) for rows in pieces]
+        return torch.cat(logits).double().log_softmax(-1)
+
+    at_target = replace(fitted_to(model, examples), changed=None, measured=None)
+    placement.place_all_but_matrices(model, where)
+    anatomy = freeze(model, "residual")
+    log_p = log_probabilities()
+    placement.place_matrices(model, where)
+    kl = (log_p.exp() * (log_p - log_probabilities())).sum(-1).mean()
+    return float(require_finite(kl, "the model's output").clamp_min(0))
 
 
 def fitted_to(model: Any, examples: Batch) -> Batch:

@@ -122,20 +122,16 @@ class _Recording(ABC):
 class _Prefix:
     key: Tensor  # (n, key heads, T, head width)
     value: Tensor
-    bias: Tensor  # (n, 1, 1, T): 0 for the earlier tokens that the target sees, else -inf
+    bias: Tensor  # (n, 1, 1, T + 1): 0 for the earlier tokens that the target sees and, last, for itself; else -inf
 
     def attend(self, call: Call) -> Tensor:
         """Each of the m query tokens sees the prefix and itself, and none of the others."""
-        query = call.grouped(call.query)
-        sharing = call.query.shape[1] // call.key.shape[1]
-        own_key, own_value = call.key.repeat(1, 1, sharing, 1), call.value.repeat(1, 1, sharing, 1)
-        to_earlier, to_own = (
-            call.capped(query @ self.key.mT),
-            call.capped((query * own_key).sum(-1, keepdim=True)),
-        )
-        scores = torch.cat([to_earlier + self.bias, to_own], -1)
-        earlier, own = scores.softmax(-1).split([self.key.shape[2], 1], -1)
-        return call.ungrouped(earlier @ self.value + own * own_value)
+        query, own_key, own_value = call.grouped(call.query).contiguous(), call.key, call.value
+        if (sharing := call.query.shape[1] // call.key.shape[1]) > 1:
+            own_key, own_value = own_key.repeat(1, 1, sharing, 1), own_value.repeat(1, 1, sharing, 1)
+        scores = call.capped(torch.cat([query @ self.key.mT, (query * own_key).sum(-1, keepdim=True)], -1))
+        earlier, own = (scores + self.bias).softmax(-1).split([self.key.shape[2], 1], -1)
+        return call.ungrouped(torch.addcmul(earlier @ self.value, own, own_value))
 
 
 class CausalRecording(_Recording):
@@ -154,7 +150,7 @@ class CausalRecording(_Recording):
         bias = torch.zeros_like(blocked, dtype=call.key.dtype).masked_fill(blocked, -torch.inf)
         # Copied, since these may be views that hold on to the queries too.
         key, value = (part.clone(memory_format=torch.contiguous_format) for part in (call.key, call.value))
-        self._prefixes[layer] = _Prefix(key, value, bias)
+        self._prefixes[layer] = _Prefix(key, value, nn.functional.pad(bias, (0, 1)))
         self.nbytes += key.nbytes + value.nbytes
 
     def resume(self, layer: int, variants: Tensor) -> Tensor:

@@ -26,7 +26,9 @@ def batch(
         first = step % batches * size
         length, total = min(size, count - first), count / batches
     for chunk in chunks:
-        if (chunk.start - first) % count < length or chunk.start <= first < chunk.stop:
+        if (chunk.start - first) % count + len(chunk) <= length:
+            yield chunk, torch.full((len(chunk),), 1 / total, dtype=torch.float64, device=activations.device)
+        elif (chunk.start - first) % count < length or chunk.start <= first < chunk.stop:
             inside = (
                 torch.arange(chunk.start, chunk.stop, device=activations.device) - first
             ) % count < length

@@ -64,6 +64,17 @@ class Head:
             _WithSlope.apply(features, self._log_partition) if foil is None else logit(foil)
         )
 
+    @torch.enable_grad()
+    def label_gradients(self, final: Tensor, labels: Tensor) -> Tensor:
+        """(n, m, d): of the log-probabilities of labels (n, m), by `final` (n, d)."""
+        copies = final[:, None].repeat(1, labels.shape[1], 1).requires_grad_()
+        features = self.features(copies)
+        if self.output is None:
+            by_logit = torch.zeros_like(features).scatter_(-1, labels[..., None], 1)
+        else:
+            by_logit = self.output.rows(labels)
+        return torch.autograd.grad(features, copies, by_logit - self.anchor(final).slope)[0]
+
     def logit_slopes(self, feature_slopes: Tensor) -> Tensor:
         return feature_slopes if self.output is None else linear(feature_slopes, self.output.weight)
 
@@ -112,7 +123,10 @@ class Head:
         if self.output is None or self.output.bias is None:
             return features.logsumexp(-1), features.softmax(-1)
         rows = features.flatten(0, -2)
-        tile = max(2048, _CPU_TILE // max(1, len(rows))) if rows.is_cpu else len(self.output.bias)
+        tile = max(2048, _CPU_TILE // max(1, len(rows)))
+        if tile >= len(self.output.bias) or not rows.is_cpu:
+            logits = linear(features, self.output.weight, self.output.bias)
+            return logits.logsumexp(-1), linear(logits.softmax(-1), self.output.weight.T)
         peak = torch.full_like(rows[:, :1], -torch.inf)
         mass, slope = torch.zeros_like(peak), torch.zeros_like(rows)
         for weight, bias in zip(self.output.weight.split(tile), self.output.bias.split(tile), strict=True):

@@ -1,9 +1,10 @@
-"""Models and tokenizers from folders, in float32, running no code that came with them unless it is trusted."""
+"""Models and tokenizers from folders, running no code that came with them unless it is trusted."""
 
 import hashlib
 import json
 import os
 import pickle
+import re
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ import transformers
 from safetensors import SafetensorError
 
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.model import tensors
+from cdtrack_runner.engine.model import placement, tensors
 
 # Otherwise a .bin checkpoint asks the hub to convert it.
 os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
@@ -48,7 +49,14 @@ def needs_own_code(config: Path) -> bool:
 
 
 def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | None = None) -> Any:
-    trust = trust or Trust()
+    """In float32."""
+    model = read_model(folder, kind, torch.float32, trust or Trust())
+    placement.place(model, placement.Placement(device))
+    return model
+
+
+def read_model(folder: Path, kind: str, dtype: torch.dtype, trust: Trust) -> Any:
+    """On the host. Weights that were saved in this type are not copied, but mapped from their files."""
     own_code = needs_own_code(folder / "config.json")
     if own_code and not trust.remote_code:
         raise Untrusted("remote_code", "The model needs Python code that came with it.")
@@ -61,7 +69,7 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
     try:
         model, info = tensors.auto_class(config.get("model_type"), kind).from_pretrained(
             folder,
-            dtype=torch.float32,
+            dtype=dtype,
             use_kernels=False,
             **tensors.NO_KERNELS,
             **tensors.UNWRAPPED,
@@ -77,7 +85,7 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
         # transformers takes weights_only=False, but does not pass it on.
         with tempfile.TemporaryDirectory() as scratch:
             _copy_tensors(folder, Path(scratch))
-            return load_model(Path(scratch), kind, device, replace(trust, pickles=False))
+            return read_model(Path(scratch), kind, dtype, replace(trust, pickles=False))
     except (ValueError, SafetensorError) as error:
         cause = str(error).strip().splitlines()[0]
         raise EngineError(f"transformers cannot load this as a {kind} language model: {cause}") from error
@@ -86,10 +94,7 @@ def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | Non
         raise EngineError(f"The checkpoint {found.absent}")
     if found.surplus:
         raise SurplusTensors(f"The checkpoint {found.surplus}")
-    # Weights may still be mapped from their file, which a training run could overwrite.
-    for weight in model.parameters():
-        weight.data = weight.data.to(device, copy=True)
-    return model.to(device)
+    return model
 
 
 def _copy_tensors(folder: Path, copy: Path) -> None:
@@ -142,7 +147,11 @@ def special_tokens(folder: Path) -> dict[str, str | None]:
 def fingerprint(model: Any) -> str:
     """Equal for equal weights, however their files were written."""
     digest = hashlib.sha256()
-    for name, weight in sorted(model.named_parameters()):
+    named = {
+        re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name): one
+        for name, one in model.named_parameters()
+    }
+    for name, weight in sorted(named.items()):
         digest.update(name.encode())
         digest.update(weight.detach().cpu().contiguous().numpy().data)
     return digest.hexdigest()

@@ -1,12 +1,16 @@
 """A checkpoint's tensors against those of the model that its config describes."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 from transformers.models.auto import modeling_auto
 
 AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM"}
@@ -27,6 +31,7 @@ _HARMLESS = re.compile(
     r"|(^|\.)(pooler|seq_relationship|sop_classifier|mtp)\.|^(v_head|value_head|score|classifier|multiple_choice_head)\."
 )
 _MOST_NAMED = 4
+_HALVES = {"F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -112,3 +117,20 @@ def dry_load(
         **UNWRAPPED,
     )
     return mismatch(info, config["model_type"], kind)
+
+
+def saved_numbers(path: Path) -> Counter[torch.dtype]:
+    """How many floating-point numbers a file has of each type. Any but these two counts as float32."""
+    counts: Counter[torch.dtype] = Counter()
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            for part in map(file.get_slice, file.keys()):
+                if "F" in part.get_dtype():
+                    counts[_HALVES.get(part.get_dtype(), torch.float32)] += math.prod(part.get_shape())
+    elif path.suffix == ".bin":
+        held = torch.load(path, map_location="cpu", weights_only=True, mmap=True).values()
+        # Tied weights are saved once, and listed twice.
+        for one in {one.data_ptr(): one for one in held if torch.is_tensor(one)}.values():
+            if one.is_floating_point():
+                counts[one.dtype if one.dtype in _HALVES.values() else torch.float32] += one.numel()
+    return counts

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
-from cdtrack_runner.engine.masks.fitting import Loss, ThroughNetwork
+from cdtrack_runner.engine.masks.losses import Loss, ThroughNetwork
 
 
 def _kl(activations: Activations, chunk: Chunk, final: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Keep what the frozen head reads from the activation through an affine translator."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from cdtrack_runner.engine import kernels
 from cdtrack_runner.engine.decoder import Decoder, SparseDecoder
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.intervention.activations import BATCH_SIZE, Activations, Chunk
-from cdtrack_runner.engine.masks.fitting import Loss
+from cdtrack_runner.engine.masks.losses import LayerLoss, Loss, by_layer
 from cdtrack_runner.engine.model.head import Anchor, Head
 
 _RIDGE = 0.1
@@ -30,39 +31,55 @@ class Translator:
 
 
 def loss(activations: Activations, decoder: Decoder) -> Loss:
-    layer, device = decoder.layer, activations.device
+    layer = decoder.layer
     translator = activations.once(("translator", layer), lambda: fit_translator(activations, layer))
-
-    def through(head: Head, anchor: Callable[[slice], Anchor]) -> Loss:
-        # Rounded, the narrowed head and the whole one would differ, and a mask would depend on the worker's memory.
-        @kernels.precision("float32")
-        def kl(chunk: Chunk, variants: Tensor) -> Tensor:
-            final = translator(activations.where_measured(chunk, variants))
-            return activations.loss(chunk, lambda rows, part: head.kl(anchor(rows), part), final)
-
-        return kl
-
-    # Each decoder gets a table of its own, which pays only for a large head, and if memory is not short.
-    # With the error kept, the activations span more than the dictionary does.
-    is_narrow = decoder.true is None and not isinstance(decoder, SparseDecoder)
-    if activations.keeps_recordings and activations.head.size >= _LARGE_HEAD and is_narrow:
+    # Each decoder gets a table of its own. That pays only for a large head, if memory is not short, and on a CPU:
+    # a GPU would wait for the many small operations. With the error kept, the activations span more than the dictionary.
+    pays = (
+        activations.head.size >= _LARGE_HEAD
+        and activations.keeps_recordings
+        and activations.device.type == "cpu"
+    )
+    if pays and decoder.true is None and not isinstance(decoder, SparseDecoder):
         spanning = torch.cat([decoder.matrix @ translator.weight, translator(decoder.offset[None])])
         sample = translator(decoder.decode(decoder.codes_at("calibration", slice(_SAMPLE))))
         if narrowed := activations.head.narrowed(spanning, sample, activations.anchor("calibration")):
             head, anchor = narrowed
-            return through(head, lambda rows: anchor[rows].to(device))
-    return _Whole(layer, through(activations.head, activations.anchors("calibration")))
+            return _through(activations, translator, head, anchor.__getitem__)
+    # Now, since the fit may run in lower precision.
+    activations.anchors("calibration")
+    return _ThroughWholeHead(activations, layer, translator)
 
 
-@dataclass(frozen=True)
-class _Whole:
-    """The loss through the whole head. Those of one layer are equal, and so go through it together."""
+def _through(
+    activations: Activations,
+    translate: Callable[[Tensor], Tensor],
+    head: Head,
+    anchor: Callable[[slice], Anchor],
+) -> Loss:
+    # Rounded, the narrowed head and the whole one would differ, and a mask would depend on the worker's memory.
+    @kernels.precision("float32")
+    def kl(chunk: Chunk, variants: Tensor) -> Tensor:
+        final = translate(activations.where_measured(chunk, variants))
+        return activations.loss(chunk, lambda rows, part: head.kl(anchor(rows), part), final)
 
-    layer: int
-    loss: Loss = field(compare=False)
+    return kl
 
-    def __call__(self, chunk: Chunk, variants: Tensor) -> Tensor:
-        return self.loss(chunk, variants)
+
+@dataclass(frozen=True, eq=False)
+class _ThroughWholeHead(LayerLoss):
+    translator: Translator
+
+    @classmethod
+    def joined(cls, losses: Sequence[Self]) -> Loss:
+        activations, translators = losses[0].activations, {one.layer: one.translator for one in losses}
+
+        def translate(variants: Tensor) -> Tensor:
+            return torch.cat(
+                [translators[layer](part) for layer, part in by_layer(losses, variants).items()], 1
+            )
+
+        return _through(activations, translate, activations.head, activations.anchors("calibration"))
 
 
 def fit_translator(activations: Activations, layer: int) -> Translator:

@@ -1,20 +1,38 @@
 """Keep the activation itself."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
 from torch import Tensor
 
 from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.intervention.activations import Activations, Chunk
-from cdtrack_runner.engine.masks.fitting import Loss
+from cdtrack_runner.engine.masks.losses import LayerLoss, Loss, residuals
 
 _SMALLEST_VARIANCE = 1e-12
 
 
+@dataclass(frozen=True, eq=False)
+class _Error(LayerLoss):
+    variance: Tensor
+
+    @classmethod
+    def joined(cls, losses: Sequence[Self]) -> Loss:
+        activations = losses[0].activations
+        variances = torch.stack([loss.variance for loss in losses]).to(activations.device)
+
+        def error(chunk: Chunk, variants: Tensor) -> Tensor:
+            squares = residuals(losses, chunk, variants).square().sum(-1)
+            return activations.changed["calibration"].shares(chunk.rows, squares / variances)
+
+        return error
+
+
 def loss(activations: Activations, decoder: Decoder) -> Loss:
-    values, rows = activations.activation("calibration", decoder.layer), activations.changed["calibration"]
-    variance = values.var(0, correction=0).sum().clamp_min(_SMALLEST_VARIANCE)
+    def variance() -> Tensor:
+        values = activations.activation("calibration", decoder.layer)
+        return values.var(0, correction=0).sum().clamp_min(_SMALLEST_VARIANCE)
 
-    def error(chunk: Chunk, variants: Tensor) -> Tensor:
-        true = values[rows.of(chunk.rows), None].to(variants.device)
-        return rows.shares(chunk.rows, (variants - true).square().sum(-1) / variance)
-
-    return activations.once(("reconstruction", decoder.layer), lambda: error)
+    return _Error(activations, decoder.layer, activations.once(("variance", decoder.layer), variance))

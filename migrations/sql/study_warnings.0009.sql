@@ -17,6 +17,8 @@ WITH inputs AS (
            count(DISTINCT r.dictionary_id) FILTER (
                WHERE wants_effects AND NOT EXISTS (SELECT FROM cdtrack.effect_sets WHERE dictionary_id = r.dictionary_id)
            ) AS without_effects,
+           count(*) FILTER (WHERE g.objective = 'fisher' AND NOT cdtrack.is_local(r.kl, r.kl_quadratic)) AS not_local,
+           count(*) FILTER (WHERE r.kl_rounding >= 1e-7) AS rounded, max(r.kl_rounding) AS kl_rounding,
            bool_or(task IS NOT NULL) AS is_task
     FROM cdtrack.studies s
     JOIN cdtrack.study_cells g ON g.study_id = s.id
@@ -39,6 +41,7 @@ WITH inputs AS (
            sum(without_interval) AS without_interval, sum(without_effect) AS without_effect,
            sum(padded) AS padded, min(fewest_live) AS fewest_live, min(k) AS k,
            sum(silent) AS silent, min(live_share) AS live_share, sum(poor) AS poor, min(poor_method) AS poor_method, max(poor_nmse) AS poor_nmse,
+           sum(not_local) AS not_local, sum(rounded) AS rounded, max(kl_rounding) AS kl_rounding,
            sum(examples) AS examples, sum(repeated) AS repeated,
            sum(leaked_test) AS leaked_test, sum(leaked_calibration) AS leaked_calibration,
            count(ids.input_id) - count(checked.input_id) AS unchecked,
@@ -93,6 +96,14 @@ WITH inputs AS (
             'At the last checkpoint, the saved dictionary %s misses up to %s%% of the activations'' variance. '
             'Check its model, site, layer and `centred`, and that the text is like the one it was trained on.',
             poor_method, round(100 * poor_nmse::numeric))),
+        ('not_local', not_local, format(
+            '%s of its fisher masks move the model too far for the approximation that they were fitted to. Their KL is right, but '
+            'they may keep too few concepts, which is no sparsity. Use downstream where is_local in fisher_comparison is false.',
+            not_local)),
+        ('rounded', rounded, format(
+            'Holding its weights in bfloat16 moves its predictions by a KL of up to %s. Its results are those of the rounded '
+            'model, and a smaller KL says little about the checkpoint itself: see kl_rounding in cell_results.',
+            btrim(to_char(kl_rounding, '9.9EEEE')))),
         ('few_documents', without_interval, format(
             '%s of its %s results have no intervals and no kl_se, which need 10 test %s of like size.',
             without_interval, done, CASE WHEN is_task THEN 'groups' ELSE 'documents' END)),
@@ -109,8 +120,8 @@ WITH inputs AS (
         'K = %s is too small: at %s of its %s sites, even all gates open recover under half of the site''s effect. %s',
         limited.k, low, sites,
         CASE WHEN limited.k >= most THEN 'A larger one needs more train examples.'
-             WHEN c.k IS NULL THEN format('Write concepts = [%s, %s].', limited.k, sizes)
-             ELSE format('Add %s to concepts.', sizes) END
+             WHEN c.k IS NULL THEN format('Write concepts = [%s, %s].', limited.k, advice.sizes)
+             ELSE format('Add %s to concepts.', advice.sizes) END
     ), series_id
     FROM limited
     JOIN cdtrack.series own ON own.id = limited.series_id
@@ -138,5 +149,5 @@ WITH inputs AS (
 )
 SELECT warnings.*, {{ series_axes }} FROM warnings LEFT JOIN cdtrack.series_axes axes USING (series_id);
 
-COMMENT ON COLUMN cdtrack.study_warnings.kind IS 'retracted, unchecked, leak, repeats, no_effect, dead_concepts, silent_concepts, poor_fit, few_documents, left_out, effects_missing or k_too_small.';
+COMMENT ON COLUMN cdtrack.study_warnings.kind IS 'retracted, unchecked, leak, repeats, no_effect, dead_concepts, silent_concepts, poor_fit, not_local, rounded, few_documents, left_out, effects_missing or k_too_small.';
 COMMENT ON COLUMN cdtrack.study_warnings.n IS 'The cells concerned; for leak, repeats and left_out the examples, for unchecked the seeds, for effects_missing and poor_fit the dictionaries, and for k_too_small the sites.';

@@ -1,0 +1,24 @@
+"""`cdtrack explain`."""
+
+import difflib
+
+import click
+
+from cdtrack.cli.group import main
+from cdtrack.domain import glossary
+from cdtrack.domain.errors import CdtrackError
+
+
+@main.command()
+@click.argument("words", nargs=-1, metavar="[WORD]")
+def explain(words: tuple[str, ...]) -> None:
+    """Say what a word means, such as cell, occupancy, tau or kl_mean; without one, every word."""
+    word = " ".join(words)
+    found = glossary.find(word)
+    if word and not found:
+        known = [name for term in glossary.TERMS for name in (term.word, *term.also)]
+        close = "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(word, known, 1))
+        raise CdtrackError(f"The glossary has no word {word!r}.{close} `cdtrack explain` lists them all.")
+    formatter = click.HelpFormatter()
+    formatter.write_dl([(term.word, term.meaning) for term in ([found] if found else glossary.TERMS)])
+    click.echo(formatter.getvalue(), nl=False)

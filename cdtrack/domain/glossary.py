@@ -1,0 +1,71 @@
+"""cdtrack's words. The report, the dashboard, `cdtrack explain` and the manual's glossary all read them here."""
+
+import re
+from typing import NamedTuple
+
+
+class Term(NamedTuple):
+    word: str
+    meaning: str
+    also: tuple[str, ...] = ()  # other names for it, such as a column's
+
+
+TERMS = (
+    Term("activation", "The vector that one part of a model computes for a token."),
+    Term("site", "Where an activation is read and replaced: the output of a layer's MLP, of its attention or of the whole block."),
+    Term("checkpoint", "A model's weights at one moment of its training."),
+    Term("concept", "One of K directions of which a site's activation is written as a sum. The direction itself is its atom.", ("atom",)),
+    Term("K", "The number of concepts in a dictionary. The table `budgets` and the view `budget_diagnostics` tell how it was chosen.", ("budget", "budget_diagnostics")),
+    Term("dictionary", "A site's K concepts at one checkpoint, as one method found them."),
+    Term("method", "A way to find a dictionary, such as svd, nmf or a sparse autoencoder."),
+    Term("code", "How much of a concept an activation holds: the number that its direction is multiplied by."),
+    Term("gate", "A number from 0 (closed) to 1 (open) by which a concept's code is multiplied. Above 0.5, the concept is selected.", ("selected",)),
+    Term("mask", "A gate for each concept of a dictionary, fitted to keep an objective with few gates open."),
+    Term("penalty", "The price λ of an open gate while a mask is fitted. A higher one keeps fewer concepts.", ("λ", "lambda")),
+    Term("objective", "What a mask is fitted to keep: reconstruction, fixed_head, downstream, fisher, transfer or task."),
+    Term("reconstruction", "The objective of keeping the activation itself."),
+    Term("fixed_head", "The objective of keeping what the model's output layer can read straight from the activation."),
+    Term("downstream", "The objective of keeping the model's prediction."),
+    Term("fisher", "The objective of keeping a quadratic approximation of the prediction, which is much quicker than downstream."),
+    Term("transfer", "The objective of keeping the last checkpoint's prediction, with an earlier checkpoint's concepts mapped onto its own."),
+    Term("cell", "One mask with its measurements: a model, checkpoint, layer, method, objective, penalty and seed."),
+    Term("study", "A named grid of cells, described by a study file."),
+    Term("series", "A model of a study with one choice of task, site, positions, K and dtype. Statistics never mix two by accident."),
+    Term("calibration", "The examples that masks are fitted on. Dictionaries are fitted on the train split, and all is measured on the test split.", ("split",)),
+    Term("occupancy", "The share of concepts that a mask keeps. Soft is the mean gate, and hard the share above 0.5. Of a sparse autoencoder, only concepts that fire count.", ("soft_occupancy", "hard_occupancy")),
+    Term("KL", "How far the model's prediction moves when the masked concepts replace the activation: the Kullback-Leibler divergence, in nats. 0 is no change."),
+    Term("KL of the mean", "How much a site matters: the KL when its activation is replaced by its average. The column is kl_mean, which is no mean of KLs.", ("kl_mean", "site's effect")),
+    Term("KL recovered", "The share of a site's effect that a mask keeps: 100% if nothing is lost, 0% if the average activation does as well.", ("kl_recovered",)),
+    Term("relative KL", "KL over the entropy of the model's own prediction.", ("relative_kl",)),
+    Term("ceiling", "KL recovered with all gates open: about the most that a dictionary can give."),
+    Term("NMSE", "The share of the activation's variance that the masked concepts miss."),
+    Term("onset", "The first checkpoint from which a site's concepts are enough, and stay so."),
+    Term("frontier", "The curve of KL against occupancy that several penalties trace out."),
+    Term("energy", "A concept's mean squared code. Concepts are numbered by it, largest first."),
+    Term("τ", "How sensitive the loss on single examples is to a concept's gate: the mean of the squared gradient.", ("tau",)),
+    Term("ω", "How steadily a concept's gate moves the loss one way: the square of the mean gradient.", ("omega",)),
+    Term("effect", "Of a concept: what is lost when it alone is moved to its average. It is a logit difference for a task, and a KL for plain text."),
+    Term("lineage", "A concept followed through the checkpoints, by how its codes correlate on the same passages."),
+    Term("baseline correlation", "How well a concept matches the first checkpoint's. If that is untrained, it shows what unrelated models share anyway.", ("yardstick", "first_correlation")),
+    Term("task", "A behaviour, given as prompts that each have a right next word, the answer, and mostly a wrong one, the foil.", ("foil",)),
+    Term("logit difference", "How far the model prefers a task's answer to its foil.", ("logit_diff",)),
+    Term("site's share", "The part of the logit difference that is lost when a site is replaced by its average.", ("site_share",)),
+    Term("faithfulness", "How much of a site's share of a behaviour a mask's concepts bring back by themselves."),
+    Term("necessity", "How much of a site's share of a behaviour goes when only a mask's concepts are moved to their averages."),
+    Term("worker", "A process of `cdtrack work`, which takes cells from the queue and computes them."),
+    Term("lease", "How long a silent worker keeps its cells before others may take them."),
+    Term("steering", "In the table study_cells: whether a cell is wanted, paused or cancelled. Setting a concept's code in a model is `cdtrack try --steer`."),
+)  # fmt: skip
+
+
+def find(word: str) -> Term | None:
+    return next(
+        (term for term in TERMS if word.casefold() in map(str.casefold, (term.word, *term.also))), None
+    )
+
+
+def used_in(text: str) -> list[Term]:
+    def occurs(name: str) -> bool:
+        return bool(re.search(rf"(?<!\w){re.escape(name)}s?(?!\w)", text, re.IGNORECASE * (len(name) > 1)))
+
+    return [term for term in TERMS if any(map(occurs, (term.word, *term.also)))]

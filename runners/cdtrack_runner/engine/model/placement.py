@@ -1,0 +1,97 @@
+"""Where a model's weights lie, and in which type. Whatever that is, one device computes with them in float32."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+# Of a further device's memory. The rest is for what goes into its products and comes out of them.
+_WEIGHTS_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: str = "float32"  # of the weight matrices, embeddings apart
+    further: Mapping[torch.device, int] = field(
+        default_factory=dict
+    )  # devices that hold matrices, with their bytes
+
+    @property
+    def is_plain(self) -> bool:
+        return self.dtype == "float32" and not self.further
+
+
+class _Fetched(nn.Module):
+    """A matrix as the model's own code sees it."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def forward(self, matrix: Tensor) -> Tensor:
+        return matrix.to(self._device, torch.promote_types(matrix.dtype, torch.float32))
+
+
+def place(model: Any, placement: Placement) -> None:
+    place_all_but_matrices(model, placement)
+    place_matrices(model, placement)
+
+
+def place_all_but_matrices(model: Any, placement: Placement) -> None:
+    """The model then runs as it was saved, since each matrix is fetched when it is used."""
+    device, matrices = placement.device, set() if placement.is_plain else _matrices(model)
+    for weight in model.parameters():
+        if id(weight) not in matrices:
+            # It may still be mapped from its file, which a training run could overwrite.
+            weight.data = weight.data.to(device, _widened(weight), copy=True)
+    for module in list(model.modules()):
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, buffer.to(device, _widened(buffer), copy=True))
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if id(weight) in matrices:
+                parametrize.register_parametrization(module, name, _Fetched(device), unsafe=True)
+
+
+def place_matrices(model: Any, placement: Placement) -> None:
+    """One at a time, so that there never is a second copy of all. The further devices fill first, since the first holds the recordings."""
+    dtype = getattr(torch, placement.dtype)
+    room = {device: int(_WEIGHTS_SHARE * memory) for device, memory in placement.further.items()}
+    holders: dict[int, list[Any]] = {}
+    for module in model.modules():
+        if isinstance(module, parametrize.ParametrizationList):
+            holders.setdefault(id(module.original), []).append(module)
+    for sharing in holders.values():
+        size = sharing[0].original.numel() * dtype.itemsize
+        device = next((one for one, free in room.items() if size <= free), placement.device)
+        if device in room:
+            room[device] -= size
+        placed = nn.Parameter(sharing[0].original.detach().to(device, dtype, copy=True), requires_grad=False)
+        for holder in sharing:
+            holder.original = placed
+
+
+def bytes_on_first_device(model: Any) -> int:
+    return sum(weight.nbytes for weight in model.parameters() if weight.device == model.device)
+
+
+def _matrices(model: Any) -> set[int]:
+    """With the experts' stacks. The first parameter stays, since transformers reads a model's device and type from it."""
+    embeddings = [one for one in model.modules() if isinstance(one, nn.Embedding)]
+    staying = [
+        next(model.parameters()),
+        *(
+            weight
+            for one in (*embeddings, model.get_output_embeddings())
+            if one
+            for weight in one.parameters()
+        ),
+    ]
+    return {id(one) for one in model.parameters() if one.ndim in (2, 3)} - set(map(id, staying))
+
+
+def _widened(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else tensor.dtype

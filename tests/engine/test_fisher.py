@@ -1,0 +1,102 @@
+"""The objective `fisher`: its loss is ½ δᵀGδ, and its steps need no model."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cdtrack_runner.engine import positions
+from cdtrack_runner.engine.decoder import Decoder
+from cdtrack_runner.engine.evaluation.predictions import Predictions
+from cdtrack_runner.engine.intervention.activations import Activations, Chunk
+from cdtrack_runner.engine.masks import fitting
+from cdtrack_runner.engine.masks.objectives import downstream, fisher
+from tests import tiny
+from tests.engine.common import SETTINGS, cell, fitted, outcomes, subject
+
+
+def reading(family, site, everywhere, memory=4 * 2**30, count=12):
+    kind = tiny.kind(family)
+    examples = tiny.splits(kind, train=16, calibration=count)
+    if everywhere:
+        examples = positions.at_all(examples, kind, {1, 2, 3}, 0)
+    return Activations(tiny.model(family).double(), kind, examples, [0, 1, 2], memory, site=site)
+
+
+@pytest.mark.parametrize(
+    ("family", "site", "everywhere"),
+    [
+        ("gpt_neox", "mlp", False),
+        ("opt", "mlp", False),
+        ("falcon", "attention", False),
+        ("llama", "residual", False),
+        ("bert", "mlp", False),
+        ("llama", "residual", True),
+        ("bert", "attention", True),
+    ],
+)
+def test_with_many_labels_its_loss_is_the_exact_quadratic_at_every_layer(
+    family, site, everywhere, monkeypatch
+):
+    one, chunk = reading(family, site, everywhere, count=8), Chunk("calibration", 0, 8)
+    labels = 1000 if one.network.is_one_token else 120
+    monkeypatch.setattr(fisher, "_LABELS", labels)
+    monkeypatch.setattr(fisher, "_LABELS_AT_ALL", labels)
+    for layer in one.layers:
+        true = one.activation_of(chunk, layer)[:, None]
+        noise = torch.randn(len(true), 12, tiny.WIDTH, generator=torch.Generator().manual_seed(layer))
+        variants = true + noise.double()
+        estimate = fisher.loss(one, Decoder(layer, {}, true, true))(chunk, variants).mean()
+        # By forward-mode derivatives, with no labels.
+        exact = (
+            one.measured["calibration"].repeated(Predictions(one, chunk).quadratic(layer, variants)).mean()
+        )
+        assert float(estimate) == pytest.approx(float(exact), rel=1.5 / labels**0.5)
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "bert"])
+def test_its_labels_depend_neither_on_memory_nor_on_the_other_layers(family):
+    ample, short = reading(family, "mlp", False), reading(family, "mlp", False, memory=0)
+    short.layers = frozenset({1})
+    assert len(short.chunks("calibration")) > len(ample.chunks("calibration"))
+    torch.testing.assert_close(
+        *(fisher.loss(one, Decoder.of(1, fitted(ample))).gradients for one in (ample, short)),
+        atol=1e-5,
+        rtol=0,
+    )
+
+
+def test_its_steps_run_no_part_of_the_model():
+    one = subject("bert")
+    decoder = Decoder.of(1, fitted(one))
+    problems = [fitting.Problem(decoder, fisher.loss(one, decoder), penalty) for penalty in (1e-5, 1e-1)]
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: pytest.fail("A module ran.")):
+        dense, sparse = fitting.fit(one, problems, SETTINGS)
+    assert dense.gates.sum() > sparse.gates.sum() + 1
+
+
+def test_where_the_site_matters_little_it_has_downstreams_gradient_and_finds_as_good_a_mask(monkeypatch):
+    monkeypatch.setattr(fisher, "_LABELS", 256)
+    model = tiny.model("gpt_neox")
+    for weight in model.gpt_neox.layers[1].mlp.dense_4h_to_h.parameters():
+        weight.data *= 0.05
+    one = subject(model=model, calibration=64)
+    concepts = fitted(one)
+    decoder, gates = Decoder.of(1, concepts), torch.full((1, 8), 0.7).double().requires_grad_()
+    ours, exact = (
+        torch.autograd.grad(
+            module.loss(one, decoder)(
+                Chunk("calibration", 0, 64), decoder.gated("calibration", slice(64), gates)
+            ).sum(),
+            gates,
+        )[0]
+        for module in (fisher, downstream)
+    )
+    assert (ours - exact).norm() < 0.03 * exact.norm()
+
+    cells = [cell(concepts, name, penalty=2e-5) for name in ("fisher", "downstream")]
+    ours, exact = outcomes(one, cells, replace(SETTINGS, steps=40, batch_size=32))
+    assert 0.1 < exact.measures["soft_occupancy"] < 0.9
+    totals = [found.measures["kl"] + 2e-5 * float(found.scores["gate"].sum()) for found in (ours, exact)]
+    assert totals[0] == pytest.approx(totals[1], rel=0.02)
+    assert ours.measures["kl"] == pytest.approx(ours.measures["kl_quadratic"], rel=0.02)
