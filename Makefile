@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 # `make demo` leaves each installed file to be compiled when it is first used, which must then happen only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint format
+.PHONY: install demo test docs lint format
 
 install: $(INSTALLED)
 
@@ -25,6 +25,10 @@ demo: $(RUNNABLE)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+# Afresh each time: a page that has not changed may link to one that has.
+docs: install
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 lint: install
 	$(BIN)/ruff check .

@@ -8,7 +8,6 @@ Run it with that release installed, when it is released. It needs pg_dump, and u
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import sqlite3
@@ -186,7 +185,8 @@ def record(target, root):
             run("db", "grant", f"released_{kind}", kind)
         (root / "views.json").write_text(json.dumps(views(db)).replace(str(root), "@ROOT@"))
         (target / "interface.json").write_text(json.dumps(interface(db), indent=0) + "\n")
-    shutil.copy(Path(__file__).parents[1] / "docs" / "cookbook.md", root)
+    manual = (Path(__file__).parents[1] / "docs" / "results.md").read_text()
+    (root / "cookbook.md").write_text(manual.split("\n## More queries\n")[1])
     dump(root, root / "home")
     with tarfile.open(target / "stored.tar.xz", "w:xz") as archive:
         archive.add(root, ".", filter=anonymous)

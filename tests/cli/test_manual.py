@@ -18,9 +18,9 @@ def commands(group=main, path=()):
 
 def test_the_list_of_commands_names_each():
     page = (ROOT / "docs" / "commands.md").read_text()
-    missing = [name for name, _ in commands() if not re.search(rf"`{name}[ `]", page)]
+    missing = [name for name, _ in commands() if not re.search(rf"### `cdtrack {name}`", page)]
     assert {"work", "db grant"} <= dict(commands()).keys()
-    assert missing == [], "Add these commands to docs/commands.md."
+    assert missing == [], "Run `python -m scripts.write_reference`."
 
 
 def test_every_option_is_somewhere_in_the_manual():
@@ -32,4 +32,4 @@ def test_every_option_is_somewhere_in_the_manual():
         for option in command.params
         if isinstance(option, click.Option) and not option.hidden and not written & set(option.opts)
     ]
-    assert missing == [], "Add these options to docs/commands.md, or to the page of their topic."
+    assert missing == [], "Run `python -m scripts.write_reference`."

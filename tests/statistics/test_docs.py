@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from cdtrack.db import connection, query, tables, views
+from scripts import write_reference
 from tests import synthetic
 
 DOCS = Path(__file__).parents[2] / "docs"
-RECIPES = dict(
-    re.findall(r"^## ([^\n]*).*?```sql\n(.*?)```", (DOCS / "cookbook.md").read_text(), re.S | re.M)
-)
+TOPICS, COOKBOOK = (DOCS / "results.md").read_text().split("\n## More queries\n")
+RECIPES = dict(re.findall(r"^### ([^\n]*).*?```sql\n(.*?)```", COOKBOOK, re.S | re.M))
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def demo(server):
 
 
 def test_every_query_of_the_cookbook_is_found():
-    assert len(RECIPES) == (DOCS / "cookbook.md").read_text().count("```sql") >= 10
+    assert len(RECIPES) == COOKBOOK.count("```sql") >= 10
 
 
 @pytest.mark.parametrize("question", RECIPES)
@@ -45,15 +45,15 @@ def test_a_recipe_answers_for_its_own_study_only(demo, awkward, question):
         assert not query.run(awkward, RECIPES[question]).rows
 
 
-@pytest.mark.parametrize("page", ["frontiers", "onset", "uncertainty", "concepts", "lineage", "fisher"])
+@pytest.mark.parametrize("page", [TOPICS, (DOCS / "concepts.md").read_text()], ids=["results", "concepts"])
 def test_the_queries_of_a_topics_page_answer(demo, page):
-    statements = re.findall(r"```sql\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.S)
+    statements = re.findall(r"```sql\n(.*?)```", page, re.S)
     assert statements
     assert all(query.run(demo, statement).rows for statement in statements)
 
 
 def test_the_diagrams_arrows_are_foreign_keys():
-    diagram = re.search(r"```mermaid\n(.*?)```", (DOCS / "sql.md").read_text(), re.S)[1]
+    diagram = re.search(r"## The tables beneath.*?```text\n(.*?)```", (DOCS / "sql.md").read_text(), re.S)[1]
     keys = {(t.name, key.column.table.name) for t in tables.metadata.sorted_tables for key in t.foreign_keys}
     arrows = {
         arrow
@@ -65,12 +65,21 @@ def test_the_diagrams_arrows_are_foreign_keys():
     assert arrows <= keys
 
 
-def test_the_manual_names_every_view_with_its_columns(awkward):
+def test_the_manual_names_every_view_with_its_columns(database):
     page = (DOCS / "sql.md").read_text()
     shared = page.split("## Columns that recur")[1].split("\n## ")[0]
     sections = re.findall(r"^### ([^\n]*)\n(.*?)(?=^##)", page, re.S | re.M)
-    assert {"cell_results", "onset"} <= views.catalogue(awkward).keys()
-    for view in views.catalogue(awkward).values():
+    assert {"cell_results", "onset"} <= views.catalogue(database).keys()
+    for view in views.catalogue(database).values():
         (section,) = (text for heading, text in sections if f"`{view.name}`" in heading)
+        if view.name == "task_onset_at":
+            section = next(text for heading, text in sections if heading == "`task_onset`")
         columns = view.schema.names[len(view.arguments) :]
         assert [name for name in columns if f"`{name}`" not in section + shared] == [], view.name
+
+
+def test_the_generated_reference_is_up_to_date(database):
+    pages = write_reference.pages(database)
+    assert {page.stem for page in pages} == {"commands", "study-file", "python", "sql", "glossary"}
+    stale = [page.name for page, text in pages.items() if text != page.read_text()]
+    assert stale == [], "Run `python -m scripts.write_reference`."

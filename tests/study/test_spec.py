@@ -171,7 +171,7 @@ def test_the_manuals_examples_are_valid(load):
         MANUAL
         + "".join(
             (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
-            for page in ("live-runs", "tasks", "dictionaries")
+            for page in ("running", "tasks", "dictionaries")
         ),
     )
     assert len(examples) >= 3
