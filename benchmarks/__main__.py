@@ -24,6 +24,8 @@ PARTS = (
     "claims",
     "sources",
     "views",
+    "dashboard",
+    "first_run",
 )
 
 failed = []

@@ -34,7 +34,7 @@ def cdtrack(engine, jobs, pending=None, k=1):
     return _rate(
         engine,
         partial(_cdtrack_worker, jobs // WORKERS, k),
-        "cdtrack.export.study_tables.cell_files",
+        "cdtrack.cells",
         "state = 'done'",
     )
 

@@ -149,6 +149,14 @@ def cdtrack():
     return run
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from tests import browsers
+
+    with browsers.launched() as launched:
+        yield launched
+
+
 @pytest.fixture(scope="session")
 def demo(server, shared_home, cdtrack, tmp_path_factory):
     """A finished `cdtrack demo --quick`, in a database of its own. Tests leave it as it is."""

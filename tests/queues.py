@@ -55,6 +55,7 @@ def work(engine, most=None, k=1):
             results.commit(engine, [finished(cell, k) for cell in cells[start : start + WAVE]])
         taken += [cell.id for cell in cells]
         if cells:
+            queue.forgive(engine, cells)
             loaded = cells[0].target_id
         else:
             time.sleep(0.02)

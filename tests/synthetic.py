@@ -292,9 +292,14 @@ def _scores(dictionary, progress, ties, vanishing):
 
 
 def _gates(study, cell, tau, random):
-    level = {"reconstruction": 1.2, "fixed_head": 1.8, "downstream": -2.2, "transfer": -1.5, "task": 0.5}[
-        cell["objective"]
-    ]
+    level = {
+        "reconstruction": 1.2,
+        "fixed_head": 1.8,
+        "downstream": -2.2,
+        "transfer": -1.5,
+        "task": 0.5,
+        "fisher": -2.4,
+    }[cell["objective"]]
     level += random.normal(0, 0.6) - 0.5 * np.log10(max(cell["penalty"], 1e-6) / 0.001)
     merit = np.log(np.maximum(tau, 1e-9))
     gate = 1 / (1 + np.exp(-4 * (level + 0.8 * (merit - merit.mean()) + random.normal(0, 0.8, len(tau)))))

@@ -17,15 +17,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Analysis:
-    """What `analyze` returns. Each table has the columns of the view that is named beside it."""
+    """What `analyze` returns. Its tables `cells`, `concepts`, `summaries` and `examples` have the columns of the views
+    `cell_results`, `concept_results`, `concept_summaries` and `concept_examples`."""
 
-    cells: pd.DataFrame  # cell_results
-    concepts: pd.DataFrame  # concept_results
-    summaries: pd.DataFrame  # concept_summaries
-    examples: pd.DataFrame  # concept_examples
+    cells: pd.DataFrame
+    concepts: pd.DataFrame
+    summaries: pd.DataFrame
+    examples: pd.DataFrame
     _cell: Callable[[int], Cell] = field(repr=False)
 
     def cell(self, cell_id: int) -> Cell:
+        """One row of `cells`, with its dictionary and mask."""
         if operator.index(cell_id) not in set(self.cells.cell_id):
             raise CdtrackError(f"There is no cell {cell_id}. `cells` lists them, under cell_id.")
         return self._cell(operator.index(cell_id))

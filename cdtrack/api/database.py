@@ -114,6 +114,7 @@ class Database:
         return Cell(exported.metadata, exported.tensors)
 
     def close(self) -> None:
+        """Closes its connections."""
         self.engine.dispose()
 
     def __enter__(self) -> Self:

@@ -18,7 +18,7 @@ _INTEGER = click.IntRange(0, 2**31 - 1)
 
 @main.command()
 @click.argument("subject", metavar="STUDY|ID")
-@click.option("--model")
+@click.option("--model", help="[default: the first by name]")
 @click.option("--task", help="'' is the plain text.  [default: the plain text, or else the first task]")
 @click.option("--site", help="[default: the study's first]")
 @click.option("--positions", help="[default: the study's first]")
@@ -28,7 +28,7 @@ _INTEGER = click.IntRange(0, 2**31 - 1)
 @click.option("--method", help="[default: svd]")
 @click.option("--objective", help="[default: task, or else downstream]")
 @click.option("--penalty", type=float, help="[default: the nearest to 0.001]")
-@click.option("--seed", type=_INTEGER)
+@click.option("--seed", type=_INTEGER, help="[default: the lowest]")
 @click.option("--concept", "numbers", type=_INTEGER, multiple=True, help="Only this concept. Repeatable.")
 @click.option("--selected", is_flag=True, help="Only concepts whose gate is above 0.5.")
 @click.option("--search", metavar="TEXT", help="Only concepts with this text in an excerpt, in any case.")
@@ -36,7 +36,7 @@ _INTEGER = click.IntRange(0, 2**31 - 1)
     "--sort",
     type=click.Choice(["tau", "omega", "gate", "energy", "effect"]),
     default="tau",
-    help="[default: tau; for a task, effect]",
+    help="Largest first. A task's cell goes by effect unless this is given.",
 )
 @click.option("--top", type=_INTEGER, default=10, show_default=True, help="How many concepts; 0 for all.")
 @click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table")

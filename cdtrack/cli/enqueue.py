@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cdtrack.cli.group import main
+from cdtrack.report.words import duration
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -65,7 +66,7 @@ def enqueue(study_file: Path, dry_run: bool, replace: bool, follow: bool, interv
 
         workers = f"its {estimate.workers} workers" if estimate.workers > 1 else "one worker"
         click.echo(
-            f"The rest will take {workers} about {output.duration(estimate.seconds)}, going by {estimate.basis}."
+            f"The rest will take {workers} about {duration(estimate.seconds)}, going by {estimate.basis}."
         )
         click.echo(f"A worker needs {output.memory(*summary.memory)}.")
     if not dry_run:

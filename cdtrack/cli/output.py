@@ -138,14 +138,5 @@ def _jsonable(value: Any) -> Any:
     return value.isoformat() if isinstance(value, date) else value
 
 
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.{0 if seconds >= 10 * length else 1}f} {unit}"
-    return f"{seconds:.0f} s"
-
-
 def memory(least: int, ample: int) -> str:
     return f"{least / 1e9:,.1f} GB of memory at least, and {ample / 1e9:,.1f} GB to run at full speed"

@@ -11,6 +11,7 @@ import click
 from cdtrack.cli import output
 from cdtrack.cli.group import main
 from cdtrack.domain.errors import first_line
+from cdtrack.report.words import duration
 
 if TYPE_CHECKING:
     import sqlalchemy as sa
@@ -101,7 +102,7 @@ def _page(now: "Status") -> list["RenderableType"]:
     for row in now.studies:
         if row["seconds_on_one_worker"] and row["least_memory"]:
             time_left, memory = (
-                output.duration(row["seconds_on_one_worker"]),
+                duration(row["seconds_on_one_worker"]),
                 output.memory(row["least_memory"], row["ample_memory"]),
             )
             parts.append(
@@ -132,12 +133,12 @@ def _study(row: dict[str, Any], rare: list[str]) -> dict[str, Any]:
     wanted = row["cells"] - row["cancelled"]
     shown = {name: row[name] for name in ("study", "cells", "done", "running", "pending", "failed", *rare)}
     share = f" ({100 * row['done'] // wanted}%)" if wanted else ""
-    return shown | {"done": f"{row['done']}{share}", "time left": output.duration(row["seconds_left"])}
+    return shown | {"done": f"{row['done']}{share}", "time left": duration(row["seconds_left"])}
 
 
 def _worker(row: dict[str, Any]) -> dict[str, Any]:
     doing = f"{row['running']} cells of {row['working_on'] or 'no study'}" if row["running"] else "idle"
-    silence = "" if row["alive"] else f"; silent for {output.duration(row['seconds_silent'])}"
+    silence = "" if row["alive"] else f"; silent for {duration(row['seconds_silent'])}"
     return {
         **{name: row[name] for name in ("worker", "host", "pid", "device", "done")},
         "now": doing

@@ -2,10 +2,10 @@
 
 import os
 import signal
-import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import click
 
@@ -19,52 +19,62 @@ from cdtrack.domain.errors import CdtrackError, scrub
 )
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 def ui(port: int, no_browser: bool) -> None:
-    """Open MLflow's UI: the team's server, or one on this machine for the local store."""
+    """Open MLflow's UI: the team's server, or one on this machine for the local store.
+
+    The local one asks for a token, which is in the address that it prints. CDTRACK_TOKEN sets one that lasts.
+    """
     import subprocess
     import tempfile
+    import threading
+    import webbrowser
 
     from cdtrack.db import stores
     from cdtrack.db.connection import connect
     from cdtrack.domain.store import address
+    from cdtrack.server import access, proxy
     from cdtrack.tracking import artifacts
 
     with connect().connect() as connection:
         store = stores.for_writing(connection)
     if not store.host:
-        _open(address(store.uri).uri, no_browser)
+        click.echo(url := address(store.uri).uri)
+        if not no_browser:
+            webbrowser.open(url)
         return
-    if _is_taken(port):
-        raise CdtrackError(f"Port {port} is taken. Choose another with --port.")
-    click.echo("Starting MLflow. Ctrl-C stops it.", err=True)
-    artifacts.Store(store).prepare()
-    arguments, environment = artifacts.ui_command(store, port)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    with tempfile.TemporaryFile("w+") as log:
+    with ExitStack() as stack:
+        token, listening = access.token(), stack.enter_context(access.listen(access.LOOPBACK, port))
+        click.echo("Starting MLflow. Ctrl-C stops it.", err=True)
+        artifacts.Store(store).prepare()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        # Only its owner can enter this folder, so all others must come through the guard.
+        private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cdtrack-")))
+        log, socket = stack.enter_context((private / "log").open("w+")), private / "socket"
+        arguments, environment = artifacts.ui_command(store, socket)
         # In a group of its own, so that the processes that it starts can be stopped with it.
-        server = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log, process_group=0)
+        mlflow = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log, process_group=0)
         try:
-            while server.poll() is None and not _is_taken(port):
+            while mlflow.poll() is None and not proxy.answers(socket):
                 time.sleep(0.2)
-            if server.poll() is None:
-                _open(f"http://127.0.0.1:{port}", no_browser)
-            server.wait()
+            if mlflow.poll() is None:
+                server = access.server(access.Guard(proxy.to_socket(socket), token))
+
+                def stop_with_mlflow() -> None:
+                    mlflow.wait()
+                    server.should_exit = True
+
+                threading.Thread(target=stop_with_mlflow, daemon=True).start()
+                click.echo(url := f"http://{access.LOOPBACK}:{port}/?token={token}")
+                if not no_browser:
+                    # Through a file, since other users can read the browser's arguments.
+                    (private / "open.html").write_text(f'<meta http-equiv="refresh" content="0; url={url}">')
+                    threading.Thread(
+                        target=webbrowser.open, args=[(private / "open.html").as_uri()], daemon=True
+                    ).start()
+                server.run([listening])
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGTERM)
-            server.wait()
+                os.killpg(mlflow.pid, signal.SIGTERM)
+            mlflow.wait()
         log.seek(0)
         raise CdtrackError(f"MLflow stopped:\n{scrub(''.join(log.readlines()[-10:]).strip())}")
-
-
-def _is_taken(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def _open(url: str, no_browser: bool) -> None:
-    import webbrowser
-
-    click.echo(url)
-    if not no_browser:
-        webbrowser.open(url)

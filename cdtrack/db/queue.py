@@ -16,6 +16,10 @@ from cdtrack.domain.catalogue import METHOD_VERSION
 from cdtrack.domain.errors import scrub
 
 MOST_FAILURES = 3
+_SILENT = "The worker stopped renewing its lease: it was killed, ran out of memory, froze or was cut off."
+_CAME_BACK = "The worker was silent for longer than its lease, and came back."
+# Or a cell that stalls every worker would never fail.
+_MOST_FORGIVEN = 5
 GROUP_SIZE = 192
 # Seconds before the second try; each further one waits four times as long.
 _BACKOFF = 5
@@ -238,11 +242,36 @@ def reap(database: sa.Engine, connected_for: float) -> int:
     living peers. A loss counts against a cell only if it ran alone, which it does after its second loss: the first
     is most likely the machine's doing, and cells cost several times as much alone.
     """
-    again = "EXISTS (SELECT FROM cdtrack.attempts WHERE cell_id = c.id AND outcome = 'lost')"
+    again = (
+        "EXISTS (SELECT FROM cdtrack.attempts WHERE cell_id = c.id AND outcome = 'lost' AND error = :error)"
+    )
     expired = """c.lease_ends_at < clock_timestamp() AND (SELECT lease_seconds FROM cdtrack.workers WHERE id = a.worker_id)
                  <= least(:connected_for, extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()))"""
-    cause = "The worker stopped renewing its lease: it was killed, ran out of memory, froze or was cut off."
-    return _end(database, expired, "lost", cause, counts=_RAN_ALONE, alone=again, connected_for=connected_for)
+    return _end(
+        database, expired, "lost", _SILENT, counts=_RAN_ALONE, alone=again, connected_for=connected_for
+    )
+
+
+def forgive(database: sa.Engine, cells: Sequence[ClaimedCell]) -> None:
+    """Their worker is alive, so those that were taken back from it did not kill it, and that loss does not count."""
+    execute(
+        database,
+        f"""
+        WITH forgiven AS (
+            UPDATE cdtrack.attempts a SET error = :came_back
+            WHERE (cell_id, attempt) IN (SELECT * FROM unnest(CAST(:ids AS bigint[]), CAST(:attempts AS integer[])))
+              AND outcome = 'lost' AND error = :silent
+              AND (SELECT count(*) FROM cdtrack.attempts WHERE cell_id = a.cell_id AND error = :came_back) < {_MOST_FORGIVEN}
+            RETURNING cell_id, group_size
+        )
+        UPDATE cdtrack.cells c
+        SET failures = greatest(failures - 1, 0), error = nullif(error, :silent),
+            state = CASE WHEN state = 'failed' THEN 'pending' ELSE state END
+        FROM forgiven a WHERE c.id = a.cell_id AND {_RAN_ALONE} AND state <> 'done' AND (state <> 'failed' OR error = :silent)""",
+        silent=_SILENT,
+        came_back=_CAME_BACK,
+        **_these(cells),
+    )
 
 
 _RAN_ALONE = "a.group_size = 1"

@@ -21,9 +21,11 @@ _KINDS = {
     "objective": (catalogue.OBJECTIVES, (ORANGE, GREEN, BLUE, PINK, VERMILION, SKY)),
     "method": (
         catalogue.METHODS,
-        (BLUE, ORANGE, GREEN, VERMILION, PINK, SKY, GREY, INK, PURPLE, BROWN, OLIVE),
+        (BLUE, ORANGE, GREEN, VERMILION, PINK, SKY, GREY, INK, PURPLE, BROWN),
     ),
 }
+# For plug-ins and saved autoencoders, which must never pass for a known method.
+_OTHERS = (OLIVE, "#882255", "#44AA99", "#B8860B", "#332288", "#117733", "#E377C2", "#7F3C8D")
 
 WIDTH = 1000
 ROWS = alt.NamedData("rows")
@@ -83,7 +85,12 @@ def base() -> alt.Chart:
 
 
 def tips(*shown: str | Measure) -> list[alt.Tooltip]:
-    return [alt.Tooltip(f"{each}:N") if isinstance(each, str) else each.tip() for each in shown]
+    return [
+        alt.Tooltip(f"{each}:N", title=each.removesuffix("_id").replace("_", " ").capitalize())
+        if isinstance(each, str)
+        else each.tip()
+        for each in shown
+    ]
 
 
 def interval(measure: Measure) -> list[Measure]:
@@ -132,7 +139,10 @@ def kind(source: Result, column: str) -> dict[str, Any]:
     return series(
         column,
         names,
-        [colours[place % len(colours)] for place in places],
+        [
+            colours[known.index(name)] if name in known else _OTHERS[others.index(name) % len(_OTHERS)]
+            for name in names
+        ],
         [SHAPES[place % len(SHAPES)] for place in places],
     )
 

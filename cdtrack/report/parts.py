@@ -103,6 +103,10 @@ class Section:
     needs: str = "No cell has finished yet."
     # If set, `build` sees one penalty at a time.
     per_penalty: bool = True
+    # These come last, and folded.
+    is_diagnostic: bool = False
+    # The glossary's words that are spelt out under its statements, if those use them.
+    defines: Sequence[str] = ()
 
     @property
     def name(self) -> str:

@@ -68,7 +68,7 @@ def of_cells(cells: pd.DataFrame, name: str, choices: Mapping[str, Any]) -> alt.
         rows = menus.narrow(rows, axis, [row[axis] for row in rows], is_shown=False)
     if name != "frontiers":
         penalties = [row["penalty"] for row in rows]
-        rows = menus.narrow(rows, "penalty", penalties, _usual_penalty(penalties))
+        rows = menus.narrow(rows, "penalty", penalties, usual_penalty(penalties))
     return _chart(_figure(pd.DataFrame(rows), name), menus)
 
 
@@ -104,10 +104,10 @@ def _narrowed(conditions: list[Scope], section: Section, menus: "_Menus") -> Sco
     if not section.per_penalty or not (scopes := conditions[0].penalties()):
         return conditions[0]
     penalties = [one.penalty or 0 for one in scopes]
-    return menus.narrow(scopes, "penalty", penalties, _usual_penalty(penalties))[0]
+    return menus.narrow(scopes, "penalty", penalties, usual_penalty(penalties))[0]
 
 
-def _usual_penalty(penalties: Sequence[float]) -> float:
+def usual_penalty(penalties: Sequence[float]) -> float:
     return min(penalties, key=lambda penalty: abs(math.log(max(penalty, 1e-12) / 0.001)))
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
-from textwrap import dedent
+from textwrap import dedent, indent
 from typing import Any, cast
 
 import psycopg
@@ -42,6 +42,11 @@ class Result:
     def mapped(self, change: Callable[[Row], Row]) -> "Result":
         """With the columns that `change` gives for each row."""
         return replace(self, rows=[row | change(row) for row in self.rows])
+
+    def at_penalty(self, penalty: float | None) -> "Result":
+        """Of a costly query that has run once for all penalties: one's rows, with the text that gives just those."""
+        text = f"SELECT * FROM (\n{indent(self.sql, '    ')}\n) AS every_penalty\nWHERE penalty = {penalty or 0!r}"
+        return Result(text, self.where(penalty=penalty).rows)
 
     def where(self, **wanted: Any) -> "Result":
         return replace(self, rows=[row for row in self.rows if wanted.items() <= row.items()])

@@ -42,3 +42,12 @@ def whole(value: float | None) -> str:
 
 def count(n: float, noun: str, plural: str | None = None) -> str:
     return f"{whole(n)} {noun if n == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.{0 if seconds >= 10 * length else 1}f} {unit}"
+    return f"{seconds:.0f} s"

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shlex
 import socket
 import sys
 import tempfile
@@ -393,19 +394,19 @@ def _backend(address: Address) -> str:
     return url.update_query_dict({"options": options}).render_as_string(hide_password=False)
 
 
-def ui_command(address: Address, port: int) -> tuple[list[str], dict[str, str]]:
+def ui_command(address: Address, unix_socket: Path) -> tuple[list[str], dict[str, str]]:
     """Arguments and environment. The URI may hold a password, so it stays out of the arguments."""
+    listening = shlex.join(["--uds", str(unix_socket)])
     arguments = [
         sys.executable,
+        "-P",
         "-m",
         "mlflow",
         "server",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
         "--workers",
         "1",
+        "--uvicorn-opts",
+        listening,
     ]
     settings = {"MLFLOW_BACKEND_STORE_URI": _backend(address), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     return arguments, os.environ | environment() | settings

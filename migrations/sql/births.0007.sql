@@ -38,4 +38,4 @@ WITH ends AS MATERIALIZED (
 SELECT starts.*, {{ series_axes }} FROM starts LEFT JOIN cdtrack.series_axes axes USING (series_id)
 $$;
 
-COMMENT ON FUNCTION cdtrack.births IS 'A row per concept of the last checkpoint: where its lineage starts. verdict is born (at checkpoint), from_first, incomplete (a matching is missing, and it is known only back to traced_to) or inactive (its code is zero on test or, in a sparse dictionary, on train). first_correlation, with its direct partner in the first checkpoint, is the yardstick.';
+COMMENT ON FUNCTION cdtrack.births IS 'A row per concept of the last checkpoint: where its lineage starts. verdict is born (at checkpoint), from_first, incomplete (a matching is missing, and it is known only back to traced_to) or inactive (its code is zero on test or, in a sparse dictionary, on train). first_correlation, with its direct partner in the first checkpoint, is the baseline correlation.';

@@ -42,4 +42,4 @@ COMMENT ON COLUMN cdtrack.checkpoint_matchings.previous_id IS 'The dictionary of
 COMMENT ON COLUMN cdtrack.checkpoint_matchings.first_id IS 'The dictionary of the first checkpoint, likewise.';
 COMMENT ON COLUMN cdtrack.checkpoint_matchings.matched IS 'Whether a worker has matched this checkpoint with the one before.';
 COMMENT ON COLUMN cdtrack.checkpoint_matchings.correlation IS 'Median test correlation of the pairs with the checkpoint before; NULL until matched.';
-COMMENT ON COLUMN cdtrack.checkpoint_matchings.first_correlation IS 'The same for the pairs with the first checkpoint: the yardstick.';
+COMMENT ON COLUMN cdtrack.checkpoint_matchings.first_correlation IS 'The same for the pairs with the first checkpoint: the baseline correlation.';

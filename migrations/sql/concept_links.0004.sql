@@ -38,4 +38,4 @@ COMMENT ON COLUMN cdtrack.concept_links.flipped IS 'Whether the partner''s sign 
 COMMENT ON COLUMN cdtrack.concept_links.train_correlation IS 'The correlation of their codes on train, after any flip.';
 COMMENT ON COLUMN cdtrack.concept_links.correlation IS 'The same on test; NULL if either code is constant there.';
 COMMENT ON COLUMN cdtrack.concept_links.first_concept IS 'The partner in the first checkpoint, matched directly.';
-COMMENT ON COLUMN cdtrack.concept_links.first_correlation IS 'The test correlation with that partner: the yardstick.';
+COMMENT ON COLUMN cdtrack.concept_links.first_correlation IS 'The test correlation with that partner: the baseline correlation.';

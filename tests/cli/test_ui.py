@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import mlflow
+import psutil
+import requests
 
 from cdtrack.db import query
 from cdtrack.tracking import artifacts
@@ -22,7 +24,16 @@ def test_ui_serves_the_local_stores_runs_and_leaves_no_server_behind(demo, cdtra
         command, env=os.environ | artifacts.environment(), stdout=subprocess.PIPE, text=True
     ) as ui:
         try:
-            assert ui.stdout.readline() == f"http://127.0.0.1:{port}\n"
+            address, _, token = ui.stdout.readline().strip().partition("/?token=")
+            assert address == f"http://127.0.0.1:{port}"
+            assert requests.get(f"{address}/api/2.0/mlflow/runs/get", {"run_id": run_id}).status_code == 401
+            children = psutil.Process(ui.pid).children(recursive=True)
+            assert not [
+                one for child in children for one in child.net_connections("inet") if one.status == "LISTEN"
+            ]
+            assert "<title>MLflow" in requests.get(address, {"token": token}).text
+            monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", token)
+            assert mlflow.MlflowClient(address).search_experiments()
             assert mlflow.MlflowClient(f"http://127.0.0.1:{port}").get_run(run_id).data.metrics["kl"] == kl
         finally:
             ui.terminate()

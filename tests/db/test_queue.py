@@ -194,6 +194,31 @@ def test_a_group_stays_whole_after_one_loss_and_only_a_loss_alone_counts(databas
     assert seen == [(3, 0), (3, 0), (1, 1)]
 
 
+def test_a_loss_counts_no_more_once_its_worker_is_back_but_a_cell_that_stalls_every_worker_still_fails(
+    database,
+):
+    def lose():
+        cells = claim(database, register(database, lease=0))
+        expire(database)
+        queue.reap(database, 0)
+        return cells
+
+    def standing():
+        return audit.rows(database, "SELECT state, failures, error IS NULL FROM cells")[0]
+
+    queues.fill(database, 1)
+    first, *_ = [lose() for _ in range(queue.MOST_FAILURES)]
+    assert standing() == ("failed", 3, False)
+    for _ in range(2):
+        queue.forgive(database, first)
+        assert standing() == ("pending", 2, True)
+    for _ in range(4):
+        queue.forgive(database, lose())
+        assert standing() == ("pending", 2, True)
+    queue.forgive(database, lose())
+    assert standing() == ("failed", 3, False)
+
+
 def test_no_lease_is_reaped_until_the_server_has_been_up_for_as_long(database):
     queues.fill(database, 1)
     assert ids(claim(database, register(database, lease=86400))) == [1]

@@ -30,6 +30,12 @@ def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp
     assert reader.page.locator("section:not(#paper, #frontiers):not(:has(.figure))").count() == 0
     assert reader.page.locator(".excerpts:visible mark").count() >= 3
     reader.check_every_chart()
+    reader.page.set_viewport_size({"width": 800, "height": 900})
+    reader.page.wait_for_function("document.querySelector('.chart svg').getAttribute('width') < 760")
+    reader.settle()
+    assert reader.cut_off() == []
+    scales = "charts => charts.map((svg) => svg.getBoundingClientRect().width / svg.getAttribute('width'))"
+    assert min(reader.page.locator(".chart svg:visible").evaluate_all(scales)) > 0.85
     (cells,) = query.run(
         demo.engine, "SELECT count(*) FROM cell_status WHERE study = %s AND task IS NULL", [demo.study]
     ).rows[0]
@@ -93,6 +99,7 @@ def test_users_text_stays_text(report):
 
     with reader.page.expect_download() as download:
         reader.figure("Trajectories").get_by_role("button", name="Save SVG").click()
+    assert "band Test examples" in download.value.suggested_filename
     texts = list(ElementTree.parse(download.value.path()).getroot().itertext())
     assert name in texts
     assert any("λ = 1e-05" in text and "band: Test examples" in text for text in texts)
@@ -142,6 +149,9 @@ def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database,
     assert dark == {
         (method, r) for method, start in query.run(database, starts).rows for r in range(start, 3)
     }
+    best = "SELECT method, checkpoint_rank, cell_id FROM best_masks('s', 'downstream', 0.75) WHERE (model, seed) = ('again', 0)"
+    own = {(tile["method"], tile["checkpoint_rank"], tile["cell_id"]) for tile in reader.marks(onset)}
+    assert own == set(query.run(database, best).rows)
     assert {"KL of the mean", "Ceiling"} <= set(onset.locator(".role-title text").all_text_contents())
 
     lines = reader.figure("Trajectories")
@@ -160,4 +170,43 @@ def test_pickers_show_one_penalty_and_bands_say_what_they_span(report, database,
         (point,) = (mark for mark in reader.marks(lines) if mark["checkpoint"] == "step10")
         assert [point["low"], point["high"]] == pytest.approx(ends, rel=1e-4)
         assert words in lines.locator("figcaption").inner_text()
+    assert reader.complaints == []
+
+
+def test_choices_hold_for_the_whole_page_and_come_back_with_its_address(report, only):
+    only("answer", "heat-maps", "passages", "lineage")
+    reader = report(
+        Study("s", (Model("lm", steps=(0, 9), layers=(0, 2)),), ("svd", "nmf"), ("downstream",), (1e-5, 0.01))
+    )
+
+    def shown():
+        reader.settle()
+        methods = {
+            mark["method"]
+            for title in ("Checkpoint × layer", "Lineages")
+            for mark in reader.marks(reader.figure(title))
+        }
+        measure = reader.figure("Checkpoint × layer").locator("[aria-pressed=true]").first.inner_text()
+        return reader.page.locator("#penalty").input_value(), *methods, measure
+
+    assert reader.page.locator(".statement").first.bounding_box()["y"] < 200
+    assert shown() == ("0.01", "svd", "KL (nats)")
+    reader.pick(reader.figure("Checkpoint × layer"), "nmf")
+    reader.pick(reader.figure("Checkpoint × layer"), "KL recovered")
+    reader.page.locator("#penalty").select_option("1e-05")
+    assert shown() == ("1e-05", "nmf", "KL recovered")
+    reader.page.reload()
+    assert shown() == ("1e-05", "nmf", "KL recovered")
+    reader.page.go_back()
+    reader.page.go_back()
+    assert shown() == ("0.01", "nmf", "KL (nats)")
+    reader.page.go_forward()
+    assert shown() == ("0.01", "nmf", "KL recovered")
+
+    concept = reader.figure("Strongest passages").locator(".concept").nth(2)
+    concept.get_by_role("link", name="Its lineage").click()
+    reader.settle()
+    marked = {mark["final_concept"] for mark in reader.marks(reader.figure("Lineages")) if mark["is_marked"]}
+    assert {f"Concept {one}" for one in marked} == {concept.locator("b").inner_text()}
+    assert reader.figure("Lineages").bounding_box()["y"] < 900
     assert reader.complaints == []

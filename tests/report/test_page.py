@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cdtrack.db import query, views
-from cdtrack.report import page, words
+from cdtrack.domain import catalogue
+from cdtrack.report import charts, page, words
 from cdtrack.report.charts import Log, Share
 from cdtrack.report.parts import Finding, Section
-from cdtrack.report.sections import SECTIONS
+from cdtrack.report.sections import SECTIONS, answer
 from cdtrack.report.snapshot import Result, snapshot
 from tests import synthetic
 from tests.synthetic import Model, Study
@@ -148,14 +149,70 @@ def test_every_query_reads_views_only_and_runs_as_the_page_shows_it(database):
     text = contents(page.render(database, name))
     sections = text.split("<section")
     assert len(sections) == 1 + len(SECTIONS)
-    for section in sections:
-        statements = re.findall(r"<code>(.*?)</code>", section, re.DOTALL)
+    for section in sections[1:]:
+        statements = dict.fromkeys(re.findall(r"<code>(.*?)</code>", section, re.DOTALL))
         assert statements
         for statement in statements:
             assert query.run(database, html.unescape(statement)).rows, statement
     read = set(re.findall(r"(?:FROM|JOIN) cdtrack\.(\w+)", text))
     assert len(read) > 10
     assert read - {"excerpts"} <= set(views.catalogue(database))
+
+
+def test_the_sql_of_a_penaltys_lineage_and_paper_gives_the_rows_shown(database):
+    synthetic.load(database, Study("s", SMALL.models, ("svd",), ("downstream", "transfer"), (1e-5, 0.1)))
+    with snapshot(database, "s") as whole:
+        sections = [section for section in SECTIONS if section.name in ("lineage", "paper")]
+        parts = [part for section in sections for part in section.build(whole.penalties()[1])]
+    shown = {part.title: part.source for part in parts if not isinstance(part, Finding)}
+    for title in ("Lineages", "Selection through training"):
+        again = query.run(database, shown[title].sql)
+        assert [row["selected"] for row in shown[title].rows] == [
+            row[again.columns.index("selected")] for row in again.rows
+        ]
+    paper = query.run(database, shown["Directions of effect"].sql).rows
+    assert {row[0] for row in paper} == {0.1}
+    assert len(paper) == len(shown["Directions of effect"].rows) + len(
+        shown["Levels, which do not compare"].rows
+    )
+
+
+def test_the_answer_says_of_each_layer_when_its_concepts_are_enough_or_why_not():
+    verdicts = [
+        ("onset", 2),
+        ("onset", 0),
+        ("onset", 2),
+        ("never", None),
+        ("dictionary_limited", None),
+        ("incomplete", None),
+    ]
+    sites = [
+        {
+            "layer": layer,
+            "verdict": verdict,
+            "onset_rank": rank,
+            "onset": f"step{rank}",
+            "is_weak": layer == 1,
+        }
+        for layer, (verdict, rank) in enumerate(verdicts)
+    ]
+    assert answer.sentences(sites * 3).split(". ") == [
+        "The concepts are enough at layer 1 from the first checkpoint on; at layers 0 and 2 from step2 on",
+        "At layer 1 that says little, since the activation then hardly matters",
+        "At layer 3, no mask was both small and good enough, even at the last checkpoint; other penalties may find one",
+        "At layer 4, all concepts together are not enough, even at the last checkpoint; try more of them, or another method",
+        "At layer 5, the cells that decide it are not all done.",
+    ]
+    assert answer.sentences(sites[1:2]).startswith("The concepts are enough at layer 1. ")
+
+
+def test_no_further_method_takes_a_known_ones_colour():
+    def colours(*names):
+        return charts.kind(Result("", [{"method": name} for name in names]), "method")["color"].to_dict()[
+            "scale"
+        ]["range"]
+
+    assert not set(colours(*"abcdefghijkl")) & set(colours(*catalogue.METHODS))
 
 
 def test_what_workers_commit_meanwhile_is_not_in_the_page(database, monkeypatch):
@@ -167,7 +224,7 @@ def test_what_workers_commit_meanwhile_is_not_in_the_page(database, monkeypatch)
             other.execute(sa.text(next(statements)))
         return []
 
-    monkeypatch.setattr(page, "SECTIONS", (Section("Meanwhile", "", "", interfere), SECTIONS[0]))
+    monkeypatch.setattr(page, "SECTIONS", (Section("Meanwhile", "", "", interfere), SECTIONS[1]))
     before, during, after = (contents(page.render(database, "small")) for _ in range(3))
     assert (during == before, after == before) == (True, False)
 

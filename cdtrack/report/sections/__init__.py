@@ -7,18 +7,25 @@ from cdtrack.report.parts import Section
 from cdtrack.report.snapshot import Condition
 
 _ORDER = (
-    "occupancy", "heat_maps", "trajectories", "controls", "methods", "frontiers", "transfer", "onset",
-    "uncertainty", "passages", "lineage", "gates", "fisher", "diagnostics", "paper",
+    "answer", "occupancy", "heat_maps", "trajectories", "controls", "methods", "frontiers", "transfer", "onset",
+    "passages", "lineage", "uncertainty", "gates", "fisher", "diagnostics", "paper",
 )  # fmt: skip
 
 SECTIONS: tuple[Section, ...] = tuple(import_module(f"{__name__}.{name}").SECTION for name in _ORDER)
 
 
 def leading(conditions: Sequence[Condition]) -> list[Section]:
-    """These stand above the others, and see all conditions at once."""
+    """These stand near the top, and see all conditions at once."""
     applies = {
         "behaviour": any(one.task for one in conditions),
         "sites": len({(one.site, one.positions) for one in conditions}) > 1,
         "sizes": len({one.k for one in conditions if one.k}) > 1,
     }
     return [import_module(f"{__name__}.{name}").SECTION for name in applies if applies[name]]
+
+
+def arranged(leads: Sequence[Section], others: Sequence[Section]) -> list[Section]:
+    """The study's question comes first: when a behaviour appears or, without one, when the concepts are enough."""
+    return sorted(
+        [*leads, *others], key=lambda section: (section.name != "behaviour", section.name != "answer")
+    )

@@ -274,4 +274,5 @@ SECTION = Section(
     "is how much of that part a mask's concepts bring back, and necessity how much goes when only they are moved to their means.",
     build,
     per_penalty=False,
+    defines=("concept", "site", "mask", "logit difference"),
 )

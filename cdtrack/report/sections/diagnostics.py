@@ -132,4 +132,5 @@ SECTION = Section(
     "Before quoting a figure, check here that it does not rest on few cells, on empty masks, or on a K that "
     "a clamp decided rather than the data.",
     build,
+    is_diagnostic=True,
 )

@@ -84,7 +84,7 @@ def _beside(masks: Result) -> View:
     )
     excess = Measure("excess", "KL + penalty, above downstream's", "+.0%")
 
-    def panel(column: str, title: str) -> alt.LayerChart:
+    def panel(column: str, title: str) -> Any:
         ours, theirs = (
             Measure(column, f"{title}, fisher", ".1%"),
             Measure(f"downstream_{column}", f"{title}, downstream", ".1%"),
@@ -165,4 +165,5 @@ SECTION = Section(
     "picture holds, and away from it the mask moves the model too far for a second-order account.",
     build,
     needs="No finished cell has both a KL above zero and a quadratic estimate.",
+    is_diagnostic=True,
 )

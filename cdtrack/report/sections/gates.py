@@ -68,4 +68,5 @@ SECTION = Section(
     "average; the further right, the more the masks favour concepts with high scores.",
     build,
     needs="No finished mask selects a concept with a gate gradient yet.",
+    is_diagnostic=True,
 )

@@ -10,7 +10,7 @@ from cdtrack.report.parts import Column, Figure, Finding, Note, Part, Section, T
 from cdtrack.report.snapshot import Result, Scope
 from cdtrack.report.words import count, number, percent, whole
 
-YARDSTICK = """
+CORRELATIONS = """
     SELECT model, method, layer, checkpoint, checkpoint_rank,
            avg(correlation) AS correlation, avg(first_correlation) AS first_correlation,
            count(*) FILTER (WHERE matched) AS n, count(*) AS planned
@@ -35,14 +35,18 @@ DRAWN = """
         SELECT model, layer, method, seed, largest.concept AS final_concept
         FROM (SELECT DISTINCT ON (model, layer, method) * FROM masks ORDER BY model, layer, method, checkpoint_rank DESC) AS final,
              LATERAL (
-                 SELECT DISTINCT concept, energy FROM cdtrack.concept_results
-                 WHERE cell_id = final.cell_id ORDER BY energy DESC, concept LIMIT 24
+                 SELECT concept FROM (
+                     SELECT concept, row_number() OVER (ORDER BY energy DESC, concept) <= 24
+                                     OR row_number() OVER (ORDER BY tau DESC, concept) <= 8 AS is_drawn
+                     FROM (SELECT DISTINCT concept, energy, tau FROM cdtrack.concept_results WHERE cell_id = final.cell_id) AS scores
+                 ) AS ranked
+                 WHERE is_drawn
              ) AS largest
     )
     SELECT model, layer, method, seed, objective, final_concept, checkpoint, checkpoint_rank, concept, correlation, link,
-           (SELECT jsonb_object_agg(key, substr(value, concept + 1, 1)) FROM jsonb_each_text(selections)) AS selected_at
+           key::float8 AS penalty, substr(value, concept + 1, 1) = '1' AS selected
     FROM cdtrack.lineage({study}, {threshold}) JOIN masks USING (model, layer, method, seed, checkpoint_rank)
-    JOIN shown USING (model, layer, method, seed, final_concept)
+    JOIN shown USING (model, layer, method, seed, final_concept), jsonb_each_text(selections)
     WHERE {condition}
     ORDER BY model, layer, method = 'svd' DESC, method, final_concept, checkpoint_rank
 """
@@ -104,7 +108,7 @@ STEADINESS_COLUMNS = (
 
 def build(scope: Scope) -> list[Part]:
     study, threshold = scope.whole(), scope.thresholds.min_correlation
-    yardstick = study.query(YARDSTICK)
+    correlations = study.query(CORRELATIONS)
     objectives = Table(
         "Overlap of selections between objectives",
         scope.query(OBJECTIVES),
@@ -117,47 +121,45 @@ def build(scope: Scope) -> list[Part]:
         "Concepts that both masks of a dictionary select, over those that either does. Chance is the same for "
         "random masks of those sizes.",
     )
-    matched, planned = sum(yardstick.values("n")), sum(yardstick.values("planned"))
+    matched, planned = sum(correlations.values("n")), sum(correlations.values("planned"))
     if not matched:
         lack = "No two checkpoints have been matched yet: workers do it once both have a finished cell."
-        return [Note(lack if planned else SECTION.needs, yardstick), objectives]
+        return [Note(lack if planned else SECTION.needs, correlations), objectives]
     lack = (
         f"{whole(planned - matched)} of {count(planned, 'matching')} of consecutive checkpoints are still missing, "
         "or have an end without a dictionary. "
         "A lineage that reaches one is incomplete, and counts as no birth."
     )
     births = study.query(BIRTHS, threshold=threshold)
-    drawn = study.query(DRAWN, threshold=threshold).mapped(
-        lambda row: {"mask": _mask(row["selected_at"], scope.penalty)}
+    drawn = study.query(DRAWN, threshold=threshold).at_penalty(scope.penalty)
+    drawn = drawn.mapped(
+        lambda row: {
+            "mask": {True: "Selected", False: "Not selected", None: "Cell not done"}[row["selected"]]
+        }
     )
     labels = overview.checkpoint_labels(study)
     drawn = drawn.mapped(lambda row: {"labels": labels[row["model"]]})
     pick = ["model", "layer", "method", "objective", "seed"]
     return [
         *_finding(births, study.pooled(), threshold),
-        *[Note(lack, yardstick)] * (matched < planned),
+        *[Note(lack, correlations)] * (matched < planned),
         Figure("Lineages", drawn, [_lineages(births, threshold)], pick),
         Figure("Births", births, [_births(births, threshold)], ["model"]),
         Figure(
-            "Correlation beside its yardstick",
-            yardstick,
-            [_yardstick(yardstick, threshold)],
+            "Correlation beside its baseline",
+            correlations,
+            [_correlations(correlations, threshold)],
             ["model", "method"],
         ),
         Table(
             "Selection through training",
-            study.query(STEADINESS, threshold=threshold).where(penalty=scope.penalty),
+            study.query(STEADINESS, threshold=threshold).at_penalty(scope.penalty),
             STEADINESS_COLUMNS,
             "The first columns follow each selected final concept back along its lineage. Overlap is between the "
             "selections of consecutive checkpoints: linked concepts that both select, over those that either does.",
         ),
         objectives,
     ]
-
-
-def _mask(selected_at: dict[str, str | None], penalty: float | None) -> str:
-    bits = {float(key): bit for key, bit in selected_at.items()}
-    return {"1": "Selected", "0": "Not selected", None: "Cell not done"}[bits.get(penalty or 0)]
 
 
 def _finding(births: Result, methods: list[str], threshold: float) -> list[Finding]:
@@ -220,6 +222,12 @@ def _lineages(axis: Result, threshold: float) -> View:
             tooltip=charts.tips("checkpoint", "concept", "final_concept", correlation, "mask"),
         )
     )
+    marked = (
+        alt.Chart()
+        .transform_filter("datum.is_marked")
+        .mark_rule(color="#fbdf9d", strokeWidth=14, aria=False)
+        .encode(y=y)
+    )
     # Keeps on the axis the checkpoints that no lineage reaches.
     frame = (
         charts.every_checkpoint(alt.Chart().transform_sample(1))
@@ -227,8 +235,10 @@ def _lineages(axis: Result, threshold: float) -> View:
         .encode(x=x)
     )
     return View(
-        alt.layer(frame, links, points, data=charts.ROWS).properties(width=width, height=alt.Step(15)),
-        f"The final concepts with most energy, up to 24, each followed back while its test correlation with the checkpoint "
+        alt.layer(marked, frame, links, points, data=charts.ROWS).properties(
+            width=width, height=alt.Step(15)
+        ),
+        f"The final concepts with most energy, up to 24, and the eight with the largest τ, each followed back while its test correlation with the checkpoint "
         f"before is at least {threshold:g}; a thicker line is a closer match. “cdtrack report --min-correlation” sets that threshold.",
     )
 
@@ -271,7 +281,7 @@ def _births(births: Result, threshold: float) -> View:
     )
 
 
-def _yardstick(yardstick: Result, threshold: float) -> View:
+def _correlations(correlations: Result, threshold: float) -> View:
     lines = {"With the checkpoint before": "correlation", "With the first checkpoint": "first_correlation"}
     styles = charts.series("line", list(lines), [charts.BLUE, charts.ORANGE], ["circle", "square"])
     folded = (
@@ -279,7 +289,7 @@ def _yardstick(yardstick: Result, threshold: float) -> View:
         .transform_calculate(**{label: f"datum.{column}" for label, column in lines.items()})
         .transform_fold(list(lines), as_=["line", "y"])
         .encode(
-            x=charts.checkpoints(yardstick, width=charts.layer_width(yardstick)),
+            x=charts.checkpoints(correlations, width=charts.layer_width(correlations)),
             y=alt.Y("y:Q", title="Median test correlation").scale(domainMax=1).axis(tickCount=4),
         )
     )
@@ -292,7 +302,7 @@ def _yardstick(yardstick: Result, threshold: float) -> View:
         folded.mark_point(filled=True, size=42, opacity=1).encode(tooltip=tooltip, **styles),
     )
     return View(
-        charts.by_layer(layers, yardstick, height=130),
+        charts.by_layer(layers, correlations, height=130),
         "Even unrelated models share features of the current token. If the first checkpoint is untrained, the orange line "
         "shows how much that alone gives, and a threshold (dashed) near it links concepts that need not be related. Means over seeds.",
     )

@@ -57,16 +57,14 @@ def build(scope: Scope) -> list[Part]:
 
 
 def _finding(medians: Result, methods: list[str]) -> list[Finding]:
-    rows = medians.where(objective="downstream").rows or medians.rows
-    if not rows:
+    if not medians.rows:
         return []
-    row = rows[0]
+    row, *others = sorted(
+        medians.rows, key=lambda row: (row["objective"] != "task", row["objective"] != "downstream")
+    )
     claim = f"of concepts are kept by {row['objective']} masks, at a KL of {number(row['kl'])}."
-    for other in medians.where(objective="reconstruction").rows:
-        if other is not row:
-            claim += (
-                f" Reconstruction masks keep {percent(other['soft_occupancy'])}, at {number(other['kl'])}."
-            )
+    if others:
+        claim += f" The others keep: {', '.join(one['objective'] + ' ' + percent(one['soft_occupancy']) for one in others)}."
     basis = f"Median soft occupancy and KL, over {count(row['n'], 'cell')} of {', '.join(methods)}"
     return [Finding(percent(row["soft_occupancy"]), claim, basis, medians)]
 

@@ -11,11 +11,26 @@ from cdtrack.report.snapshot import Result, Row, Scope
 from cdtrack.report.words import UNDEFINED, count, level, number, percent
 
 ONSETS = """
-    SELECT objective, min_recovered, max_occupancy, o.*
-    FROM (SELECT DISTINCT objective FROM cdtrack.cell_results WHERE {scope}) AS objectives,
-         unnest({shares}::float8[]) AS min_recovered,
-         unnest({occupancies}::float8[]) AS max_occupancy,
-         cdtrack.onset({study}, objective, min_recovered, max_occupancy) AS o
+    WITH settings AS (
+        SELECT DISTINCT objective, max_occupancy
+        FROM cdtrack.cell_results, unnest({occupancies}::float8[]) AS max_occupancy
+        WHERE {scope}
+    ), checkpoints AS MATERIALIZED (
+        SELECT objective, max_occupancy, series_id, layer, method, seed,
+               array_agg(cell_id ORDER BY checkpoint_rank) AS each_cell,
+               array_agg(compared_occupancy ORDER BY checkpoint_rank) AS each_occupancy,
+               array_agg(kl_recovered ORDER BY checkpoint_rank) AS each_recovered,
+               array_agg(ceiling ORDER BY checkpoint_rank) AS each_ceiling,
+               array_agg(kl_mean ORDER BY checkpoint_rank) AS each_mean
+        FROM settings, cdtrack.best_masks({study}, objective, max_occupancy)
+        WHERE {condition}
+        GROUP BY objective, max_occupancy, series_id, layer, method, seed
+    )
+    SELECT objective, min_recovered, max_occupancy, o.*, each_cell, each_occupancy, each_recovered, each_ceiling, each_mean
+    FROM settings
+    CROSS JOIN unnest({shares}::float8[]) AS min_recovered
+    CROSS JOIN cdtrack.onset({study}, objective, min_recovered, max_occupancy) AS o
+    JOIN checkpoints USING (objective, max_occupancy, series_id, layer, method, seed)
     WHERE {condition}
     ORDER BY objective = 'transfer' DESC, objective = 'downstream' DESC, objective,
              min_recovered, max_occupancy, model, seed, layer DESC, method = 'svd' DESC, method
@@ -119,8 +134,18 @@ def _chart(axis: Result) -> View:
         "layer", "method", "verdict", "previous_checkpoint", "penalty", OCCUPANCY, RECOVERED,
         *charts.interval(RECOVERED), CEILING, KL_MEAN, "cell_id",
     )  # fmt: skip
+    own = {
+        "cell": "cell_id",
+        "occupancy": OCCUPANCY.column,
+        "recovered": RECOVERED.column,
+        "ceiling": CEILING.column,
+        "mean": KL_MEAN.column,
+    }
     tiles = (
         charts.every_checkpoint(alt.Chart())
+        .transform_calculate(
+            **{column: f"datum.each_{name}[datum.checkpoint_rank]" for name, column in own.items()}
+        )
         .transform_calculate(
             strength="!isValid(datum.onset_rank) ? 0.4 : datum.checkpoint_rank >= datum.onset_rank ? 1 : 0.07"
         )
@@ -130,7 +155,9 @@ def _chart(axis: Result) -> View:
             y=_lines(labels=True),
             color=alt.Color("outcome:N", scale=alt.Scale(domain=names, range=colours), legend=legend),
             fillOpacity=alt.FillOpacity("strength:Q", scale=None),
-            tooltip=tooltip,
+            tooltip=charts.tips(
+                "checkpoint", "layer", "method", OCCUPANCY, RECOVERED, CEILING, KL_MEAN, "cell_id"
+            ),
         )
         .properties(width=width, height=alt.Step(20))
     )
@@ -151,7 +178,7 @@ def _chart(axis: Result) -> View:
     return View(
         alt.hconcat(tiles, *columns, data=charts.ROWS, spacing=12),
         "The onset lies between the last pale checkpoint and the first dark one. All penalties take part: at each checkpoint the mask is chosen "
-        "on the calibration split and judged on test. The figures are those at the onset, or without one at the last "
+        "on the calibration split and judged on test. The figures on the right are those at the onset, or without one at the last "
         "checkpoint. The ceiling is KL recovered with all gates open; where it misses the threshold, the verdict is "
         "dictionary-limited. “No mask” means that none is within the occupancy. A weak site's KL of the mean is too small for a share of it to mean anything.",
     )

@@ -23,7 +23,7 @@ FIGURES = (
 
 def build(scope: Scope) -> list[Part]:
     # This view computes every penalty whichever is asked for, so one answer serves them all.
-    found = scope.query(COMPARISON).where(penalty=scope.penalty)
+    found = scope.query(COMPARISON).at_penalty(scope.penalty)
     if scope.condition.task:
         return [Note("The paper's figures are for plain text, so a task's do not compare with them.", found)]
     shown = Result(found.sql, [_written(row) for row in found.rows])
@@ -88,4 +88,5 @@ SECTION = Section(
     "Compare directions of effect, not levels: λ and the definition of relative KL are cdtrack's own, and "
     "the paper's figures, taken from a summary of it, are for its seven models and its text.",
     build,
+    is_diagnostic=True,
 )

@@ -11,7 +11,7 @@ CONCEPTS = """
         WHERE {scope}
         ORDER BY model, layer, method, checkpoint_rank DESC, objective = 'downstream' DESC, objective, seed
     )
-    SELECT model, model_kind, checkpoint, layer, method, objective, seed, c.*
+    SELECT model, model_kind, checkpoint, layer, method, objective, seed, cell_id, c.*
     FROM cells, LATERAL (
         SELECT strongest.*, shown.*
         FROM (

@@ -106,6 +106,7 @@ def adopt(model: nn.Module) -> None:
     for module in model.modules():
         if (kind := parametrize.type_before_parametrizations(module)) in (nn.Linear, Conv1D):
             layer: Any = module
+            is_held = parametrize.is_parametrized(module)
             # As it is held, and where.
-            weight = layer.parametrizations.weight.original if kind is not type(layer) else layer.weight
+            weight = layer.parametrizations.weight.original if is_held else layer.weight
             layer.forward = Linear(weight if kind is nn.Linear else weight.T, layer.bias)

@@ -216,6 +216,7 @@ class _Worker:
         except LeaseLost:
             log.warning("The lease on %d cells ended, and they went back to the queue.", len(claim.open))
         self._current = None
+        retry.database(queue.forgive, self._database, cells)
 
     def _look_ahead(self, loaded: str) -> None:
         self._loads.append(loaded)

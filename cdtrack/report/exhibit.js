@@ -1,0 +1,86 @@
+// Rows, of which pickers show a part. Users' text reaches the page as data or textContent only.
+const MOST_BUTTONS = 6;
+
+// The dashboard has pages for these, and replaces them.
+const links = { concept: (row) => `Concept ${row.concept}`, cell: (id) => String(id), mark: null };
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function picker(name, options, chosen, choose) {
+  let inputs;
+  if (options.length === 1) {
+    inputs = [element("b", {}, chosen)];
+  } else if (options.length > MOST_BUTTONS) {
+    const select = element("select", { ariaLabel: name }, ...options.map((option) => new Option(option)));
+    select.selectedIndex = options.indexOf(chosen);
+    select.onchange = () => choose(options[select.selectedIndex]);
+    inputs = [select];
+  } else {
+    inputs = options.map((option) =>
+      element("button", { ariaPressed: option === chosen, onclick: () => choose(option) }, option),
+    );
+  }
+  return element("div", { role: "group", ariaLabel: name }, element("span", {}, name), ...inputs);
+}
+
+async function unpack(table) {
+  const bytes = Uint8Array.from(atob(table), (character) => character.charCodeAt(0));
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  const columns = Object.entries(await new Response(stream).json());
+  return columns[0][1].map((_, i) => Object.fromEntries(columns.map(([name, values]) => [name, values[i]])));
+}
+
+class Exhibit {
+  constructor(root) {
+    this.root = root;
+  }
+
+  async load(data) {
+    Object.assign(this, { rows: await unpack(data.table), data, drawnAs: null });
+    this.update();
+  }
+
+  // Each picker offers only what the ones before it leave, so no choice gives an empty chart.
+  narrow(items, names, valueOf = (row, name) => row[name]) {
+    for (const name of names) {
+      const options = [...new Set(items.map((item) => valueOf(item, name)))];
+      const preferred = items.find((item) => item.is_preferred);
+      const usual = preferred ? valueOf(preferred, name) : options.at(name === "checkpoint" ? -1 : 0);
+      const start = options.includes(this.data.start[name]) ? this.data.start[name] : usual;
+      const chosen = choices.among(name, options) ?? start;
+      items = items.filter((item) => valueOf(item, name) === chosen);
+      const label = name.replaceAll("_", " ");
+      const choose = (option) => choices.go(choices.with({ [name]: option }, location.hash, options));
+      this.chosen.push(`${label}: ${chosen}`);
+      this.pickers.push(picker(label, options, chosen, choose));
+    }
+    return items;
+  }
+
+  select() {
+    return this.narrow(this.rows, this.data.pick);
+  }
+
+  // What else, besides its pickers, would make it look different.
+  get context() {
+    return [];
+  }
+
+  update() {
+    if (!this.data || this.root.closest("[hidden]")) return;
+    Object.assign(this, { chosen: [], pickers: [] });
+    this.shown = this.select();
+    const state = JSON.stringify([this.chosen, this.context]);
+    if (state === this.drawnAs) return;
+    this.drawnAs = state;
+    const holder = this.root.querySelector(".pickers");
+    const focused = [...holder.children].findIndex((group) => group.contains(document.activeElement));
+    holder.replaceChildren(...this.pickers);
+    this.pickers[focused]?.querySelector("select, [aria-pressed=true]")?.focus({ preventScroll: true });
+    this.show();
+  }
+}

@@ -1,0 +1,161 @@
+"""From a section's parts to HTML and what its script draws from. The report and the dashboard share this."""
+
+import base64
+import functools
+import gzip
+import json
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any
+
+import altair as alt
+import jinja2
+import vl_convert
+
+from cdtrack.domain import glossary
+from cdtrack.report import charts, words
+from cdtrack.report.parts import Excerpts, Figure, Finding, Note, Part, Section, Statement, Table
+from cdtrack.report.snapshot import Condition, Row, Scope
+
+# Each uses those before it.
+_SCRIPTS = ("choices.js", "exhibit.js", "excerpts.js", "rows.js", "figure.js", "page.js")
+# By these, a chart's table says what a row is of, and a mark leads to its cells.
+_COORDINATES = (
+    "study",
+    "model",
+    "series_id",
+    "checkpoint",
+    "layer",
+    "method",
+    "objective",
+    "penalty",
+    "seed",
+    "cell_id",
+)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A section in one condition and at one penalty, or over them all."""
+
+    condition: Condition
+    penalty: float | None
+    parts: list[Part]
+
+    @staticmethod
+    def of(section: Section, scope: Scope) -> "Panel":
+        return Panel(scope.condition, scope.penalty, list(section.build(scope)))
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [part for part in self.parts if isinstance(part, Finding)]
+
+    @property
+    def statements(self) -> list[Statement]:
+        return [part for part in self.parts if isinstance(part, Statement)]
+
+    @property
+    def exhibits(self) -> list[tuple[str, Part]]:
+        """Each with the name of the macro that lays it out."""
+        return [
+            (type(part).__name__, part)
+            for part in self.parts
+            if isinstance(part, Note) or (part.source.rows and not isinstance(part, Finding | Statement))
+        ]
+
+    @property
+    def other_queries(self) -> list[str]:
+        """Those that no chart or table shows as its own."""
+        shown = {part.source.sql for _, part in self.exhibits if not isinstance(part, Note)}
+        return list(
+            dict.fromkeys(
+                part.source.sql for part in self.parts if part.source.rows and part.source.sql not in shown
+            )
+        )
+
+    @property
+    def wording(self) -> str:
+        texts = []
+        for _, part in self.exhibits:
+            if isinstance(part, Figure):
+                texts += [
+                    part.title,
+                    *(text for view in part.views for text in (view.caption, *view.choices.values())),
+                ]
+            elif isinstance(part, Table):
+                texts += [part.title, part.caption, *(column.heading for column in part.columns)]
+            elif isinstance(part, Excerpts):
+                texts += [part.title, part.caption]
+        return " ".join(texts)
+
+
+@functools.cache
+def templates(*packages: str) -> jinja2.Environment:
+    """The report's, and those of further packages."""
+    made = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(
+            [jinja2.PackageLoader(name, ".") for name in (*packages, "cdtrack.report")]
+        ),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=["jinja2.ext.do"],
+    )
+    made.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    made.globals |= {
+        "words": words,
+        "glossary": glossary,
+        "packed": _packed,
+        "packed_excerpts": _packed_excerpts,
+    }
+    return made
+
+
+def script() -> str:
+    parts = (files("cdtrack.report").joinpath(name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    return "\n".join([f"const theme = {json.dumps(charts.THEME)};", *parts])
+
+
+@functools.cache
+def vega() -> str:
+    """Vega and the Vega-Lite that Altair writes for, from vl-convert's own copies."""
+    wanted = alt.VEGALITE_VERSION.rpartition(".")[0]
+    return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;", wanted)
+
+
+def _packed(figure: Figure) -> dict[str, Any]:
+    """What figure.js draws from."""
+    views = [
+        {
+            "choices": view.choices,
+            "pick": view.pick,
+            "caption": view.caption,
+            "spec": view.chart.to_dict(validate=False),
+        }
+        for view in figure.views
+    ]
+    packed = {"title": figure.title, "pick": figure.pick, "repeat": figure.repeat, "views": views}
+    # Columns that no view names, such as the bands of a study with one seed, would double the file.
+    named = {"is_preferred", *_COORDINATES, *re.findall(r"\w+", str(packed))}
+    columns = [column for column in figure.source.rows[0] if column in named]
+    return packed | {"start": figure.start, "table": _compressed(figure.source.rows, columns)}
+
+
+def _packed_excerpts(part: Excerpts) -> dict[str, Any]:
+    table = _compressed(part.source.rows, list(part.source.rows[0]))
+    return {"pick": part.pick, "start": part.start, "table": table, "layout": part.layout}
+
+
+def _compressed(rows: list[Row], columns: list[str]) -> str:
+    """Column by column, so that like values lie together."""
+    table = {column: [_short(row[column]) for row in rows] for column in columns}
+    text = json.dumps(table, separators=(",", ":"), allow_nan=False)
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def _short(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_short(each) for each in value]
+    return float(f"{value:.5g}") if isinstance(value, float) else value

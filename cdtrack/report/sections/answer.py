@@ -1,0 +1,145 @@
+"""The study's own question, in plain sentences and one picture."""
+
+from itertools import groupby
+
+import altair as alt
+
+from cdtrack.report import charts
+from cdtrack.report.charts import CEILING, KL_MEAN, RECOVERED
+from cdtrack.report.parts import Figure, Note, Part, Section, Statement, View
+from cdtrack.report.snapshot import Result, Row, Scope
+from cdtrack.report.words import level
+
+# What each keeps, with the nearest to the study's question first.
+_OBJECTIVES = {
+    "transfer": "the predictions of the last checkpoint, once they are mapped onto its own concepts",
+    **dict.fromkeys(
+        ("downstream", "task", "fisher", "fixed_head", "reconstruction"),
+        "the predictions of their own checkpoint",
+    ),
+}
+
+OBJECTIVES = "SELECT DISTINCT objective FROM cdtrack.cell_results WHERE {scope} ORDER BY objective"
+
+TILES = """
+    SELECT model, method, seed, layer, {objective} AS objective, checkpoint, checkpoint_rank, cell_id, penalty, soft_occupancy,
+           compared_occupancy, kl_recovered, ceiling, kl_mean, verdict, onset, onset_rank, is_weak
+    FROM cdtrack.best_masks({study}, {objective}, {max_occupancy})
+    JOIN (
+        SELECT series_id, layer, method, seed, verdict, checkpoint AS onset, checkpoint_rank AS onset_rank, weak_site AS is_weak
+        FROM cdtrack.onset({study}, {objective}, {min_recovered}, {max_occupancy})
+    ) AS onsets USING (series_id, layer, method, seed)
+    WHERE {condition}
+    ORDER BY model, method = ANY({pooled}) DESC, method = 'svd' DESC, method, seed, layer, checkpoint_rank
+"""
+
+WARNINGS = """
+    SELECT DISTINCT model, message FROM cdtrack.study_warnings
+    WHERE {scope} AND kind IN ('retracted', 'unchecked', 'leak', 'rounded', 'not_local')
+    ORDER BY model, message
+"""
+
+
+def build(scope: Scope) -> list[Part]:
+    begun, chosen = scope.query(OBJECTIVES), scope.thresholds
+    objective = next((name for name in _OBJECTIVES if name in begun.values("objective")), None)
+    if objective is None:
+        return [Note(SECTION.needs, begun)]
+    tiles, doubts = (
+        scope.query(TILES, objective=objective, pooled=scope.pooled(), **vars(chosen)),
+        scope.query(WARNINGS),
+    )
+    seeds = ["seed"] * (len(tiles.distinct("seed")) > 1)
+    statements = []
+    for model, rows in groupby(tiles.rows, lambda row: row["model"]):
+        first = next(rows)
+        own = tiles.where(model=model, method=first["method"], seed=first["seed"]).rows
+        subject = " · ".join(
+            [model, f"concepts by {first['method']}", *(f"seed {first[name]}" for name in seeds)]
+        )
+        statements.append(Statement(subject, sentences(own), tiles))
+    meaning = (
+        f"A concept is a direction in a layer's activation. A layer's concepts are enough when at most {level(chosen.max_occupancy)} of "
+        f"them, put in place of the activation, keep at least {level(chosen.min_recovered)} of what the layer does for {_OBJECTIVES[objective]}. "
+        f"They were picked by the objective {objective}."
+    )
+    return [
+        *statements,
+        Note(meaning, tiles),
+        *(Note(f"{row['model']}: {row['message']}", doubts, True) for row in doubts.rows),
+        Figure(
+            "What the concepts keep, through training", tiles, [_tiles(tiles)], ["model", "method", *seeds]
+        ),
+    ]
+
+
+def sentences(tiles: list[Row]) -> str:
+    """Of one model, method and seed."""
+    sites = list({row["layer"]: row for row in tiles}.values())
+    is_timed = len(tiles) > len(sites)
+
+    def layers(rows: list[Row]) -> str:
+        *others, last = (str(row["layer"]) for row in rows)
+        return f"layers {', '.join(others)} and {last}" if others else f"layer {last}"
+
+    found = sorted((row for row in sites if row["verdict"] == "onset"), key=lambda row: row["onset_rank"])
+    clauses = [
+        f"at {layers(list(rows))}" + f" from {onset if rank else 'the first checkpoint'} on" * is_timed
+        for (rank, onset), rows in groupby(found, lambda row: (row["onset_rank"], row["onset"]))
+    ]
+    said = [f"The concepts are enough {'; '.join(clauses)}."] * bool(clauses)
+    if weak := [row for row in sites if row["verdict"] == "onset" and row["is_weak"]]:
+        said.append(f"At {layers(weak)} that says little, since the activation then hardly matters.")
+    at_last = ", even at the last checkpoint" * is_timed
+    for verdict, text in {
+        "never": f"no mask was both small and good enough{at_last}; other penalties may find one",
+        "dictionary_limited": f"all concepts together are not enough{at_last}; try more of them, or another method",
+        "no_effect": "the activation has no effect to keep",
+        "incomplete": "the cells that decide it are not all done",
+    }.items():
+        if rows := [row for row in sites if row["verdict"] == verdict]:
+            said.append(f"At {layers(rows)}, {text}.")
+    return " ".join(said)
+
+
+def _tiles(tiles: Result) -> View:
+    count = tiles.most("checkpoint", per="model")
+    width = min(charts.WIDTH - 60, 150 * max(2, count))
+    tile = alt.Chart().encode(
+        x=charts.checkpoints(tiles, width=width),
+        y=alt.Y("layer:O", title="Layer", sort="descending").axis(ticks=False, domain=False),
+        tooltip=charts.tips(
+            "checkpoint", "layer", RECOVERED, charts.occupancy(tiles), CEILING, KL_MEAN, "penalty", "cell_id"
+        ),
+    )
+    scale = alt.Scale(domain=[0, 1], range=["#f3f8fc", "#4aa3d6"], interpolate="rgb", clamp=True)
+    layers = [
+        tile.mark_rect(stroke="white", strokeWidth=2).encode(
+            color=alt.Color("kl_recovered:Q", scale=scale, legend=None)
+        ),
+        tile.transform_filter(
+            "isValid(datum.onset_rank) && datum.checkpoint_rank >= datum.onset_rank"
+        ).mark_rect(filled=False, stroke=charts.INK, strokeWidth=1.3, aria=False),
+    ]
+    if width / count > 48:
+        known = tile.transform_filter("isValid(datum.kl_recovered)")
+        layers.append(
+            known.mark_text(fontSize=11, color=charts.INK).encode(
+                text=alt.Text("kl_recovered:Q", format=".0%")
+            )
+        )
+    step = 30 if tiles.most("layer", per="model") <= 8 else 15
+    return View(
+        alt.layer(*layers, data=charts.ROWS).properties(width=width, height=alt.Step(step)),
+        "A tile is the share of the layer's effect that the best small enough mask keeps, on held-out examples. Tiles are outlined from "
+        "where the concepts are enough. A grey tile has no such mask or no effect, or is not done.",
+    )
+
+
+SECTION = Section(
+    "Answer",
+    "When are a layer's concepts enough?",
+    "Of all penalties' masks, each tile has the one that did best on the calibration examples.",
+    build,
+    per_penalty=False,
+)

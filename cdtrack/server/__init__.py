@@ -1,0 +1,1 @@
+"""What cdtrack serves over HTTP: the dashboard, and MLflow's UI behind the same guard."""

@@ -1,0 +1,194 @@
+"""The dashboard's addresses. Every page only reads."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Collection
+from functools import cache, partial
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from cdtrack.domain.errors import CdtrackError, first_line, scrub
+from cdtrack.domain.thresholds import DEFAULTS, Thresholds
+from cdtrack.report import layout
+from cdtrack.server import cells, comparison, concepts, studies
+from cdtrack.server.access import Guard
+from cdtrack.server.address import BadAddress, Parameters, link
+from cdtrack.server.cache import Cache
+
+_HEADERS = {
+    # Vega compiles its expressions, and styles its tooltips in place.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self' 'unsafe-eval'; style-src 'self' 'unsafe-inline'; "
+    "img-src data:; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Cache-Control": "private, no-cache",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+# Of one core, for keeping each of the two caches up to date.
+_SHARE = 0.04
+_SECONDS = 2
+# Sections that are built at once. More would only take the workers' turn at the database.
+_BUILDERS = 2
+
+
+def create(
+    database: sa.Engine, token: str, hosts: Collection[str] = (), thresholds: Thresholds = DEFAULTS
+) -> Starlette:
+    dashboard = _Dashboard(database, thresholds)
+    pages: dict[str, Callable[[Parameters], str | Response]] = {
+        "": lambda _: _render("studies"),
+        "fleet": dashboard.fleet,
+        "study": dashboard.study,
+        "part": dashboard.part,
+        "cells": partial(dashboard.page, "cells", cells.listed),
+        "cell": partial(dashboard.page, "cell", cells.one),
+        "concepts": partial(dashboard.page, "concepts", concepts.listed),
+        "concept": partial(dashboard.page, "concept", concepts.one),
+        "compare": partial(dashboard.page, "compare", comparison.page),
+        "comparison": dashboard.comparison,
+    }
+    assets = {"vega.js": layout.vega, "dashboard.js": _script, "dashboard.css": _style}
+    return Starlette(
+        routes=[
+            *(Route(f"/{name}", partial(_page, make)) for name, make in pages.items()),
+            *(Route(f"/{name}", partial(_asset, name, make)) for name, make in assets.items()),
+        ],
+        middleware=[Middleware(Guard, token, hosts), Middleware(GZipMiddleware, compresslevel=3)],
+        exception_handlers={
+            HTTPException: _no_page,
+            **dict.fromkeys((CdtrackError, psycopg.Error, sa.exc.DBAPIError, sa.exc.TimeoutError), _problem),
+        },
+    )
+
+
+class _Dashboard:
+    def __init__(self, database: sa.Engine, thresholds: Thresholds) -> None:
+        self._database, self._thresholds = database, thresholds
+        self._states, self._findings = Cache[Any](_SHARE, _SECONDS), Cache[str](_SHARE, _SECONDS)
+        self._builders = threading.Semaphore(_BUILDERS)
+
+    def page(self, name: str, read: Callable[..., dict[str, Any]], parameters: Parameters) -> str | Response:
+        found = read(self._database, self._thresholds, parameters)
+        if "redirect" in found:
+            return RedirectResponse(link(found["redirect"][0], **found["redirect"][1]), 303)
+        return _render(name, **found)
+
+    def fleet(self, _: Parameters) -> str:
+        return self._states.get("fleet", lambda: _render("fleet", **studies.fleet(self._database)))
+
+    def study(self, parameters: Parameters) -> str:
+        study = parameters.text("study")
+        return self._findings.get(
+            study, lambda: _render("study", **studies.outline(self._database, study)), self._mark(study)
+        )
+
+    def part(self, parameters: Parameters) -> str:
+        key = (
+            parameters.text("study"),
+            parameters.text("section"),
+            parameters.text("condition", ""),
+            parameters.text("penalty", ""),
+        )
+        read = partial(studies.part, self._database, self._thresholds, *key)
+        if key[1] == studies.PROGRESS:
+            return self._states.get(key, lambda: _render("part", **read()), self._mark(key[0]))
+        return self._findings.get(key, partial(self._built, "part", read), self._mark(key[0]))
+
+    def comparison(self, parameters: Parameters) -> str:
+        chosen = comparison.page(self._database, self._thresholds, parameters)["chosen"] or [
+            parameters.text("study")
+        ]
+        read = partial(comparison.chart, self._database, chosen)
+        return self._findings.get(
+            frozenset(chosen),
+            partial(self._built, "comparison", read),
+            tuple(map(self._mark, sorted(chosen))),
+        )
+
+    def _built(self, name: str, read: Callable[[], dict[str, Any]]) -> str:
+        with self._builders:
+            return _render(name, **read())
+
+    def _mark(self, study: str) -> Any:
+        return self._states.get(("mark", study), partial(studies.mark, self._database, study))
+
+
+def _render(name: str, /, **values: Any) -> str:
+    return (
+        layout.templates("cdtrack.server")
+        .get_template(f"{name}.html.j2")
+        .render(link=link, version=_version(), **values)
+    )
+
+
+@cache
+def _version() -> str:
+    return version("cdtrack")
+
+
+@cache
+def _script() -> str:
+    return layout.script() + files("cdtrack.server").joinpath("dashboard.js").read_text(encoding="utf-8")
+
+
+@cache
+def _style() -> str:
+    sheets = files("cdtrack.report").joinpath("page.css"), files("cdtrack.server").joinpath("dashboard.css")
+    return "".join(sheet.read_text(encoding="utf-8") for sheet in sheets)
+
+
+def _page(make: Callable[[Parameters], str | Response], request: Request) -> Response:
+    made = make(Parameters(request.query_params))
+    return made if isinstance(made, Response) else _tagged(request, made, "text/html")
+
+
+def _asset(name: str, make: Callable[[], str], request: Request) -> Response:
+    return _tagged(request, make(), "text/css" if name.endswith(".css") else "text/javascript")
+
+
+def _tagged(request: Request, text: str, kind: str) -> Response:
+    """What a browser has already is not sent again."""
+    content = text.encode()
+    headers = _HEADERS | {"ETag": f'W/"{hashlib.sha256(content).hexdigest()[:24]}"'}
+    if request.headers.get("if-none-match") == headers["ETag"]:
+        return Response(None, 304, headers)
+    return Response(content, 200, headers, kind)
+
+
+def _no_page(_: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    return _explained(
+        error.status_code,
+        "There is no such page",
+        "The dashboard only reads, and has nothing at this address.",
+    )
+
+
+def _problem(_: Request, error: Exception) -> Response:
+    cause = getattr(error, "orig", None) or error
+    if isinstance(cause, psycopg.OperationalError | psycopg.InterfaceError | sa.exc.TimeoutError):
+        return _explained(
+            503, "The database does not answer", f"{first_line(cause)}. This page tries again by itself."
+        )
+    if isinstance(cause, psycopg.Error):
+        return _explained(
+            500,
+            "The database refused a query",
+            f"{first_line(cause)}. After `cdtrack db upgrade`, start the dashboard anew.",
+        )
+    return _explained(400 if isinstance(error, BadAddress) else 404, "This cannot be shown", str(error))
+
+
+def _explained(status: int, title: str, message: str) -> Response:
+    text = _render("problem", title=title, message=scrub(message), is_passing=status == 503)
+    return Response(text, status, _HEADERS, "text/html")

@@ -1,0 +1,140 @@
+"""A list of cells, and one cell's measures, controls and provenance."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import altair as alt
+import sqlalchemy as sa
+from psycopg import sql
+
+from cdtrack.db import cells
+from cdtrack.db.results import MEASURES, TASK_MEASURES
+from cdtrack.db.statement import execute
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.thresholds import Thresholds
+from cdtrack.report import charts
+from cdtrack.report.charts import KL, Log
+from cdtrack.report.parts import Figure, View
+from cdtrack.report.snapshot import Result, Row, Scope, snapshot
+from cdtrack.server.address import Parameters
+from cdtrack.server.paging import Page
+
+LISTED = """
+    SELECT cell_id, model, task, site, positions, checkpoint, layer, method, objective, penalty, seed, state,
+           r.k, r.compared_occupancy, r.kl, r.kl_recovered, count(*) OVER () AS total
+    FROM cdtrack.cell_status
+    LEFT JOIN (
+        SELECT DISTINCT cell_id, k, compared_occupancy, kl, kl_recovered FROM cdtrack.cell_results WHERE {scope}
+    ) AS r USING (cell_id)
+    WHERE {scope} AND {filters}
+    ORDER BY model, series_id, checkpoint_rank, layer, method, objective, penalty, seed
+    {page}
+"""
+
+PLACE = (
+    "SELECT * FROM cdtrack.cell_status WHERE {scope} AND cell_id = {cell} ORDER BY series_id, checkpoint_rank"
+)
+RESULT = "SELECT * FROM cdtrack.cell_results WHERE {scope} AND cell_id = {cell} ORDER BY series_id, checkpoint_rank"
+
+CONTROLS = """
+    SELECT DISTINCT control.*
+    FROM cdtrack.cell_results, LATERAL (VALUES
+        (1, 'This mask', kl, kl_low, kl_high),
+        (2, 'Its gates rounded to 0 or 1', kl_hard, NULL, NULL),
+        (3, 'Closed concepts at their means', kl_centred, NULL, NULL),
+        (4, 'The same with shuffled gates', kl_shuffled, NULL, NULL),
+        (5, 'All gates open', kl_full, NULL, NULL),
+        (6, 'All gates closed', kl_closed, NULL, NULL),
+        (7, 'The mean activation', kl_mean, kl_mean_low, kl_mean_high),
+        (8, 'Zero', kl_zero, NULL, NULL)
+    ) AS control (place, replacement, kl, kl_low, kl_high)
+    WHERE {scope} AND cell_id = {cell} AND control.kl IS NOT NULL
+    ORDER BY place
+"""
+
+_MEANINGS = """SELECT attname::text, col_description(attrelid, attnum) FROM pg_attribute
+               WHERE attrelid = 'cdtrack.cell_results'::regclass AND attnum > 0"""
+_TEXTS = ("model", "checkpoint", "method", "objective", "state")
+_WHOLES = ("layer", "seed", "series_id", "condition_id")
+
+
+def listed(database: sa.Engine, thresholds: Thresholds, parameters: Parameters) -> dict[str, Any]:
+    readers = dict.fromkeys(_TEXTS, parameters.text) | dict.fromkeys(_WHOLES, parameters.whole)
+    filters = {
+        name: read(name)
+        for name, read in (readers | {"penalty": parameters.number}).items()
+        if name in parameters
+    }
+    tests = [sql.SQL("{} = {}").format(sql.Identifier(name), value) for name, value in filters.items()]
+    with snapshot(database, parameters.text("study"), thresholds) as scope:
+        page = Page.of(
+            scope, parameters, LISTED, filters=sql.SQL(" AND ").join(tests) if tests else sql.SQL("true")
+        )
+    if page.total == 1 and "from_mark" in parameters:
+        return {"redirect": ("cell", {"study": scope.study, "cell": page.result.rows[0]["cell_id"]})}
+    return {"study": scope.study, "filters": filters, "page": page}
+
+
+@contextmanager
+def opened(
+    database: sa.Engine, thresholds: Thresholds, parameters: Parameters
+) -> Iterator[tuple[Scope, Row, Row | None]]:
+    """The address's cell under its study's names, and its result. Without a study, that is the oldest that has it."""
+    cell = parameters.whole("cell")
+    if not (study := parameters.text("study", "") or cells.coordinates(database, cell)["study"]):
+        raise CdtrackError(f"No study has cell {cell} any more. `cdtrack show {cell}` still shows it.")
+    with snapshot(database, study, thresholds) as scope:
+        if not (places := scope.query(PLACE, cell=cell).rows):
+            raise CdtrackError(f"{study} has no cell {cell}.")
+        yield scope, places[0], next(iter(scope.query(RESULT, cell=cell).rows), None)
+
+
+def one(database: sa.Engine, thresholds: Thresholds, parameters: Parameters) -> dict[str, Any]:
+    with opened(database, thresholds, parameters) as (scope, place, result):
+        cell = place["cell_id"]
+        controls = scope.query(CONTROLS, cell=cell)
+    provenance, stored = cells.provenance(database, cell), cells.result(database, cell)
+    if stored:
+        names = ("site", "k", "rank", "iterations", "converged", "train_nmse", "engine", "mlflow_run_id")
+        provenance |= {name: getattr(stored, name) for name in names}
+    meanings = {name: meaning for name, meaning in execute(database, _MEANINGS)}  # noqa: C416 - rows are no pairs to mypy
+    return {
+        "study": scope.study,
+        "place": place,
+        "result": result,
+        "measures": [
+            (name, result[name], meanings[name])
+            for name in (*TASK_MEASURES, *MEASURES)
+            if result and result[name] is not None
+        ],
+        "controls": Figure("The mask beside its controls", controls, [_controls(controls)]),
+        "provenance": {
+            name: value
+            for name, value in provenance.items()
+            if value is not None and name not in ("state", "error")
+        },
+        "attempts": cells.attempts(database, cell),
+    }
+
+
+def _controls(controls: Result) -> View:
+    log = Log.over(controls, "kl", "kl_low", "kl_high")
+    line = (
+        alt.Chart()
+        .transform_calculate(**log.lift(x="kl", low="kl_low", high="kl_high"))
+        .encode(y=charts.rows("replacement"), tooltip=charts.tips("replacement", KL, *charts.interval(KL)))
+    )
+    layers = (
+        line.mark_rule(strokeWidth=7, color=charts.BLUE, opacity=0.25).encode(
+            x=alt.X(**log.position("low", KL.title)), x2="high:Q"
+        ),
+        line.mark_point(filled=True, size=70, color=charts.BLUE, opacity=1).encode(
+            x=alt.X(**log.position("x", KL.title))
+        ),
+    )
+    return View(
+        alt.layer(*layers, data=charts.ROWS).properties(width=640, height=alt.Step(24)),
+        "How far the prediction moves when each of these replaces the activation. Bars are 95% intervals."
+        + log.note,
+    )

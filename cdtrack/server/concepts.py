@@ -1,0 +1,232 @@
+"""A cell's concepts to search and sort, and a page for each."""
+
+import re
+from typing import Any
+
+import altair as alt
+import sqlalchemy as sa
+from psycopg import sql
+
+from cdtrack.domain.errors import CdtrackError
+from cdtrack.domain.thresholds import Thresholds
+from cdtrack.report import charts
+from cdtrack.report.charts import Measure
+from cdtrack.report.parts import Figure, View
+from cdtrack.report.snapshot import Result, Row
+from cdtrack.server import cells
+from cdtrack.server.address import BadAddress, Parameters
+from cdtrack.server.paging import Page
+
+SORTS = ("tau", "omega", "gate", "effect", "energy", "frequency", "concept")
+_LONGEST_SEARCH = 200
+
+LISTED = """
+    WITH shown AS (
+        SELECT concept, gate, tau, omega, energy, effect, frequency, count(*) OVER () AS total
+        FROM cdtrack.concept_scores
+        LEFT JOIN (SELECT concept, effect FROM cdtrack.concept_effects WHERE dictionary_id = {dictionary}) AS e USING (concept)
+        LEFT JOIN (SELECT concept, frequency FROM cdtrack.concept_profiles WHERE dictionary_id = {dictionary}) AS p USING (concept)
+        WHERE cell_id = {cell} AND {filters}
+        ORDER BY {order}, concept
+        {page}
+    )
+    SELECT shown.*, promoted[:5], before, token, after
+    FROM shown
+    LEFT JOIN cdtrack.concept_tokens t ON (t.dictionary_id, t.concept) = ({dictionary}, shown.concept)
+    LEFT JOIN cdtrack.concept_passages c ON (c.dictionary_id, c.concept, c.place) = ({dictionary}, shown.concept, 0)
+    LEFT JOIN cdtrack.excerpt({dictionary}, c.position, c.start, c.stop) ON true
+    ORDER BY {order}, shown.concept
+"""
+
+# With the marks or without, so that a search can ask for the target token.
+_FOUND = """concept IN (
+            SELECT concept FROM cdtrack.concept_passages
+            WHERE dictionary_id = {dictionary} AND ((position, start, stop) IN (
+                SELECT position, start, stop FROM cdtrack.passage_excerpts
+                WHERE input_id = (SELECT input_id FROM cdtrack.dictionaries WHERE id = {dictionary})
+                  AND (marked ~ {pattern} OR translate(marked, '⟦⟧', '') ~ {pattern})
+            )) IS true
+            UNION SELECT concept FROM cdtrack.concept_tokens
+            WHERE dictionary_id = {dictionary} AND array_to_string(promoted, chr(31)) ~ {pattern}
+            UNION SELECT concept FROM cdtrack.concept_scores WHERE cell_id = {cell} AND concept::text = {text}
+        )"""
+
+SCORES = """
+    SELECT concept, gate, tau, omega, energy, effect, effect_low, effect_high, attribution, frequency, mean,
+           promoted, promoted_logits, suppressed, suppressed_logits
+    FROM (SELECT *, {dictionary} AS dictionary_id FROM cdtrack.concept_scores WHERE cell_id = {cell} AND concept = {concept}) AS scores
+    LEFT JOIN cdtrack.concept_effects USING (dictionary_id, concept)
+    LEFT JOIN cdtrack.concept_profiles USING (dictionary_id, concept)
+    LEFT JOIN cdtrack.concept_tokens USING (dictionary_id, concept)
+"""
+
+EXAMPLES = """
+    SELECT quantile, code, before, token, after
+    FROM (
+        SELECT NULL AS quantile, code, position, start, stop FROM cdtrack.concept_passages
+        WHERE dictionary_id = {dictionary} AND concept = {concept}
+        UNION ALL
+        SELECT one.* FROM cdtrack.concept_profiles,
+                          unnest(quantiles, codes, positions, starts, stops) AS one (quantile, code, position, start, stop)
+        WHERE dictionary_id = {dictionary} AND concept = {concept} AND NOT EXISTS (
+            SELECT FROM cdtrack.concept_passages c
+            WHERE (c.dictionary_id, c.concept, c.position, c.start) = ({dictionary}, {concept}, one.position, one.start)
+        )
+    ) AS examples, cdtrack.excerpt({dictionary}, position, start, stop)
+    ORDER BY code DESC
+"""
+
+HISTOGRAM = """
+    SELECT lowest + (bin - 1) * width AS low, lowest + bin * width AS high, n
+    FROM cdtrack.concept_profiles, unnest(histogram) WITH ORDINALITY AS bins (n, bin),
+         LATERAL (SELECT (highest - lowest) / cardinality(histogram) AS width) AS step
+    WHERE dictionary_id = {dictionary} AND concept = {concept}
+    ORDER BY bin
+"""
+
+LINEAGE = """
+    WITH RECURSIVE checkpoints AS MATERIALIZED (
+        SELECT model, checkpoint, checkpoint_rank, min(dictionary_id) AS dictionary_id,
+               min(cell_id) FILTER (WHERE objective = {objective} AND penalty = {penalty} AND kl IS NOT NULL) AS cell_id
+        FROM cdtrack.planned_results
+        WHERE {scope} AND (series_id, layer, method, seed) = ({series_id}, {layer}, {method}, {seed})
+        GROUP BY model, checkpoint, checkpoint_rank
+    ), walk (checkpoint_rank, dictionary_id, concept, way, correlation) AS (
+        SELECT checkpoint_rank, dictionary_id, {concept}::integer, 0, NULL::float8 FROM checkpoints WHERE checkpoint_rank = {checkpoint_rank}
+        UNION ALL
+        SELECT next.checkpoint_rank, next.dictionary_id, partner.*
+        FROM walk, checkpoints next, LATERAL (
+            SELECT earlier_concept, -1, correlation FROM cdtrack.matched_concepts
+            WHERE walk.way <= 0 AND next.checkpoint_rank = walk.checkpoint_rank - 1
+              AND (earlier_id, later_id, later_concept) = (next.dictionary_id, walk.dictionary_id, walk.concept)
+            UNION ALL
+            SELECT later_concept, 1, correlation FROM cdtrack.matched_concepts
+            WHERE walk.way >= 0 AND next.checkpoint_rank = walk.checkpoint_rank + 1
+              AND (earlier_id, later_id, earlier_concept) = (walk.dictionary_id, next.dictionary_id, walk.concept)
+        ) AS partner
+        WHERE partner.correlation >= {min_correlation}
+    )
+    SELECT model, checkpoint, checkpoint_rank, concept, correlation, gate, tau, effect, CASE WHEN concept IS NOT NULL THEN cell_id END AS cell_id
+    FROM checkpoints
+    LEFT JOIN walk USING (checkpoint_rank, dictionary_id)
+    LEFT JOIN cdtrack.concept_scores USING (cell_id, concept)
+    LEFT JOIN cdtrack.concept_effects USING (dictionary_id, concept)
+    ORDER BY checkpoint_rank
+"""
+
+
+def _ids(place: Row, result: Row | None) -> dict[str, int]:
+    if result is None:
+        raise CdtrackError(f"Cell {place['cell_id']} has no concepts yet: it is {place['state']}.")
+    return {"cell": result["cell_id"], "dictionary": result["dictionary_id"]}
+
+
+def _in_any_case(text: str) -> str:
+    """A regular expression. Under the locale C, the database itself knows the cases of ASCII letters alone."""
+    if len(text) > _LONGEST_SEARCH:
+        raise BadAddress(f"A search may have at most {_LONGEST_SEARCH} characters.")
+    cases = (
+        {one for one in (character, character.lower(), character.upper()) if len(one) == 1}
+        for character in text
+    )
+    return "".join("[" + "".join(re.escape(one) for one in sorted(alike)) + "]" for alike in cases)
+
+
+def listed(database: sa.Engine, thresholds: Thresholds, parameters: Parameters) -> dict[str, Any]:
+    sort, text, selected = (
+        parameters.choice("sort", SORTS),
+        parameters.text("search", ""),
+        "selected" in parameters,
+    )
+    with cells.opened(database, thresholds, parameters) as (scope, place, result):
+        ids = _ids(place, result)
+        tests: list[sql.Composable] = [sql.SQL("gate > 0.5" if selected else "true")]
+        tests += [sql.SQL(_FOUND).format(text=text, pattern=_in_any_case(text), **ids)] * bool(text)
+        order = (
+            sql.SQL("{} DESC NULLS LAST").format(sql.Identifier(sort)) if sort != "concept" else sql.SQL("1")
+        )
+        page = Page.of(scope, parameters, LISTED, filters=sql.SQL(" AND ").join(tests), order=order, **ids)
+    choices = {"search": text, "sort": sort, "selected": "on" * selected}
+    return {
+        "study": scope.study,
+        "place": place,
+        "result": result,
+        "page": page,
+        "choices": choices,
+        "sorts": SORTS,
+    }
+
+
+def one(database: sa.Engine, thresholds: Thresholds, parameters: Parameters) -> dict[str, Any]:
+    with cells.opened(database, thresholds, parameters) as (scope, place, result):
+        ids = _ids(place, result) | {"concept": parameters.whole("concept")}
+        if not (scores := scope.query(SCORES, **ids)).rows:
+            raise CdtrackError(f"Cell {ids['cell']} has no concept {ids['concept']}, or it never fires.")
+        histogram, examples = scope.query(HISTOGRAM, **ids), scope.query(EXAMPLES, **ids)
+        line = {
+            name: place[name]
+            for name in ("series_id", "layer", "method", "seed", "objective", "penalty", "checkpoint_rank")
+        }
+        lineage = scope.query(
+            LINEAGE, concept=ids["concept"], min_correlation=thresholds.min_correlation, **line
+        )
+    return {
+        "study": scope.study,
+        "place": place,
+        "result": result,
+        "scores": scores,
+        "examples": examples,
+        "figures": [
+            Figure("Its codes", histogram, [_histogram()]),
+            Figure("Its lineage through training", lineage, [_lineage(lineage, thresholds)]),
+        ],
+    }
+
+
+def _histogram() -> View:
+    bars = (
+        charts.base()
+        .transform_calculate(zero="0")
+        .mark_rect(color=charts.BLUE, opacity=0.75, stroke="white", minBandSize=4)
+        .encode(
+            x=alt.X("low:Q", title="Code").scale(zero=False),
+            x2="high:Q",
+            y=alt.Y("n:Q", title="Train examples").scale(type="sqrt").axis(tickCount=4),
+            y2="zero:Q",
+            tooltip=charts.tips(Measure("low", "From"), Measure("high", "To"), charts.cases("Examples")),
+        )
+    )
+    return View(
+        bars.properties(width=640, height=130),
+        "Its codes that are not zero, counted on a scale of square roots so that a thin tail shows.",
+    )
+
+
+def _lineage(lineage: Result, thresholds: Thresholds) -> View:
+    width = min(charts.WIDTH - 60, max(320, 120 * len(lineage.rows)))
+    measures = [
+        Measure("gate", "Gate", ".2f"),
+        Measure("tau", "τ"),
+        *[Measure("effect", "Effect")] * bool(lineage.values("effect")),
+    ]
+    correlation = Measure("correlation", "Correlation with its neighbour towards this concept", ".2f")
+    x = charts.checkpoints(lineage, width=width)
+
+    def panel(measure: Measure) -> Any:
+        frame = alt.Chart().encode(x=x if measure is measures[-1] else x.axis(None))
+        line = frame.encode(
+            y=alt.Y(f"{measure.column}:Q", title=measure.title).axis(tickCount=3, format=".2~g")
+        )
+        return alt.layer(
+            frame.mark_rule(color="#f1f2f5", aria=False),
+            line.mark_line(color=charts.BLUE),
+            line.mark_circle(size=70, color=charts.BLUE, opacity=1).encode(
+                tooltip=charts.tips("checkpoint", "concept", correlation, *measures)
+            ),
+        ).properties(width=width, height=80)
+
+    return View(
+        alt.vconcat(*map(panel, measures), data=charts.ROWS, spacing=12),
+        f"The concept is followed both ways while its codes correlate with one of the next checkpoint's by at least {thresholds.min_correlation:g}. "
+        "Its number changes on the way. A click on a point opens it at that checkpoint.",
+    )

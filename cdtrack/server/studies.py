@@ -1,0 +1,79 @@
+"""The list of studies, and a study's findings section by section."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import sqlalchemy as sa
+
+from cdtrack.db.statement import execute
+from cdtrack.db.status import status
+from cdtrack.domain.thresholds import Thresholds
+from cdtrack.report import overview
+from cdtrack.report.layout import Panel
+from cdtrack.report.plots import usual_penalty
+from cdtrack.report.sections import SECTIONS, arranged, leading
+from cdtrack.report.snapshot import Scope, snapshot
+from cdtrack.server.address import BadAddress
+
+PROGRESS = "progress"
+
+
+def fleet(database: sa.Engine) -> dict[str, Any]:
+    return {"status": status(database, of_results=False)}
+
+
+def mark(database: sa.Engine, study: str) -> Hashable:
+    """It changes with the study's grid, the state of its cells, and what workers add to dictionaries afterwards."""
+    return tuple(
+        execute(
+            database,
+            """SELECT sum(hashtext(concat_ws(' ', cell_id, series_id, checkpoint, state, attempts))),
+                      (SELECT count(*) FROM cdtrack.matchings), (SELECT count(*) FROM cdtrack.effect_sets),
+                      (SELECT count(*) FROM cdtrack.retractions)
+               FROM cdtrack.cell_status WHERE study = :study""",
+            study=study,
+        )[0]
+    )
+
+
+def outline(database: sa.Engine, study: str) -> dict[str, Any]:
+    """All that the page needs before it asks for its sections."""
+    with snapshot(database, study) as whole:
+        conditions = [scope.condition for scope in whole.conditions()]
+        penalties = [scope.penalty or 0 for scope in whole.penalties()]
+    leads = leading(conditions)
+    return {
+        "study": study,
+        "conditions": conditions,
+        "penalties": penalties,
+        "usual": usual_penalty(penalties or [0]),
+        "leads": leads,
+        "sections": arranged(leads, SECTIONS),
+    }
+
+
+def part(
+    database: sa.Engine, thresholds: Thresholds, study: str, name: str, condition: str, penalty: str
+) -> dict[str, Any]:
+    """A section, or the progress. A condition or penalty that the study lacks gives way to its usual one, as in the menus."""
+    with snapshot(database, study, thresholds) as whole:
+        conditions = whole.conditions()
+        scope = next((one for one in conditions if str(one.condition.id) == condition), conditions[0])
+        if name == PROGRESS:
+            return {
+                "section": None,
+                "grid": overview.read(_at(scope, penalty)),
+                "penalties": len(scope.penalties()),
+            }
+        leads = leading([one.condition for one in conditions])
+        if (section := next((one for one in (*leads, *SECTIONS) if one.name == name), None)) is None:
+            raise BadAddress(f"The study has no section {name!r}.")
+        scope = whole if section in leads else _at(scope, penalty) if section.per_penalty else scope
+        return {"section": section, "panel": Panel.of(section, scope)}
+
+
+def _at(scope: Scope, penalty: str) -> Scope:
+    scopes = {str(one.penalty): one for one in scope.penalties()}
+    if not scopes:
+        return scope
+    return scopes.get(penalty) or scopes[str(usual_penalty([*map(float, scopes)]))]

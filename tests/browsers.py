@@ -1,0 +1,87 @@
+"""Debian's Chromium, cut off from the network."""
+
+import shutil
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+
+class Reader:
+    """An open page, and everything that it complained of or asked for elsewhere."""
+
+    def __init__(self, context, url, within=None):
+        self.complaints = []
+        self.page = context.new_page()
+        self.page.on("console", lambda message: self.complaints.append(message.text))
+        self.page.on("pageerror", lambda error: self.complaints.append(str(error)))
+        self.page.route(lambda asked: not asked.startswith(within or url), self._refuse)
+        self.page.goto(url)
+        self.settle()
+
+    def unfold(self):
+        self.page.evaluate("document.querySelectorAll('.diagnostic').forEach((fold) => (fold.open = true))")
+        return self
+
+    def cut_off(self):
+        """What reaches beyond the window, or beyond a box that is not a table's or a query's and so made to scroll."""
+        return self.page.evaluate(
+            """() => [document.documentElement, ...document.querySelectorAll("nav > div, .chart, .concept")]
+                .filter((one) => one.checkVisibility() && one.scrollWidth > one.clientWidth + 1)
+                .map((one) => one.closest("figure")?.querySelector("h3").textContent ?? one.tagName)"""
+        )
+
+    def _refuse(self, route):
+        self.complaints.append(f"Asked for {route.request.url}")
+        route.abort()
+
+    def settle(self):
+        self.page.wait_for_function(
+            """() => [...document.querySelectorAll(".figure")]
+                .every((f) => f.closest("[hidden]") || ["drawn", "failed"].includes(f.dataset.state))"""
+        )
+
+    def figures(self):
+        return self.page.locator(".figure:not(.excerpts):visible").all()
+
+    def figure(self, title):
+        heading = self.page.get_by_role("heading", name=title, exact=True)
+        return self.page.locator(".figure:visible").filter(has=heading)
+
+    def pick(self, figure, option):
+        figure.get_by_role("button", name=option, exact=True).dispatch_event("click")
+        self.settle()
+
+    def marks(self, figure):
+        """The rows behind the points and tiles that are really on the screen."""
+        return figure.locator(".chart").evaluate(
+            """(chart) => [...chart.querySelectorAll(".role-mark:is(.mark-symbol, .mark-rect) > path")]
+                .filter((path) => path.getBoundingClientRect().height > 0)
+                .map((path) => Object.fromEntries(Object.entries(path.__data__.datum)))"""
+        )
+
+    def check_every_chart(self):
+        """Draws each figure in each of its views."""
+        for figure in self.figures():
+            assert self.marks(figure), figure.locator("h3").inner_text()
+            others = figure.locator("[role=group]").first.locator("[aria-pressed=false]")
+            for option in others.all_text_contents():
+                self.pick(figure, option)
+                assert self.marks(figure), (figure.locator("h3").inner_text(), option)
+            assert "NaN" not in figure.locator(".chart").inner_html()
+        assert self.complaints == []
+
+
+@contextmanager
+def launched():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert chromium, "The report's tests need Chromium on PATH."
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium,
+            args=[
+                "--disable-background-networking",
+                "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            ],
+        )
+        yield browser
+        browser.close()
