@@ -16,6 +16,7 @@ PARTS = (
     "topk",
     "autoencoder",
     "precision",
+    "rounding",
     "scaling",
     "study",
     "tasks",

@@ -1,6 +1,6 @@
 """A whole study, from enqueue to the last commit, in a private database: its time, where that goes, and its memory.
 
-python -m benchmarks.study [STUDY.toml] [--penalties 8] [--hook] [--memory GB] [--steps N]
+python -m benchmarks.study [STUDY.toml] [--penalties 8] [--fisher] [--hook] [--memory GB] [--steps N]
 """
 
 import os
@@ -114,15 +114,29 @@ def hook_estimate(engine: sa.Engine, study: spec.Study) -> float:
 @click.argument("path", required=False, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--penalties", type=click.IntRange(2), help="Run it again, afresh, with this many penalties.")
 @click.option("--hook", "with_hook", is_flag=True, help="Compare with a cell-by-cell hook implementation.")
+@click.option("--fisher", is_flag=True, help="With fisher in place of downstream.")
 @click.option("--memory", type=float, metavar="GB")
-@click.option("--steps", type=click.IntRange(1), help="Cut every fit short, to measure memory alone.")
+@click.option(
+    "--steps",
+    type=click.IntRange(1),
+    help="Cut every fit short, to measure memory, or a study that is scaled down.",
+)
 def main(
-    path: Path | None, penalties: int | None, with_hook: bool, memory: float | None, steps: int | None
+    path: Path | None,
+    penalties: int | None,
+    with_hook: bool,
+    fisher: bool,
+    memory: float | None,
+    steps: int | None,
 ) -> None:
     """Without a study file, the demo's."""
     machine.describe()
     path = path or demo.prepare(demo.FULL)
     study = spec.load(path)
+    if fisher:
+        study = study.model_copy(
+            update={"objectives": [one.replace("downstream", "fisher") for one in study.objectives]}
+        )
     if steps:
         fixed_head._STEPS = transfer._STEPS = steps
         study = study.model_copy(update={"mask": study.mask.model_copy(update={"steps": steps})})

@@ -66,7 +66,23 @@ pathlib.Path("plain.toml").write_text('name = "plain"\ndata.sources = "text.json
 PY
     expect "32 added" as "$user" cdtrack enqueue plain.toml
     expect '"n": 32' as "$user" cdtrack sql --format json "SELECT count(*) AS n FROM cell_status"
+    try_the_dashboard "$user"
     expect "[worker]" as "$user" cdtrack work
+}
+
+try_the_dashboard() {
+    as "$1" python - <<'PY'
+import subprocess, urllib.request
+
+with subprocess.Popen(["cdtrack", "serve", "--port", "0"], stdout=subprocess.PIPE, text=True) as served:
+    try:
+        browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
+        root = browser.open(served.stdout.readline().strip()).url
+        for page in ("fleet", "cell?cell=1", "compare", "vega.js", "dashboard.js", "dashboard.css"):
+            assert browser.open(root + page).read(), page
+    finally:
+        served.terminate()
+PY
 }
 
 try_with_the_extra() {
@@ -74,7 +90,8 @@ try_with_the_extra() {
         as "$user" cdtrack demo --quick
         as "$user" test -s demo-report.html
         as "$user" cdtrack db upgrade
-        echo "ok: demo and db upgrade from the $way install, as $user"
+        try_the_dashboard "$user"
+        echo "ok: demo, dashboard and db upgrade from the $way install, as $user"
     done
 }
 

@@ -30,8 +30,6 @@ def serve(port: int, host: str, hosts: tuple[str, ...], **thresholds: float) -> 
 
     It prints its address, with a token that readers need. CDTRACK_TOKEN sets one that lasts.
     """
-    import os
-
     from cdtrack.db.connection import connect
     from cdtrack.report import layout
     from cdtrack.server import access, app
@@ -41,9 +39,7 @@ def serve(port: int, host: str, hosts: tuple[str, ...], **thresholds: float) -> 
         own = access.LOOPBACK if host == "0.0.0.0" else host
         dashboard = app.create(database, token, (own, *hosts), Thresholds(**thresholds))
         layout.vega()
-        # One that was given is a lasting secret, and a service's output goes to a log.
-        query = "" if os.environ.get(access.VARIABLE, "").strip() else f"?token={token}"
-        click.echo(f"http://{own}:{listening.getsockname()[1]}/{query}")
-        hint = "" if query else f"Add ?token= and the value of {access.VARIABLE}. "
+        url, hint = access.announcement(f"http://{own}:{listening.getsockname()[1]}/", token)
+        click.echo(url)
         click.echo(f"{hint}Ctrl-C stops the dashboard.", err=True)
         access.server(dashboard).run([listening])

@@ -64,10 +64,15 @@ def ui(port: int, no_browser: bool) -> None:
                     server.should_exit = True
 
                 threading.Thread(target=stop_with_mlflow, daemon=True).start()
-                click.echo(url := f"http://{access.LOOPBACK}:{port}/?token={token}")
+                root = f"http://{access.LOOPBACK}:{port}/"
+                printed, hint = access.announcement(root, token)
+                click.echo(printed)
+                click.echo(hint, err=True, nl=bool(hint))
                 if not no_browser:
                     # Through a file, since other users can read the browser's arguments.
-                    (private / "open.html").write_text(f'<meta http-equiv="refresh" content="0; url={url}">')
+                    (private / "open.html").write_text(
+                        f'<meta http-equiv="refresh" content="0; url={root}?token={token}">'
+                    )
                     threading.Thread(
                         target=webbrowser.open, args=[(private / "open.html").as_uri()], daemon=True
                     ).start()

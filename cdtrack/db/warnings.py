@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 # These are stated wherever results are shown.
 SERIOUS = ("retracted", "unchecked", "leak")
+BESIDE_RESULTS = (*SERIOUS, "rounded", "not_local")
 # These are the same at every site.
 _OF_EXAMPLES = ("unchecked", "leak", "repeats", "left_out")
 _ANY_SERIOUS = """

@@ -19,6 +19,7 @@ _SECRET_VARIABLES = (
     "MLFLOW_TRACKING_PASSWORD",
     "MLFLOW_TRACKING_TOKEN",
     "HF_TOKEN",
+    "CDTRACK_TOKEN",
     "AWS_SECRET_ACCESS_KEY",
 )
 # As passwords, these would be given away by the gaps that they left in our messages.

@@ -34,7 +34,7 @@ TERMS = (
     Term("calibration", "The examples that masks are fitted on. Dictionaries are fitted on the train split, and all is measured on the test split.", ("split",)),
     Term("occupancy", "The share of concepts that a mask keeps. Soft is the mean gate, and hard the share above 0.5. Of a sparse autoencoder, only concepts that fire count.", ("soft_occupancy", "hard_occupancy")),
     Term("KL", "How far the model's prediction moves when the masked concepts replace the activation: the Kullback-Leibler divergence, in nats. 0 is no change."),
-    Term("KL of the mean", "How much a site matters: the KL when its activation is replaced by its average. The column is kl_mean, which is no mean of KLs.", ("kl_mean", "site's effect")),
+    Term("KL of the mean", "How much a site matters: the KL when its activation is replaced by its average. The column is kl_mean, which is no mean of KLs.", ("kl_mean", "site's effect", "layer's effect")),
     Term("KL recovered", "The share of a site's effect that a mask keeps: 100% if nothing is lost, 0% if the average activation does as well.", ("kl_recovered",)),
     Term("relative KL", "KL over the entropy of the model's own prediction.", ("relative_kl",)),
     Term("ceiling", "KL recovered with all gates open: about the most that a dictionary can give."),
@@ -65,7 +65,8 @@ def find(word: str) -> Term | None:
 
 
 def used_in(text: str) -> list[Term]:
-    def occurs(name: str) -> bool:
-        return bool(re.search(rf"(?<!\w){re.escape(name)}s?(?!\w)", text, re.IGNORECASE * (len(name) > 1)))
-
-    return [term for term in TERMS if any(map(occurs, (term.word, *term.also)))]
+    # The longest first, so that a site's effect is not taken for a concept's.
+    names = sorted((name for term in TERMS for name in (term.word, *term.also)), key=len, reverse=True)
+    found = re.findall(rf"(?<!\w)({'|'.join(map(re.escape, names))})s?(?!\w)", text, re.IGNORECASE)
+    used = set(map(find, set(found)))
+    return [term for term in TERMS if term in used]

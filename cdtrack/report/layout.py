@@ -150,7 +150,11 @@ def _packed_excerpts(part: Excerpts) -> dict[str, Any]:
 
 def _compressed(rows: list[Row], columns: list[str]) -> str:
     """Column by column, so that like values lie together."""
-    table = {column: [_short(row[column]) for row in rows] for column in columns}
+    # A mark leads to its cells by its exact penalty.
+    table = {
+        column: [row[column] if column == "penalty" else _short(row[column]) for row in rows]
+        for column in columns
+    }
     text = json.dumps(table, separators=(",", ":"), allow_nan=False)
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 

@@ -22,17 +22,17 @@ def leading_site(onsets: Sequence[Row]) -> Row:
 
 
 def one_for_each_site(leading: Sequence[Row]) -> list[Row]:
-    """Of a sweep, the smallest K whose concepts carry the behaviour, or else the largest. The earliest to carry it is first."""
+    """Of a sweep, the smallest K whose concepts carry the behaviour, or else the largest. The earliest to carry it is first, then the one that matters most."""
     best: dict[tuple[str, ...], Row] = {}
     for row in sorted(leading, key=lambda row: row["series_k"] or 0):
         key = tuple(row[name] for name in ("task", "model", "site", "positions"))
         if key not in best or (best[key]["verdict"] or best[key]["transfer_verdict"]) != "onset":
             best[key] = row
 
-    def place(row: Row) -> tuple[str, str, float, bool]:
+    def place(row: Row) -> tuple[str, str, float, bool, float]:
         onset = math.inf if row["checkpoint_rank"] is None else row["checkpoint_rank"]
         # The residual stream holds what the others wrote.
-        return row["task"], row["model"], onset, row["site"] == "residual"
+        return row["task"], row["model"], onset, row["site"] == "residual", -(row["site_share"] or 0)
 
     return sorted(best.values(), key=place)
 
@@ -71,9 +71,14 @@ def _of_concepts(site: Row, onsets: Sequence[Row], thresholds: Thresholds, is_ti
     so_far = "of the layers finished so far, " * ("incomplete" in verdicts)
     if site["verdict"] == "onset":
         since = f" from {site['checkpoint']} on" * is_timed
+        # Faithfulness is measured with the gates as they are, and not rounded.
+        gates = site.get("gate_sum") or 0
+        partly = f", with others partly open (its gates add up to {gates:.1f})," * (
+            gates - site["selected"] >= 0.5
+        )
         return (
             f"{so_far}the concepts of {layer} carry it{since}: {'in the end ' * is_timed}that site {_part(site)}, and a "
-            f"mask that selects {site['selected']} of its {site['k']} {'live ' * bool(site.get('is_of_live'))}{site['method']} concepts keeps "
+            f"mask that selects {site['selected']} of its {site['k']} {'live ' * bool(site.get('is_of_live'))}{site['method']} concepts{partly} keeps "
             f"{percent(site['faithfulness'])} of that ({percent(site['faithfulness_random'])} with as many at random)"
         )
     if site["verdict"] is None and site["transfer_verdict"] == "onset":

@@ -22,6 +22,8 @@ def percent(share: float | None) -> str:
         return UNDEFINED
     if 0 < share < 0.0005:
         return "<0.1%"
+    if -0.0005 < share < 0:
+        return "just under 0%"
     if 0.9995 <= share < 1:
         return ">99.9%"
     return f"{share:,.0%}" if share in (0, 1) else f"{share:,.1%}"

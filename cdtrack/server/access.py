@@ -29,6 +29,13 @@ def token() -> str:
     return given or secrets.token_urlsafe(24)
 
 
+def announcement(root: str, token: str) -> tuple[str, str]:
+    """The address to print, and a hint. A token that was given is a lasting secret, and a service's output goes to a log."""
+    if os.environ.get(VARIABLE, "").strip():
+        return root, f"Add ?token= and the value of {VARIABLE}. "
+    return f"{root}?token={token}", ""
+
+
 def listen(host: str, port: int) -> socket.socket:
     try:
         return socket.create_server((host, port))
@@ -43,7 +50,12 @@ def server(app: ASGIApp) -> uvicorn.Server:
     # A log of requests would hold the token.
     return uvicorn.Server(
         uvicorn.Config(
-            app, log_level="warning", access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=2
+            app,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=30,
         )
     )
 

@@ -1,7 +1,6 @@
 """The dashboard's addresses. Every page only reads."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Collection
 from functools import cache, partial
 from importlib.metadata import version
@@ -24,7 +23,7 @@ from cdtrack.report import layout
 from cdtrack.server import cells, comparison, concepts, studies
 from cdtrack.server.access import Guard
 from cdtrack.server.address import BadAddress, Parameters, link
-from cdtrack.server.cache import Cache
+from cdtrack.server.cache import Answer, Cache
 
 _HEADERS = {
     # Vega compiles its expressions, and styles its tooltips in place.
@@ -37,15 +36,15 @@ _HEADERS = {
 # Of one core, for keeping each of the two caches up to date.
 _SHARE = 0.04
 _SECONDS = 2
-# Sections that are built at once. More would only take the workers' turn at the database.
-_BUILDERS = 2
+
+_Made = str | Answer[str] | Response
 
 
 def create(
     database: sa.Engine, token: str, hosts: Collection[str] = (), thresholds: Thresholds = DEFAULTS
 ) -> Starlette:
     dashboard = _Dashboard(database, thresholds)
-    pages: dict[str, Callable[[Parameters], str | Response]] = {
+    pages: dict[str, Callable[[Parameters], _Made]] = {
         "": lambda _: _render("studies"),
         "fleet": dashboard.fleet,
         "study": dashboard.study,
@@ -75,7 +74,6 @@ class _Dashboard:
     def __init__(self, database: sa.Engine, thresholds: Thresholds) -> None:
         self._database, self._thresholds = database, thresholds
         self._states, self._findings = Cache[Any](_SHARE, _SECONDS), Cache[str](_SHARE, _SECONDS)
-        self._builders = threading.Semaphore(_BUILDERS)
 
     def page(self, name: str, read: Callable[..., dict[str, Any]], parameters: Parameters) -> str | Response:
         found = read(self._database, self._thresholds, parameters)
@@ -83,16 +81,16 @@ class _Dashboard:
             return RedirectResponse(link(found["redirect"][0], **found["redirect"][1]), 303)
         return _render(name, **found)
 
-    def fleet(self, _: Parameters) -> str:
+    def fleet(self, _: Parameters) -> Answer[str]:
         return self._states.get("fleet", lambda: _render("fleet", **studies.fleet(self._database)))
 
-    def study(self, parameters: Parameters) -> str:
+    def study(self, parameters: Parameters) -> Answer[str]:
         study = parameters.text("study")
         return self._findings.get(
             study, lambda: _render("study", **studies.outline(self._database, study)), self._mark(study)
         )
 
-    def part(self, parameters: Parameters) -> str:
+    def part(self, parameters: Parameters) -> Answer[str]:
         key = (
             parameters.text("study"),
             parameters.text("section"),
@@ -100,27 +98,21 @@ class _Dashboard:
             parameters.text("penalty", ""),
         )
         read = partial(studies.part, self._database, self._thresholds, *key)
-        if key[1] == studies.PROGRESS:
-            return self._states.get(key, lambda: _render("part", **read()), self._mark(key[0]))
-        return self._findings.get(key, partial(self._built, "part", read), self._mark(key[0]))
+        answers = self._states if key[1] == studies.PROGRESS else self._findings
+        return answers.get(key, lambda: _render("part", **read()), self._mark(key[0]))
 
-    def comparison(self, parameters: Parameters) -> str:
+    def comparison(self, parameters: Parameters) -> Answer[str]:
         chosen = comparison.page(self._database, self._thresholds, parameters)["chosen"] or [
             parameters.text("study")
         ]
-        read = partial(comparison.chart, self._database, chosen)
         return self._findings.get(
             frozenset(chosen),
-            partial(self._built, "comparison", read),
+            lambda: _render("comparison", **comparison.chart(self._database, chosen)),
             tuple(map(self._mark, sorted(chosen))),
         )
 
-    def _built(self, name: str, read: Callable[[], dict[str, Any]]) -> str:
-        with self._builders:
-            return _render(name, **read())
-
     def _mark(self, study: str) -> Any:
-        return self._states.get(("mark", study), partial(studies.mark, self._database, study))
+        return self._states.get(("mark", study), partial(studies.mark, self._database, study)).value
 
 
 def _render(name: str, /, **values: Any) -> str:
@@ -147,9 +139,14 @@ def _style() -> str:
     return "".join(sheet.read_text(encoding="utf-8") for sheet in sheets)
 
 
-def _page(make: Callable[[Parameters], str | Response], request: Request) -> Response:
+def _page(make: Callable[[Parameters], _Made], request: Request) -> Response:
     made = make(Parameters(request.query_params))
-    return made if isinstance(made, Response) else _tagged(request, made, "text/html")
+    if isinstance(made, Response):
+        return made
+    text, is_behind = (made, False) if isinstance(made, str) else made
+    response = _tagged(request, text, "text/html")
+    response.headers["X-Behind"] = str(int(is_behind))
+    return response
 
 
 def _asset(name: str, make: Callable[[], str], request: Request) -> Response:

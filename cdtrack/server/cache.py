@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -15,6 +15,11 @@ _MOST_ENTRIES = 256
 _WATCHED = 15
 # A `mark` sees most changes, but not all.
 _OLDEST = 300
+# Whatever it costs, no answer waits longer for news.
+_LONGEST_WAIT = 120
+_RECENT = 15
+# Answers that are made at once. More would only take the workers' turn at the database.
+_BUILDERS = 2
 
 
 @dataclass
@@ -27,17 +32,22 @@ class _Entry(Generic[T]):
     cost: float = 0
 
 
+class Answer(NamedTuple, Generic[T]):
+    value: T
+    is_behind: bool  # its mark has changed, and it is no longer recent
+
+
 class Cache(Generic[T]):
-    """Keeping its answers up to date takes at most `share` of the time, of which each that is watched gets an equal part."""
+    """Keeping its answers up to date takes about `share` of the time, of which each that is watched gets an equal part."""
 
     def __init__(
         self, share: float, least_seconds: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._share, self._least_seconds, self._clock = share, least_seconds, clock
         self._entries: OrderedDict[Hashable, _Entry[T]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock, self._builders = threading.Lock(), threading.Semaphore(_BUILDERS)
 
-    def get(self, key: Hashable, make: Callable[[], T], mark: Hashable = None) -> T:
+    def get(self, key: Hashable, make: Callable[[], T], mark: Hashable = None) -> Answer[T]:
         """With a `mark`, it is made again only once that has changed."""
         with self._lock:
             entry = self._entries.setdefault(key, _Entry())
@@ -49,15 +59,15 @@ class Cache(Generic[T]):
         # Whoever has an older answer to go by does not wait for a newer one.
         if entry.lock.acquire(blocking=entry.value is None):
             try:
-                age, is_same = self._clock() - entry.made_at, mark is not None and mark == entry.mark
-                if age >= max(
-                    _OLDEST if is_same else self._least_seconds, watched * entry.cost / self._share
-                ):
-                    start = self._clock()
-                    entry.value = make()
+                is_same = mark is not None and mark == entry.mark
+                turn = max(self._least_seconds, min(watched * entry.cost / self._share, _LONGEST_WAIT))
+                if self._clock() - entry.made_at >= (_OLDEST if is_same else turn):
+                    with self._builders:
+                        start = self._clock()
+                        entry.value = make()
                     entry.mark, entry.made_at = mark, self._clock()
                     entry.cost = entry.made_at - start
             finally:
                 entry.lock.release()
         assert entry.value is not None
-        return entry.value
+        return Answer(entry.value, mark != entry.mark and self._clock() - entry.made_at > _RECENT)

@@ -22,10 +22,12 @@ from cdtrack.server.paging import Page
 
 LISTED = """
     SELECT cell_id, model, task, site, positions, checkpoint, layer, method, objective, penalty, seed, state,
-           r.k, r.compared_occupancy, r.kl, r.kl_recovered, count(*) OVER () AS total
+           r.k, r.compared_occupancy, r.kl, r.kl_recovered, r.faithfulness, r.is_doubtful, count(*) OVER () AS total
     FROM cdtrack.cell_status
     LEFT JOIN (
-        SELECT DISTINCT cell_id, k, compared_occupancy, kl, kl_recovered FROM cdtrack.cell_results WHERE {scope}
+        SELECT DISTINCT cell_id, k, compared_occupancy, kl, kl_recovered, faithfulness,
+               retracted IS NOT NULL OR leaked_examples > 0 AS is_doubtful
+        FROM cdtrack.cell_results WHERE {scope}
     ) AS r USING (cell_id)
     WHERE {scope} AND {filters}
     ORDER BY model, series_id, checkpoint_rank, layer, method, objective, penalty, seed
@@ -52,6 +54,8 @@ CONTROLS = """
     WHERE {scope} AND cell_id = {cell} AND control.kl IS NOT NULL
     ORDER BY place
 """
+
+NOT_LOCAL = "SELECT cell_id FROM cdtrack.cell_results WHERE {scope} AND cell_id = {cell} AND NOT cdtrack.is_local(kl, kl_quadratic)"
 
 _MEANINGS = """SELECT attname::text, col_description(attrelid, attnum) FROM pg_attribute
                WHERE attrelid = 'cdtrack.cell_results'::regclass AND attnum > 0"""
@@ -94,6 +98,7 @@ def one(database: sa.Engine, thresholds: Thresholds, parameters: Parameters) -> 
     with opened(database, thresholds, parameters) as (scope, place, result):
         cell = place["cell_id"]
         controls = scope.query(CONTROLS, cell=cell)
+        is_far = place["objective"] == "fisher" and bool(scope.query(NOT_LOCAL, cell=cell).rows)
     provenance, stored = cells.provenance(database, cell), cells.result(database, cell)
     if stored:
         names = ("site", "k", "rank", "iterations", "converged", "train_nmse", "engine", "mlflow_run_id")
@@ -103,6 +108,7 @@ def one(database: sa.Engine, thresholds: Thresholds, parameters: Parameters) -> 
         "study": scope.study,
         "place": place,
         "result": result,
+        "is_far": is_far,
         "measures": [
             (name, result[name], meanings[name])
             for name in (*TASK_MEASURES, *MEASURES)
@@ -123,7 +129,10 @@ def _controls(controls: Result) -> View:
     line = (
         alt.Chart()
         .transform_calculate(**log.lift(x="kl", low="kl_low", high="kl_high"))
-        .encode(y=charts.rows("replacement"), tooltip=charts.tips("replacement", KL, *charts.interval(KL)))
+        .encode(
+            y=charts.rows("replacement").sort(controls.values("replacement")),
+            tooltip=charts.tips("replacement", KL, *charts.interval(KL)),
+        )
     )
     layers = (
         line.mark_rule(strokeWidth=7, color=charts.BLUE, opacity=0.25).encode(

@@ -22,7 +22,7 @@ MOST_STUDIES = 12
 
 POINTS = """
     WITH cells AS (
-        SELECT p.*, r.tokens_seen, r.faithfulness, r.task_accuracy_clean,
+        SELECT p.*, r.tokens_seen, r.faithfulness, r.task_accuracy_clean, p.kl_recovered IS NOT NULL AS has_effect,
                max(layer_rank) OVER (PARTITION BY series_id) AS last_layer
         FROM cdtrack.planned_results p
         LEFT JOIN (
@@ -35,8 +35,8 @@ POINTS = """
            CASE WHEN layers <> 'median of all' THEN min(layer) END AS layer,
            checkpoint, checkpoint_rank + 1 AS place, step, max(tokens_seen) AS tokens_seen, count(*) AS n,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_recovered) AS kl_recovered,
-           percentile_cont(0.5) WITHIN GROUP (ORDER BY compared_occupancy) AS occupancy,
-           percentile_cont(0.5) WITHIN GROUP (ORDER BY kl) AS kl,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY compared_occupancy) FILTER (WHERE has_effect) AS occupancy,
+           percentile_cont(0.5) WITHIN GROUP (ORDER BY kl) FILTER (WHERE has_effect) AS kl,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY kl_mean) AS kl_mean,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY faithfulness) AS faithfulness,
            percentile_cont(0.5) WITHIN GROUP (ORDER BY task_accuracy_clean) AS accuracy
@@ -75,7 +75,7 @@ def chart(database: sa.Engine, studies: Sequence[str]) -> dict[str, Any]:
     with snapshot(database, studies[0]) as scope:
         points = scope.query(POINTS, studies=list(studies))
     with database.connect() as connection:
-        doubts = warnings.of_studies(connection, studies, (*warnings.SERIOUS, "rounded", "not_local"))
+        doubts = warnings.of_studies(connection, studies, warnings.BESIDE_RESULTS)
     sizes = {
         (row["study"], row["model"], row["task"], row["site"], row["positions"]): set[int]()
         for row in points.rows
@@ -157,7 +157,7 @@ def _lines(points: Result, measure: Measure, axis: Measure, is_log: bool) -> Vie
     return View(
         alt.layer(*layers, data=charts.ROWS).properties(width=charts.WIDTH - 60, height=380),
         "Each point is the median over seeds and the chosen layers, once all their cells are done. First, middle and last are among each model's own layers in its study. "
-        "Studies may differ in their text and settings."
+        "Occupancy, KL and KL recovered leave out sites that have no effect. Studies may differ in their text and settings."
         + f" Checkpoints that do not tell this axis are left out, in: {', '.join(unplaced)}." * bool(unplaced)
         + scale.note,
         {"measure": measure.title, "across": axis.title, "scale": "logarithmic" if is_log else "linear"},

@@ -1,6 +1,7 @@
 
 // The dashboard: parts of the page keep themselves up to date, and marks lead to their cells.
 const POLL_MILLISECONDS = 2500;
+const BEHIND = "The study has changed since some of this was drawn. The page catches up within two minutes.";
 const PLACE = ["model", "series_id", "checkpoint", "layer", "method", "objective", "penalty", "seed"];
 const FOCUSABLE = "a, button, select, summary, [tabindex]";
 
@@ -72,18 +73,20 @@ class Live {
     if (source !== this.shownFrom) this.root.ariaBusy = true;
     if (this.asked === source || !this.isNear || !this.root.checkVisibility()) return;
     this.asked = source;
-    const answer = await fetch(source).then(async (found) => [found.ok, await found.text()]).catch(() => null);
+    const answer = await fetch(source).then(async (found) => [found.ok, await found.text(), found.headers.get("X-Behind")]).catch(() => null);
     if (this.asked === source) this.asked = null;
     if (source !== this.source) return;
-    const [ok, text] = answer ?? [false, "The dashboard does not answer. This page tries again by itself."];
-    this.problem = ok ? null : explained(text);
+    const [ok, text, behind] = answer ?? [false, "The dashboard does not answer. This page tries again by itself."];
+    this.problem = ok ? null : `${explained(text)} What you see may be out of date.`;
+    this.isBehind = behind === "1";
     if (ok) {
       if (text !== this.shown) replace(this.root, text);
       Object.assign(this, { shown: text, shownFrom: source });
       this.root.ariaBusy = false;
     }
-    const problem = parts.find((part) => part.isNear && part.problem)?.problem;
-    Object.assign(document.getElementById("notice"), { hidden: !problem, textContent: problem ? `${problem} What you see may be out of date.` : "" });
+    const near = parts.filter((part) => part.isNear && part.root.checkVisibility());
+    const notice = near.find((part) => part.problem)?.problem ?? (near.some((part) => part.isBehind) ? BEHIND : "");
+    Object.assign(document.getElementById("notice"), { hidden: !notice, textContent: notice });
   }
 }
 

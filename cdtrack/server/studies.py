@@ -40,7 +40,7 @@ def outline(database: sa.Engine, study: str) -> dict[str, Any]:
     """All that the page needs before it asks for its sections."""
     with snapshot(database, study) as whole:
         conditions = [scope.condition for scope in whole.conditions()]
-        penalties = [scope.penalty or 0 for scope in whole.penalties()]
+        penalties = [scope.penalty or 0.0 for scope in whole.penalties()]
     leads = leading(conditions)
     return {
         "study": study,

@@ -28,8 +28,12 @@ BEGIN
 END
 $$;
 
-CREATE TRIGGER excerpts_are_added AFTER INSERT ON cdtrack.{{ table }} REFERENCING NEW TABLE AS added
+COMMENT ON FUNCTION cdtrack.add_excerpts_of_{{ table }} IS 'A trigger: it adds the new excerpts of {{ table }} to passage_excerpts.';
+
+{% for event in ("insert", "update") %}
+CREATE TRIGGER excerpts_are_added_on_{{ event }} AFTER {{ event }} ON cdtrack.{{ table }} REFERENCING NEW TABLE AS added
 FOR EACH STATEMENT EXECUTE FUNCTION cdtrack.add_excerpts_of_{{ table }}();
+{% endfor %}
 
 {{ added_from(spans % ("cdtrack." + table)) }}
 {% endfor %}

@@ -57,7 +57,7 @@ def test_with_many_labels_its_loss_is_the_exact_quadratic_at_every_layer(
 @pytest.mark.parametrize("family", ["gpt_neox", "bert"])
 def test_its_labels_depend_neither_on_memory_nor_on_the_other_layers(family):
     ample, short = reading(family, "mlp", False), reading(family, "mlp", False, memory=0)
-    short.layers = frozenset({1})
+    short.layers = frozenset({1, 2})
     assert len(short.chunks("calibration")) > len(ample.chunks("calibration"))
     torch.testing.assert_close(
         *(fisher.loss(one, Decoder.of(1, fitted(ample))).gradients for one in (ample, short)),

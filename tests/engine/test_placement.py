@@ -56,6 +56,18 @@ def test_rounding_is_measured_and_leaves_a_float32_model_of_rounded_matrices(fam
     torch.testing.assert_close(log_p(held, batch), rounded, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["gemma2", "gptj", "gpt_neox", "modernbert"])
+def test_a_checkpoint_that_was_saved_in_bfloat16_loses_nothing(family, tmp_path):
+    kind = tiny.kind(family)
+    tiny.model(family).bfloat16().save_pretrained(tmp_path)
+    plain = loading.load_model(tmp_path, kind, CPU)
+    held = loading.read_model(tmp_path, kind, torch.bfloat16, loading.Trust())
+    assert loading.fingerprint(held) == loading.fingerprint(plain)
+    place(held, Placement(CPU, "bfloat16"))
+    batch = tiny.batch(kind, 12)
+    torch.testing.assert_close(log_p(held, batch), log_p(plain, batch), atol=1e-5, rtol=0)
+
+
 @pytest.mark.usefixtures("brief_fits")
 def test_a_model_in_bfloat16_is_measured_as_finely_as_one_in_float32():
     held = tiny.model("llama")

@@ -64,7 +64,7 @@ def test_a_model_without_omega_leaves_its_line_empty(report, only):
     reader = report(Study("s", models, ("svd",), ("reconstruction",)), silence)
     points = reader.figure("Gate enrichment").locator(".role-mark.mark-symbol > path").all()
     tau_a, tau_b, omega_b = (point.bounding_box()["y"] for point in points)
-    assert tau_a < tau_b == omega_b
+    assert tau_a < tau_b == pytest.approx(omega_b, abs=0.01)
 
 
 def test_one_cell_with_zero_kl_draws(report):

@@ -28,7 +28,11 @@ SMALL = Study("small", (Model("lm", steps=(0, 10, 200), layers=(0, 3)),), method
 def findings(engine, study, penalty):
     with snapshot(engine, study) as whole:
         (scope,) = (scope for scope in whole.penalties() if scope.penalty == penalty)
-        parts = [(section.name, part) for section in page.SECTIONS for part in section.build(scope)]
+        parts = [
+            (section.name, part)
+            for section in page.SECTIONS
+            for part in section.build(scope if section.per_penalty else whole)
+        ]
     return {name: part for name, part in parts if isinstance(part, Finding)}
 
 
@@ -199,8 +203,8 @@ def test_the_answer_says_of_each_layer_when_its_concepts_are_enough_or_why_not()
     assert answer.sentences(sites * 3).split(". ") == [
         "The concepts are enough at layer 1 from the first checkpoint on; at layers 0 and 2 from step2 on",
         "At layer 1 that says little, since the activation then hardly matters",
-        "At layer 3, no mask was both small and good enough, even at the last checkpoint; other penalties may find one",
-        "At layer 4, all concepts together are not enough, even at the last checkpoint; try more of them, or another method",
+        "At layer 3, no mask is both small and good enough at the last checkpoint; other penalties may find one",
+        "At layer 4, all concepts together are not enough at the last checkpoint; try more of them, or another method",
         "At layer 5, the cells that decide it are not all done.",
     ]
     assert answer.sentences(sites[1:2]).startswith("The concepts are enough at layer 1. ")

@@ -101,7 +101,7 @@ def test_the_report_leads_with_the_behaviour_and_its_menu_switches_the_rest(db, 
     only("occupancy")
     page.write(db.engine, "planted", tmp_path / "report.html")
     reader = read(tmp_path / "report.html")
-    assert NAME in reader.page.locator("main > :first-child .statement").first.text_content()
+    assert NAME in reader.page.locator("main section:first-of-type .statement").first.text_content()
     reader.check_every_chart()
 
     figure = reader.figure("The behaviour, and the layers that carry it")

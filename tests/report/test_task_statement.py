@@ -22,6 +22,8 @@ SITE = {
     ("changes", "words"),
     [
         ({}, "50.0% of the logit difference, and a mask that selects 2 of its 8 svd concepts keeps 60.0% of that (10.0% with"),
+        ({"gate_sum": 2.4}, "2 of its 8 svd concepts keeps 60.0%"),
+        ({"gate_sum": 3.5}, "2 of its 8 svd concepts, with others partly open (its gates add up to 3.5), keeps 60.0%"),
         ({"has_foil": False, "site_share": 1 - math.exp(-12)}, "adds 12.0 nats to the answer's log-probability, and a mask"),
         ({"behaviour_verdict": "incomplete"}, "It is not known yet when m has t"),
         ({"behaviour_verdict": "incomplete", "verdict": None}, "m has t at b, right on 90.0% of 40 test prompts; the concepts of layer 1's MLP carry it by transfer from a on."),

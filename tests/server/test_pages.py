@@ -14,9 +14,10 @@ from starlette.datastructures import QueryParams
 
 from cdtrack.db import connection, query
 from cdtrack.db.statement import execute
+from cdtrack.domain.errors import scrub
 from cdtrack.domain.thresholds import DEFAULTS
 from cdtrack.report.sections import SECTIONS
-from cdtrack.server import comparison, concepts
+from cdtrack.server import access, comparison, concepts
 from cdtrack.server.address import Parameters
 from cdtrack.server.cache import Cache
 from tests import dashboards, synthetic
@@ -201,3 +202,35 @@ def test_an_answer_is_made_again_only_after_a_change_and_within_its_share_of_the
             cache.get(reader % 2, make, mark=min(second, 800))
     assert 70 < len(made) <= 82
     assert 790 < made[-1] < 830
+
+
+def test_a_costly_answer_says_that_it_is_behind_and_follows_within_two_minutes():
+    now = [0.0]
+
+    def make():
+        now[0] += 30
+        return now[0]
+
+    cache = Cache(0.01, 2, lambda: now[0])
+    assert cache.get("key", make, mark=1) == (30, False)
+    now[0] = 140
+    assert [cache.get("key", make, mark) for mark in (1, 2)] == [(30, False), (30, True)]
+    now[0] = 150
+    assert cache.get("key", make, mark=2) == (180, False)
+
+
+def test_a_site_without_effect_does_not_pass_for_a_sparse_one_in_a_comparison(database):
+    synthetic.load(database, Study("s", MODELS[1:], ("svd",), ("downstream",), vanishing=0.4))
+    cells = pd.read_sql("SELECT * FROM cdtrack.planned_results", database)
+    everywhere, with_effect = (
+        some.groupby("step").compared_occupancy.median().to_dict()
+        for some in (cells, cells[cells.kl_recovered.notna()])
+    )
+    points = comparison.chart(database, ["s"])["figure"].source.where(layers="median of all").rows
+    assert {row["step"]: row["occupancy"] for row in points} == pytest.approx(with_effect)
+    assert everywhere != pytest.approx(with_effect)
+
+
+def test_a_lasting_token_is_never_printed(monkeypatch):
+    monkeypatch.setenv("CDTRACK_TOKEN", token := "a-token-that-lasts")
+    assert token not in "".join(access.announcement("http://localhost/", access.token())) + scrub(token)

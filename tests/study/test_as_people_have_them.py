@@ -23,8 +23,7 @@ from cdtrack.study import enqueue as enqueueing
 from cdtrack.study import spec
 from cdtrack.study.follow import Follower
 from cdtrack.study.text import passages, sources
-from cdtrack_runner.engine.model import loading
-from cdtrack_runner.worker import weights
+from cdtrack_runner.engine.model import loading, tensors
 from tests import tiny
 
 TEXTS = tiny.documents(20)
@@ -181,14 +180,12 @@ def test_a_tokenizer_that_is_only_a_sentencepiece_model_runs(add, folder, cdtrac
     assert "finished 1 cells" in cdtrack("work", "--drain", "--device", "cpu").stderr
 
 
-def test_sixteen_bit_weights_are_counted_as_they_are_loaded(tmp_path):
+def test_saved_weights_are_counted_by_type_without_masks_or_ties(tmp_path):
     weight = torch.zeros(1000, dtype=torch.bfloat16)
-    safetensors.torch.save_file({"w": weight, "mask": torch.zeros(500, dtype=torch.bool)}, tmp_path / "a")
-    torch.save({"w": weight, "tied": weight}, tmp_path / "b")
-    assert [
-        weights._bytes_when_loaded(name, tmp_path / file)
-        for name, file in (("m.safetensors", "a"), ("m.bin", "b"))
-    ] == [4000] * 2
+    files = tmp_path / "m.safetensors", tmp_path / "m.bin"
+    safetensors.torch.save_file({"w": weight, "mask": torch.zeros(500, dtype=torch.bool)}, files[0])
+    torch.save({"w": weight, "tied": weight}, files[1])
+    assert list(map(tensors.saved_numbers, files)) == [{torch.bfloat16: 1000}] * 2
 
 
 def zipped(data):

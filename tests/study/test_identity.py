@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cdtrack.db import queue, studies
+from cdtrack.domain.capabilities import OWN
 from cdtrack.domain.plan import (
     Axes,
     Budget,
@@ -119,7 +120,8 @@ def test_two_series_of_a_model_have_cells_of_their_own_which_keep_their_ids_and_
     ]
     assert sql("SELECT count(*) FROM cells") == [24]
     worker, claimed = queues.register(database), []
-    while cells := queue.claim(database, worker, 60, queue.Scope()):
+    in_float32 = queue.Scope(capabilities={name: known for name, known in OWN.items() if name != "dtype"})
+    while cells := queue.claim(database, worker, 60, in_float32):
         claimed += [cell.id for cell in cells]
     assert sorted(claimed) == sql("SELECT cell_id FROM cell_status WHERE dtype = 'float32' ORDER BY 1")
     assert len(claimed) == 16

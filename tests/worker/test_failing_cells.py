@@ -216,13 +216,13 @@ def test_a_checkpoint_that_is_no_longer_the_one_enqueued_fails_its_cells(
 
 
 def test_weights_overwritten_while_they_load_give_no_result(database, study, drain, run, monkeypatch):
-    def load(folder, *rest, plain=loading.load_model):
+    def load(folder, *rest, plain=loading.read_model):
         if "checkpoint-10" in str((folder / "config.json").resolve()):
             tiny.save_checkpoint(run, 10, tiny.model(seed=99))
         return plain(folder, *rest)
 
     study()
-    monkeypatch.setattr(loading, "load_model", load)
+    monkeypatch.setattr(loading, "read_model", load)
     drain()
     assert "changed after it was enqueued" in failed(database)["checkpoint-10"]
 

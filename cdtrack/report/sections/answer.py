@@ -4,6 +4,7 @@ from itertools import groupby
 
 import altair as alt
 
+from cdtrack.db.warnings import BESIDE_RESULTS
 from cdtrack.report import charts
 from cdtrack.report.charts import CEILING, KL_MEAN, RECOVERED
 from cdtrack.report.parts import Figure, Note, Part, Section, Statement, View
@@ -35,7 +36,7 @@ TILES = """
 
 WARNINGS = """
     SELECT DISTINCT model, message FROM cdtrack.study_warnings
-    WHERE {scope} AND kind IN ('retracted', 'unchecked', 'leak', 'rounded', 'not_local')
+    WHERE {scope} AND kind = ANY({kinds})
     ORDER BY model, message
 """
 
@@ -45,9 +46,16 @@ def build(scope: Scope) -> list[Part]:
     objective = next((name for name in _OBJECTIVES if name in begun.values("objective")), None)
     if objective is None:
         return [Note(SECTION.needs, begun)]
+    if scope.condition.task:
+        return [
+            Note(
+                "For a task, the answer is at the top of the page. The sections from here on are about the model's whole prediction on its prompts.",
+                begun,
+            )
+        ]
     tiles, doubts = (
         scope.query(TILES, objective=objective, pooled=scope.pooled(), **vars(chosen)),
-        scope.query(WARNINGS),
+        scope.query(WARNINGS, kinds=list(BESIDE_RESULTS)),
     )
     seeds = ["seed"] * (len(tiles.distinct("seed")) > 1)
     statements = []
@@ -55,7 +63,12 @@ def build(scope: Scope) -> list[Part]:
         first = next(rows)
         own = tiles.where(model=model, method=first["method"], seed=first["seed"]).rows
         subject = " · ".join(
-            [model, f"concepts by {first['method']}", *(f"seed {first[name]}" for name in seeds)]
+            [
+                model,
+                scope.condition.label,
+                f"concepts by {first['method']}",
+                *(f"seed {first[name]}" for name in seeds),
+            ]
         )
         statements.append(Statement(subject, sentences(own), tiles))
     meaning = (
@@ -90,11 +103,11 @@ def sentences(tiles: list[Row]) -> str:
     said = [f"The concepts are enough {'; '.join(clauses)}."] * bool(clauses)
     if weak := [row for row in sites if row["verdict"] == "onset" and row["is_weak"]]:
         said.append(f"At {layers(weak)} that says little, since the activation then hardly matters.")
-    at_last = ", even at the last checkpoint" * is_timed
+    at_last = " at the last checkpoint" * is_timed
     for verdict, text in {
-        "never": f"no mask was both small and good enough{at_last}; other penalties may find one",
+        "never": f"no mask is both small and good enough{at_last}; other penalties may find one",
         "dictionary_limited": f"all concepts together are not enough{at_last}; try more of them, or another method",
-        "no_effect": "the activation has no effect to keep",
+        "no_effect": f"the activation has no effect to keep{at_last}",
         "incomplete": "the cells that decide it are not all done",
     }.items():
         if rows := [row for row in sites if row["verdict"] == verdict]:
@@ -131,7 +144,7 @@ def _tiles(tiles: Result) -> View:
     step = 30 if tiles.most("layer", per="model") <= 8 else 15
     return View(
         alt.layer(*layers, data=charts.ROWS).properties(width=width, height=alt.Step(step)),
-        "A tile is the share of the layer's effect that the best small enough mask keeps, on held-out examples. Tiles are outlined from "
+        "A tile is the share of the layer's effect that a mask keeps on held-out examples. Of all penalties' masks that are small enough, it is the best on calibration. Tiles are outlined from "
         "where the concepts are enough. A grey tile has no such mask or no effect, or is not done.",
     )
 
@@ -139,7 +152,7 @@ def _tiles(tiles: Result) -> View:
 SECTION = Section(
     "Answer",
     "When are a layer's concepts enough?",
-    "Of all penalties' masks, each tile has the one that did best on the calibration examples.",
+    "This is about all that the model predicts, and no single behaviour.",
     build,
     per_penalty=False,
 )

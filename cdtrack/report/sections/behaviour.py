@@ -20,7 +20,7 @@ CURVES = """
 
 ONSETS = """
     SELECT o.*, kinds.pooled, has_foil, EXISTS (SELECT FROM cdtrack.cell_results WHERE {scope} AND kl_closed IS NOT NULL) AS keeps_error,
-           compared_k AS k, compared_k < k AS is_of_live, round(hard_occupancy * k)::int AS selected,
+           compared_k AS k, compared_k < k AS is_of_live, round(hard_occupancy * k)::int AS selected, compared_occupancy * compared_k AS gate_sum,
            faithfulness_low, faithfulness_high, faithfulness_random, necessity_low, necessity_high, necessity_random
     FROM cdtrack.task_onset_at({study}, {min_accuracy}, {min_site_share}, {min_faithfulness}, {max_occupancy}) AS o
     JOIN (SELECT DISTINCT method, pooled FROM cdtrack.planned_results WHERE {scope}) AS kinds USING (method)

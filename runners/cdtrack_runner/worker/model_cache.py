@@ -11,7 +11,6 @@ import torch
 from cdtrack.db import queue, shared, status, tables
 from cdtrack_runner.engine.intervention.activations import Activations, Progress
 from cdtrack_runner.engine.intervention.memory import is_out_of_memory
-from cdtrack_runner.engine.model import loading
 from cdtrack_runner.worker import retry, weights
 from cdtrack_runner.worker.inputs import Input
 from cdtrack_runner.worker.timings import spent_on
@@ -104,7 +103,8 @@ class ModelCache:
         return self._subject
 
     def _load(self, checkpoint_id: str, given: Input) -> None:
-        model, self.kl_rounding = weights.load(
+        stored = retry.database(shared.row, self._database, tables.checkpoints, checkpoint_id)
+        model, self.kl_rounding, fingerprint = weights.load(
             self._database,
             checkpoint_id,
             given.kind,
@@ -112,11 +112,11 @@ class ModelCache:
             self._allowance,
             given.dtype,
             given.examples["test"],
+            with_fingerprint=stored.fingerprint is None,
         )
         self._on_load(checkpoint_id)
-        stored = retry.database(shared.row, self._database, tables.checkpoints, checkpoint_id)
-        if stored.fingerprint is None and given.dtype == "float32":
-            retry.database(shared.note_fingerprint, self._database, checkpoint_id, loading.fingerprint(model))
+        if fingerprint:
+            retry.database(shared.note_fingerprint, self._database, checkpoint_id, fingerprint)
             for warning in retry.database(
                 status.repeated_weights, self._database, checkpoint_id=checkpoint_id
             ):

@@ -63,6 +63,7 @@ class Allowance:
 class Loaded(NamedTuple):
     model: Any
     kl_rounding: float | None
+    fingerprint: str | None  # of the weights as they were saved
 
 
 def load(
@@ -73,11 +74,12 @@ def load(
     allowance: Allowance | None = None,
     dtype: str = "float32",
     probe: Batch | None = None,
+    with_fingerprint: bool = False,
 ) -> Loaded:
     """From the first of its known places that has it. What a `dtype` does to its predictions is measured on `probe`."""
     allowance = allowance or Allowance()
     where = placement.Placement(device, dtype, allowance.further)
-    loader = _Loader(database, checkpoint_id, kind, where, allowance, probe)
+    loader = _Loader(database, checkpoint_id, kind, where, allowance, probe, with_fingerprint)
     files = retry.database(shared.row, database, tables.checkpoints, checkpoint_id).files
     errors: list[Exception] = []
     for place in retry.database(shared.locations, database, checkpoint_id):
@@ -127,6 +129,7 @@ class _Loader:
     where: placement.Placement
     allowance: Allowance
     probe: Batch | None
+    with_fingerprint: bool
 
     def from_hub(self, repo: str, names: list[str]) -> Loaded:
         commit, downloads = _commit(self.checkpoint_id), self.allowance.downloads
@@ -209,12 +212,13 @@ class _Loader:
                 flag = "--trust-" + error.needs.replace("_", "-")
                 reason = f"{error} If you trust its author, run with {flag}."
                 raise CannotRunHere(self.checkpoint_id, reason) from error
+            fingerprint = loading.fingerprint(model) if self.with_fingerprint else None
             if self.probe is None or where.dtype == "float32":
                 placement.place(model, where)
             else:
                 kl = network.place_rounded(model, where, self.probe)
         self._require_room(placement.bytes_on_first_device(model), memory)
-        return Loaded(model, kl)
+        return Loaded(model, kl, fingerprint)
 
     def _require_room(self, needed: int, memory: int) -> None:
         if needed > memory:

@@ -195,11 +195,11 @@ class Activations:
 
     def resume(self, chunk: Chunk, layer: int, variants: Tensor) -> Tensor:
         """The last block's output at the measured positions, with each of `variants` (changed, m, d) at the site."""
-        return self._recording(chunk).resume(layer, variants)
+        return self.recording(chunk).resume(layer, variants)
 
     def resume_together(self, chunk: Chunk, variants: Mapping[int, Tensor]) -> Tensor:
         """The same for several layers, side by side from the lowest to the highest."""
-        recording = self._recording(chunk)
+        recording = self.recording(chunk)
         if isinstance(recording, CausalRecording):
             return recording.resume_together(variants)
         return torch.cat([recording.resume(layer, variants[layer]) for layer in sorted(variants)], 1)
@@ -228,7 +228,7 @@ class Activations:
         self.limits = smaller or self.limits
         return smaller is not None
 
-    def _recording(self, chunk: Chunk) -> Recording:
+    def recording(self, chunk: Chunk) -> Recording:
         if chunk in self._recordings:
             return self._recordings[chunk]
         if self._latest is None or self._latest[0] != chunk:
@@ -268,7 +268,7 @@ class Activations:
             if by_length:
                 recording = self.network.record(examples.take(order[chunk.rows], self.device), None)
             else:
-                recording = self._recording(chunk)
+                recording = self.recording(chunk)
             seen.append([*(recording.activations[layer] for layer in layers), recording.final])
         back = order.argsort().to(self.device)
         *activations, final = (torch.cat(parts)[back] for parts in zip(*seen, strict=True))
@@ -282,7 +282,7 @@ class Activations:
             if split == "train":
                 recording = self.network.record(examples.take(chunk.rows, self.device), None)
             else:
-                recording = self._recording(chunk)
+                recording = self.recording(chunk)
             return [*(recording.activations[layer] for layer in layers), recording.final]
 
         *activations, final = self.joined(split, map(read, self.chunks(split)))

@@ -18,14 +18,14 @@ def at_sites(activations: Activations, chunk: Chunk, by_final: Tensor) -> list[T
     sites = [anatomy.sites[layer] for layer in layers]
     if activations.network.is_one_token:
         # Each gradient is a further query token.
-        parts = []
+        parts, recording = [], activations.recording(chunk)
         for portion in activations.portions(range(by_final.shape[1]), chunk):
             some = by_final[:, portion[0] : portion[-1] + 1]
             first = (
                 activations.activation_of(chunk, layers[0])[:, None].expand_as(some).clone().requires_grad_()
             )
             with _outputs(sites[1:]) as later:
-                final = activations.resume(chunk, layers[0], first)
+                final = recording.resume(layers[0], first)
             parts.append([one.reshape_as(some) for one in torch.autograd.grad(final, [first, *later], some)])
         return [torch.cat(of_layer, 1) for of_layer in zip(*parts, strict=True)]
 

@@ -1,5 +1,6 @@
 """Models and tokenizers from folders, running no code that came with them unless it is trusted."""
 
+import copy
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import tokenizers
 import torch
 import transformers
@@ -94,16 +96,32 @@ def read_model(folder: Path, kind: str, dtype: torch.dtype, trust: Trust) -> Any
         raise EngineError(f"The checkpoint {found.absent}")
     if found.surplus:
         raise SurplusTensors(f"The checkpoint {found.surplus}")
+    if dtype != torch.float32:
+        _restore_buffers(model)
     return model
 
 
-def _copy_tensors(folder: Path, copy: Path) -> None:
+def _restore_buffers(model: Any) -> None:
+    """What no file holds, such as Gemma's scale of embeddings, has been computed in the weights' type."""
+    config = copy.deepcopy(model.config)
+    for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
+        part.dtype = torch.float32
+    with accelerate.init_empty_weights(include_buffers=False):
+        outline = type(model)(config)
+    saved = outline.state_dict().keys()
+    for name, buffer in outline.named_buffers(remove_duplicate=False):
+        if name not in saved and buffer.is_floating_point():
+            owner, _, own_name = name.rpartition(".")
+            setattr(model.get_submodule(owner), own_name, buffer)
+
+
+def _copy_tensors(folder: Path, into: Path) -> None:
     for path in folder.iterdir():
         if path.suffix == ".bin":
             held = torch.load(path, map_location="cpu", weights_only=False)
-            torch.save({name: one for name, one in held.items() if torch.is_tensor(one)}, copy / path.name)
+            torch.save({name: one for name, one in held.items() if torch.is_tensor(one)}, into / path.name)
         else:
-            (copy / path.name).symlink_to(path.resolve())
+            (into / path.name).symlink_to(path.resolve())
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -153,5 +171,5 @@ def fingerprint(model: Any) -> str:
     }
     for name, weight in sorted(named.items()):
         digest.update(name.encode())
-        digest.update(weight.detach().cpu().contiguous().numpy().data)
+        digest.update(weight.detach().cpu().float().contiguous().numpy().data)
     return digest.hexdigest()
