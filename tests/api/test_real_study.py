@@ -47,7 +47,13 @@ def test_the_manuals_notebook_runs_on_a_real_study(database, cdtrack, tmp_path, 
     assert db.view("checkpoint_matchings").matched.all()
     empty = [name for name, arguments, _ in db.views().to_numpy() if not arguments and db.view(name).empty]
     of_tasks = ["task_curves", "task_onset", "task_prompts"]
-    assert empty == ["size_comparisons", "strongest_prompts", "study_warnings", *of_tasks]
+    assert empty == [
+        "fisher_comparison",
+        "size_comparisons",
+        "strongest_prompts",
+        "study_warnings",
+        *of_tasks,
+    ]
 
 
 @pytest.mark.parametrize(("name", "cells"), [("paper", 5376), ("pythia", 144)])

@@ -59,7 +59,7 @@ def test_rounding_is_measured_and_leaves_a_float32_model_of_rounded_matrices(fam
 @pytest.mark.parametrize("family", ["gemma2", "gptj", "gpt_neox", "modernbert"])
 def test_a_checkpoint_that_was_saved_in_bfloat16_loses_nothing(family, tmp_path):
     kind = tiny.kind(family)
-    tiny.model(family).bfloat16().save_pretrained(tmp_path)
+    tiny.model(family, **({"rotary_dim": 4} if family == "gptj" else {})).bfloat16().save_pretrained(tmp_path)
     plain = loading.load_model(tmp_path, kind, CPU)
     held = loading.read_model(tmp_path, kind, torch.bfloat16, loading.Trust())
     assert loading.fingerprint(held) == loading.fingerprint(plain)

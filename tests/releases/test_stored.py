@@ -93,11 +93,7 @@ def test_describe_adds_to_its_concepts_and_needs_a_checkpoint_only_for_their_tok
     assert list(cells.live_occupancy) == pytest.approx(
         list(cells.soft_occupancy * cells.k / cells.live_concepts), abs=0.01
     )
-    gone = Path(
-        upgraded.query(
-            "SELECT min(location) FROM study_checkpoints JOIN cell_results USING (model, checkpoint)"
-        )["min"][0]
-    )
+    gone = stored.root / "larger"
     gone.rename(stored.root / "aside")
     assert "others have only what could be had" in cdtrack("describe", "--device", "cpu", status=1).stderr
     # It has also checked the token ids and the checkpoints that it read.

@@ -31,11 +31,14 @@ def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp
     assert reader.page.locator(".excerpts:visible mark").count() >= 3
     reader.check_every_chart()
     reader.page.set_viewport_size({"width": 800, "height": 900})
-    reader.page.wait_for_function("document.querySelector('.chart svg').getAttribute('width') < 760")
+    # Until they are drawn again for the new width, the charts are only shrunk.
+    reader.page.wait_for_function(
+        """() => [...document.querySelectorAll(".chart svg")].filter((svg) => svg.checkVisibility())
+            .every((svg) => svg.getBoundingClientRect().width > 0.85 * svg.getAttribute("width"))"""
+    )
     reader.settle()
+    assert reader.page.locator(".chart svg:visible").count() > 10
     assert reader.cut_off() == []
-    scales = "charts => charts.map((svg) => svg.getBoundingClientRect().width / svg.getAttribute('width'))"
-    assert min(reader.page.locator(".chart svg:visible").evaluate_all(scales)) > 0.85
     (cells,) = query.run(
         demo.engine, "SELECT count(*) FROM cell_status WHERE study = %s AND task IS NULL", [demo.study]
     ).rows[0]

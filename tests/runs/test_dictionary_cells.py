@@ -355,5 +355,5 @@ def test_plot_gives_the_reports_charts_with_their_rows(db):
     ):
         with pytest.raises(package.CdtrackError, match=message):
             db.plot("text", "heat_maps", **arguments)
-    with pytest.raises(package.CdtrackError, match=r"no section 'behaviour'\. It has: occupancy"):
+    with pytest.raises(package.CdtrackError, match=r"no section 'behaviour'\. It has: answer, occupancy"):
         db.plot("text", "behaviour")
