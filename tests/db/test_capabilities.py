@@ -9,7 +9,7 @@ from tests import audit, tiny
 
 LATER = [
     ("method = 'gated'", 'method = "gated"', {"method": ["gated"]}),
-    ("objective = 'fisher'", 'objective = "fisher"', {"objective": ["fisher"]}),
+    ("objective = 'causal'", 'objective = "causal"', {"objective": ["causal"]}),
     (
         "settings = settings || jsonb_build_object('anneal', true)",
         "anneal = true",

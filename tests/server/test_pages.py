@@ -220,7 +220,11 @@ def test_a_costly_answer_says_that_it_is_behind_and_follows_within_two_minutes()
 
 
 def test_a_site_without_effect_does_not_pass_for_a_sparse_one_in_a_comparison(database):
-    synthetic.load(database, Study("s", MODELS[1:], ("svd",), ("downstream",), vanishing=0.4))
+    synthetic.load(database, Study("s", MODELS[1:], ("svd",), ("downstream",)))
+    execute(
+        database,
+        "UPDATE cdtrack.results SET kl_recovered = NULL WHERE cell_id IN (SELECT id FROM cdtrack.cells WHERE layer = 0)",
+    )
     cells = pd.read_sql("SELECT * FROM cdtrack.planned_results", database)
     everywhere, with_effect = (
         some.groupby("step").compared_occupancy.median().to_dict()
