@@ -136,26 +136,31 @@ def _lines(points: Result, measure: Measure, axis: Measure, is_log: bool) -> Vie
         .transform_calculate(**scale.lift(y=measure.column))
         .encode(
             x=alt.X(f"{axis.column}:Q", title=axis.title, scale=across).axis(
-                format="~s", labelOverlap=True, tickMinStep=1, values=ticks if is_log else alt.Undefined
+                format="~s",
+                labelOverlap=True,
+                tickMinStep=1,
+                tickCount=10,
+                values=ticks if is_log else alt.Undefined,
             ),
             y=alt.Y(**scale.position("y", measure.title)),
-            color=alt.Color(
-                "run:N",
-                legend=legend,
-                scale=alt.Scale(scheme="tableau10" if len(points.distinct("run")) <= 10 else "tableau20"),
-            ),
         )
     )
+    colours = alt.Scale(scheme="tableau10" if len(points.distinct("run")) <= 10 else "tableau20")
     tooltip = charts.tips("run", "checkpoint", "layer", axis, measure, charts.cases("Cells"))
     layers = (
-        line.mark_line(strokeWidth=1.8),
+        line.mark_line(strokeWidth=1.8).encode(color=alt.Color("run:N", legend=None, scale=colours)),
         line.mark_point(filled=True, size=55, opacity=1).encode(
-            shape=alt.Shape("run:N", legend=legend), tooltip=tooltip
+            color=alt.Color("run:N", legend=legend, scale=colours),
+            shape=alt.Shape("run:N", legend=legend),
+            tooltip=tooltip,
         ),
     )
     unplaced = sorted({row["run"] for row in points.rows if row[axis.column] is None})
     return View(
-        alt.layer(*layers, data=charts.ROWS).properties(width=charts.WIDTH - 60, height=380),
+        # With a scale in common, colour and shape would each have a legend.
+        alt.layer(*layers, data=charts.ROWS)
+        .resolve_scale(color="independent", shape="independent")
+        .properties(width=charts.WIDTH - 60, height=380),
         "Each point is the median over seeds and the chosen layers, once all their cells are done. First, middle and last are among each model's own layers in its study. "
         "Occupancy, KL and KL recovered leave out sites that have no effect. Studies may differ in their text and settings."
         + f" Checkpoints that do not tell this axis are left out, in: {', '.join(unplaced)}." * bool(unplaced)

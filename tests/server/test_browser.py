@@ -174,4 +174,5 @@ def test_a_reader_gets_from_a_chart_to_a_concept_and_a_comparison(database, dash
         (MARKUP, 10),
         (MARKUP, 20),
     ]
+    assert page.locator(".role-legend-label").count() == 1
     assert reader.complaints == []
