@@ -108,7 +108,7 @@ class Fleet:
         )
 
 
-def soak(folder, mlflow, seed, faults, workers, checkpoints, kinds=tuple(FAULTS), **grid):
+def soak(folder, mlflow, seed, faults, workers, checkpoints, kinds=tuple(FAULTS), least_open=0, **grid):
     tiny.save_run(folder / "run", range(1, checkpoints + 1))
     study = tiny.write_study(folder, **grid)
     with ExitStack() as stack:
@@ -116,18 +116,26 @@ def soak(folder, mlflow, seed, faults, workers, checkpoints, kinds=tuple(FAULTS)
         calm, rough = (_database(postgres, name, stack) for name in ("calm", "rough"))
         with rough.begin() as open_:
             stores.record(open_, address(mlflow.uri))
-        enqueue(calm, study)
-        cells = enqueue(rough, study).cells
-        memory = _undisturbed(calm, Fleet(folder / "calm", calm.url, 1, stack).workers[0])
+        cells, seeds = enqueue(rough, study).cells, [0]
+
+        def keep_open():
+            """Or the last faults would all hit one cell, which would then look like one that kills its workers."""
+            nonlocal cells
+            if cells - audit.states(rough).get("done", 0) < least_open:
+                seeds.append(len(seeds))
+                cells = enqueue(rough, tiny.write_study(folder, seeds=seeds, **grid)).cells
 
         fleet = Fleet(folder / "rough", rough.url, workers, stack)
-        dealt = _disturb(rough, fleet, postgres, mlflow, random.Random(seed), faults, cells, kinds)
+        dealt = _disturb(rough, fleet, postgres, mlflow, random.Random(seed), faults, cells, kinds, keep_open)
         fleet.wait()
         # A lost file that no cell has asked for is found only by reading them all.
         if files.findings(rough)[1]:
             assert fleet.start().wait() == 0
         assert audit.states(rough) == {"done": cells}
         audit.check(rough)
+
+        enqueue(calm, study)
+        memory = _undisturbed(calm, Fleet(folder / "calm", calm.url, 1, stack).workers[0])
         return Report(cells, dealt, audit.outcomes(rough), audit.differences(calm, rough), memory)
 
 
@@ -153,20 +161,21 @@ def _undisturbed(engine, worker):
     return memory
 
 
-def _disturb(engine, fleet, postgres, mlflow, chance, count, cells, kinds):
+def _disturb(engine, fleet, postgres, mlflow, chance, count, cells, kinds, keep_open):
     """Every kind at least once. Each waits for its share of the cells, and counts only if work is left."""
     plan = [*kinds, *chance.choices(kinds, [FAULTS[kind] for kind in kinds], k=count - len(kinds))]
     chance.shuffle(plan)
     dealt = Counter()
     for place, fault in enumerate(plan):
         pick, pause, length = chance.random(), chance.uniform(0, 0.3), chance.uniform(0.25, 3) * LEASE
+        keep_open()
         if not (busy := _busy(engine, fleet, int(0.6 * cells * place / count))):
             break
         victim = busy[int(pick * len(busy))]
         time.sleep(pause)
         states = audit.states(engine)
         click.echo(f"{place + 1:3} {fault:17} {states}", err=True)
-        dealt[fault] += states != {"done": cells}
+        dealt[fault] += set(states) != {"done"}
         if fault == "SIGSTOP":
             victim.send(signal.SIGSTOP)
             # The faults that follow go on meanwhile.
@@ -234,8 +243,13 @@ def _busy(engine, fleet, done):
 
 @click.command()
 @click.option("--seed", default=0, show_default=True)
-@click.option("--checkpoints", default=6, show_default=True, help="Each has 96 cells.")
-@click.option("--faults", type=click.IntRange(len(FAULTS)), default=55, show_default=True)
+@click.option(
+    "--checkpoints",
+    default=6,
+    show_default=True,
+    help="Each has 96 cells for each seed. Seeds are added as the cells run low.",
+)
+@click.option("--faults", type=click.IntRange(len(FAULTS)), default=500, show_default=True)
 @click.option("--workers", default=4, show_default=True)
 @click.option("--keep", type=click.Path(path_type=Path), help="Work in this new folder, and keep the logs.")
 def main(seed, checkpoints, faults, workers, keep):
@@ -250,7 +264,9 @@ def main(seed, checkpoints, faults, workers, keep):
         os.environ.update(CDTRACK_HOME=str(folder / "home"), OMP_NUM_THREADS="1")
         os.environ.pop("MLFLOW_TRACKING_URI", None)
         mlflow = stack.enter_context(services.Mlflow(folder / "mlflow"))
-        report = soak(folder, mlflow, seed, faults, workers, checkpoints, **grid)
+        report = soak(
+            folder, mlflow, seed, faults, workers, checkpoints, least_open=2 * workers * GROUP, **grid
+        )
     click.echo(
         f"{report.cells} cells on {workers} workers: each has one result, K concept rows and its artifacts."
     )
