@@ -16,6 +16,8 @@ from cdtrack.domain.catalogue import METHOD_VERSION
 from cdtrack.domain.errors import scrub
 
 MOST_FAILURES = 3
+# In a fleet whose workers die whatever they run, three deaths in a row befall some sound cell by chance.
+MOST_FAILURES_AMID_DEATHS = 8
 _SILENT = "The worker stopped renewing its lease: it was killed, ran out of memory, froze or was cut off."
 _CAME_BACK = "The worker was silent for longer than its lease, and came back."
 # Or a cell that stalls every worker would never fail.
@@ -240,15 +242,27 @@ def reap(database: sa.Engine, connected_for: float) -> int:
 
     Only after a whole lease in touch with the database: the first worker back from an outage must not reap its
     living peers. A loss counts against a cell only if it ran alone, which it does after its second loss: the first
-    is most likely the machine's doing, and cells cost several times as much alone.
+    is most likely the machine's doing, and cells cost several times as much alone. It may lose more workers if, in
+    the last day, one died on a lone cell that has finished since.
     """
     again = (
         "EXISTS (SELECT FROM cdtrack.attempts WHERE cell_id = c.id AND outcome = 'lost' AND error = :error)"
     )
     expired = """c.lease_ends_at < clock_timestamp() AND (SELECT lease_seconds FROM cdtrack.workers WHERE id = a.worker_id)
                  <= least(:connected_for, extract(epoch FROM clock_timestamp() - pg_postmaster_start_time()))"""
+    most = f"""CASE WHEN failures + 1 >= {MOST_FAILURES} AND EXISTS (
+                   SELECT FROM cdtrack.attempts a JOIN cdtrack.cells sound ON sound.id = a.cell_id
+                   WHERE outcome = 'lost' AND {_RAN_ALONE} AND sound.state = 'done' AND ended_at > now() - interval '1 day')
+               THEN {MOST_FAILURES_AMID_DEATHS} ELSE {MOST_FAILURES} END"""
     return _end(
-        database, expired, "lost", _SILENT, counts=_RAN_ALONE, alone=again, connected_for=connected_for
+        database,
+        expired,
+        "lost",
+        _SILENT,
+        counts=_RAN_ALONE,
+        alone=again,
+        most=most,
+        connected_for=connected_for,
     )
 
 
@@ -290,9 +304,10 @@ def _end(
     counts: str,
     permanent: bool = False,
     alone: str = "false",
+    most: str = str(MOST_FAILURES),
     **parameters: Any,
 ) -> int:
-    """Ends the running attempts that the SQL condition `chosen` picks; `counts` and `alone` are SQL too."""
+    """Ends the running attempts that the SQL condition `chosen` picks; `counts`, `alone` and `most` failures are SQL too."""
     rows = execute(
         database,
         f"""
@@ -300,7 +315,7 @@ def _end(
             SELECT c.id, c.attempt, {counts} AS counts {_RUNNING} AND {chosen} ORDER BY c.id FOR NO KEY UPDATE OF c
         ), returned AS (
             UPDATE cdtrack.cells c
-            SET state = CASE WHEN counts AND (:permanent OR failures + 1 >= {MOST_FAILURES}) THEN 'failed' ELSE 'pending' END,
+            SET state = CASE WHEN counts AND (:permanent OR failures + 1 >= {most}) THEN 'failed' ELSE 'pending' END,
                 failures = failures + counts::integer,
                 error = CASE WHEN counts THEN :error ELSE c.error END,
                 not_before = CASE WHEN :outcome = 'error' AND counts AND NOT :permanent

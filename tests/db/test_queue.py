@@ -3,6 +3,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import sqlalchemy as sa
@@ -217,6 +218,34 @@ def test_a_loss_counts_no_more_once_its_worker_is_back_but_a_cell_that_stalls_ev
         assert standing() == ("pending", 2, True)
     queue.forgive(database, lose())
     assert standing() == ("failed", 3, False)
+
+
+@pytest.mark.parametrize(
+    ("other_finishes", "hours_ago", "losses"), [(True, 23, 8), (True, 25, 3), (False, 0, 3)]
+)
+def test_a_cell_may_lose_more_workers_while_they_also_die_on_sound_cells(
+    database, other_finishes, hours_ago, losses
+):
+    def lose():
+        cells = claim(database, register(database, lease=0))
+        expire(database)
+        queue.reap(database, 0)
+        return ids(cells)
+
+    queues.fill(database, 2, group=1)
+    assert lose() == [1]
+    [other] = claim(database, register(database))
+    if other_finishes:
+        results.commit(database, [finished(other)])
+    else:
+        queue.fail(database, [other], "broken", permanent=True)
+    execute(
+        database,
+        "UPDATE cdtrack.attempts SET started_at = started_at - :by, ended_at = ended_at - :by",
+        by=timedelta(hours=hours_ago),
+    )
+    assert [lose() for _ in range(10)] == [[2]] * losses + [[]] * (10 - losses)
+    assert audit.value(database, "SELECT state FROM cells WHERE id = 2") == "failed"
 
 
 def test_no_lease_is_reaped_until_the_server_has_been_up_for_as_long(database):
