@@ -118,7 +118,7 @@ def takes(schema):
     bounds = [f"from above {schema['exclusiveMinimum']:g}"] if "exclusiveMinimum" in schema else []
     bounds += [f"from {low:,}"] if low is not None and low >= 0 else []
     # Larger bounds are only those of the database's integers.
-    bounds += [f"to {high:,}"] if high is not None and high < 2**31 - 1 else []
+    bounds += [f"to {high:,.10g}"] if high is not None and high < 2**31 - 1 else []
     return " ".join([TYPES.get(schema.get("type"), "text"), *bounds])
 
 

@@ -30,7 +30,11 @@ def test_the_intervals_are_scipys_bootstrap_over_documents():
     found = intervals.intervals(kls, documents, 0)
     for name, pair in ratios.items():
         low, high = scipy.stats.bootstrap(
-            pair, lambda a, b, axis: a.sum(axis) / b.sum(axis), paired=True, method="percentile", rng=0
+            pair,
+            lambda a, b, axis: a.sum(axis) / b.sum(axis),
+            paired=True,
+            method="percentile",
+            random_state=np.random.default_rng(0),
         ).confidence_interval
         # Both sides resample at random: a twentieth of the width is about three standard errors.
         assert (found[f"{name}_low"], found[f"{name}_high"]) == pytest.approx(

@@ -74,6 +74,8 @@ def read_model(folder: Path, kind: str, dtype: torch.dtype, trust: Trust) -> Any
             dtype=dtype,
             use_kernels=False,
             **tensors.NO_KERNELS,
+            # In transformers 5.9, a config's private names for them win over the public ones.
+            **{f"_{name}": None for name in tensors.NO_KERNELS},
             **tensors.UNWRAPPED,
             trust_remote_code=own_code,
             weights_only=True,
