@@ -60,19 +60,21 @@ def prepare(server: sa.URL, name: str) -> sa.Engine:
     return engine
 
 
-def seconds(engine: sa.Engine, view: views.View, study: str | None, cpu: bool) -> float:
-    """From sending the query to having received every row, before Python decodes them."""
+def selection(view: views.View, study: str | None) -> str:
     source = f"cdtrack.{view.name}"
     if view.arguments:
         given = ", ".join(str(ARGUMENTS[name]) for name in view.arguments[1:])
         source = f"(SELECT name AS study FROM cdtrack.studies) AS s, {source}(study, {given})"
     where = " AND ".join([f"study = '{study}'" if study else "true", SEARCHES.get(view.name, "true")])
+    return f"FROM {source} WHERE {where}"
+
+
+def seconds(engine: sa.Engine, view: views.View, study: str | None, cpu: bool) -> float:
+    """From sending the query to having received every row, before Python decodes them."""
     with engine.connect() as open_:
         clock = server_clock(open_) if cpu else time.perf_counter
         start = clock()
-        open_.exec_driver_sql(
-            f"SELECT * FROM {source} WHERE {where}", execution_options={"no_parameters": True}
-        )
+        open_.exec_driver_sql(f"SELECT * {selection(view, study)}", execution_options={"no_parameters": True})
         return clock() - start
 
 
@@ -120,15 +122,18 @@ def main(names: tuple[str, ...], repeats: int, keep: Path | None, cpu: bool) -> 
         engines = {name: prepare(server, name) for name in DATABASES}
         version = query.run(engines["paper"], "SHOW server_version").rows[0][0]
         click.echo(
-            "| View | Paper's size, ms | 10× as one study | 10× as ten, all read | One of the ten | Missed |"
+            "| View | Rows | Paper's size, ms | 10× as one study | 10× as ten, all read | One of the ten | Missed |"
         )
-        click.echo("|---|--:|--:|--:|--:|---|")
+        click.echo("|---|--:|--:|--:|--:|--:|---|")
         missed = False
         known = views.catalogue(engines["paper"])
         everything = [name for name in known if "study" in known[name].schema.names]
         for view in names or everything:
+            counted = f"SELECT count(*) {selection(known[view], synthetic.PAPER.name)}"
+            rows = query.run(engines["paper"], counted).rows[0][0]
             base, one, ten, among = measure(engines, known[view], repeats, cpu)
             misses = {
+                "finds nothing": view in SEARCHES and not rows,
                 "time": base > SECONDS,
                 "growth": max(one, ten) > GROWTH * base,
                 "neighbours": among > NEIGHBOURS * base + LOOKUP_SECONDS,
@@ -136,7 +141,7 @@ def main(names: tuple[str, ...], repeats: int, keep: Path | None, cpu: bool) -> 
             missed |= any(misses.values())
             ratios = " | ".join(f"{other / base:.1f}×" for other in (one, ten, among))
             which = ", ".join(name for name, miss in misses.items() if miss)
-            click.echo(f"| `{view}` | {base * 1000:,.0f} | {ratios} | {which} |")
+            click.echo(f"| `{view}` | {rows:,} | {base * 1000:,.0f} | {ratios} | {which} |")
         click.echo(f"\nPostgreSQL {version}, {os.cpu_count()} cores, load {os.getloadavg()[1]:.1f}.")
     sys.exit(int(missed))
 

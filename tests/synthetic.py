@@ -90,7 +90,7 @@ _REST = ("attempts", "results", "study_models", "study_checkpoints", "study_cell
 
 
 def load(engine, study=None, *, checked=True):
-    """Without `checked`, foreign keys and triggers are skipped: several times faster, for superusers only."""
+    """Without `checked`, foreign keys and the triggers that check are skipped: several times faster, for superusers only."""
     with engine.begin() as connection:
         cursor = connection.connection.driver_connection.cursor()
         cursor.execute("SET LOCAL jit = off")
@@ -117,9 +117,18 @@ def load(engine, study=None, *, checked=True):
             copy.write(b"\xff\xff")
         cursor.execute("ANALYZE " + ", ".join(f"cdtrack.{t}" for t in (*rows.tables, "concept_scores")))
         datasets = {seed: _digest(seed) for seed in rows.study.seeds if rows.study.models}
+        if not checked:
+            _enable_excerpt_triggers(cursor, "ALWAYS")
         synthetic_concepts.add(cursor, rows.study, rows.study_id, datasets)
+        if not checked:
+            _enable_excerpt_triggers(cursor, "")
         if any(model.condition.task for model in rows.study.models):
             synthetic_tasks.add(cursor, rows.study_id)
+
+
+def _enable_excerpt_triggers(cursor, when):
+    for table in ("concept_passages", "concept_profiles"):
+        cursor.execute(f"ALTER TABLE cdtrack.{table} ENABLE {when} TRIGGER excerpts_are_added_on_insert")
 
 
 def _copy(cursor, table, rows):

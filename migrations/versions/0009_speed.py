@@ -35,4 +35,7 @@ def upgrade() -> None:
     op.execute(
         "COMMENT ON TABLE cdtrack.passage_excerpts IS 'The distinct excerpts of concept_passages and concept_profiles. Triggers fill it.'"
     )
+    op.execute(
+        "CREATE INDEX concept_passages_by_position ON cdtrack.concept_passages (dictionary_id, position)"
+    )
     run_sql(op.get_bind(), revision, *FILES)

@@ -17,7 +17,7 @@ from cdtrack.domain import catalogue
 from cdtrack.report import charts, page, words
 from cdtrack.report.charts import Log, Share
 from cdtrack.report.parts import Finding, Section
-from cdtrack.report.sections import SECTIONS, answer
+from cdtrack.report.sections import SECTIONS, answer, onset
 from cdtrack.report.snapshot import Result, snapshot
 from tests import synthetic
 from tests.synthetic import Model, Study
@@ -161,6 +161,26 @@ def test_every_query_reads_views_only_and_runs_as_the_page_shows_it(database):
     read = set(re.findall(r"(?:FROM|JOIN) cdtrack\.(\w+)", text))
     assert len(read) > 10
     assert read - {"excerpts"} <= set(views.catalogue(database))
+
+
+def test_the_onsets_are_computed_once_for_each_setting_however_many_trajectories_there_are(database):
+    synthetic.load(database, SMALL)
+    with snapshot(database, "small") as scope:
+        scope.query("SELECT set_config('track_functions', 'all', true)")
+        # The plan that a large study gets.
+        scope.query(
+            "SELECT set_config(name, 'off', true) FROM unnest(ARRAY['enable_hashjoin', 'enable_mergejoin']) AS name"
+        )
+        scope.query(onset.ONSETS, shares=[0.5, 0.9], occupancies=[1.0])
+        calls = scope.query("SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = 'onset'")
+    assert calls.rows == [{"calls": 2 * len(SMALL.objectives)}]
+
+
+def test_the_quick_load_of_the_benchmarks_leaves_no_passage_without_its_excerpt(database):
+    synthetic.load(database, SMALL, checked=False)
+    tables = ("concept_passages", "strongest_passages", "concept_examples")
+    [count] = {query.run(database, f"SELECT count(*) FROM {name}").rows[0][0] for name in tables}
+    assert count > 0
 
 
 def test_the_sql_of_a_penaltys_lineage_and_paper_gives_the_rows_shown(database):

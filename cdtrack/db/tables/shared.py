@@ -83,6 +83,7 @@ concept_passages = sa.Table(
     required("start", sa.Integer),
     required("stop", sa.Integer),
     sa.CheckConstraint("start BETWEEN 0 AND stop", name="span_valid"),
+    sa.Index("concept_passages_by_position", "dictionary_id", "position"),
     comment="The train passages with a concept's largest codes. The target token is characters [start, stop), from 0.",
 )
 

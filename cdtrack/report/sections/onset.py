@@ -25,13 +25,14 @@ ONSETS = """
         FROM settings, cdtrack.best_masks({study}, objective, max_occupancy)
         WHERE {condition}
         GROUP BY objective, max_occupancy, series_id, layer, method, seed
+    ), onsets AS MATERIALIZED (
+        -- Apart, or the planner may call the function again for each trajectory.
+        SELECT objective, min_recovered, max_occupancy, o.*
+        FROM settings, unnest({shares}::float8[]) AS min_recovered, cdtrack.onset({study}, objective, min_recovered, max_occupancy) AS o
+        WHERE {condition}
     )
-    SELECT objective, min_recovered, max_occupancy, o.*, each_cell, each_occupancy, each_recovered, each_ceiling, each_mean
-    FROM settings
-    CROSS JOIN unnest({shares}::float8[]) AS min_recovered
-    CROSS JOIN cdtrack.onset({study}, objective, min_recovered, max_occupancy) AS o
-    JOIN checkpoints USING (objective, max_occupancy, series_id, layer, method, seed)
-    WHERE {condition}
+    SELECT onsets.*, each_cell, each_occupancy, each_recovered, each_ceiling, each_mean
+    FROM onsets JOIN checkpoints USING (objective, max_occupancy, series_id, layer, method, seed)
     ORDER BY objective = 'transfer' DESC, objective = 'downstream' DESC, objective,
              min_recovered, max_occupancy, model, seed, layer DESC, method = 'svd' DESC, method
 """
