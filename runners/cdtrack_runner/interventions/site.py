@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -59,6 +60,7 @@ class Site:
             self._turn = groups[:-1].count(groups[-1])
         self._call: dict[str, Any] = {}
         self._turns = self._past = 0
+        self._unreached: set[int] | None = None
 
     @contextmanager
     def watched(self, edit: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
@@ -96,7 +98,19 @@ class Site:
                 change = edit(output[chosen])
             return output.index_put((chosen,), (output[chosen] + change).to(output.dtype))
 
-        return self.watched(add)
+        return self._changing(add)
+
+    @contextmanager
+    def _changing(self, add: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        self._unreached = None
+        with self.watched(add):
+            yield
+        # Only now, since generation may reach a position in a later call.
+        if self._unreached:
+            warnings.warn(
+                f"Nothing was changed at the positions {sorted(self._unreached)}: no call computed them.",
+                stacklevel=3,
+            )
 
     def _note(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._call, self._turns = (
@@ -127,6 +141,9 @@ class Site:
                 raise CdtrackError(
                     f"The positions {wanted} do not all lie within an input of {int(total.min())} tokens."
                 )
+            present = torch.cat([places[seen], (places - total)[seen]])
+            absent = set(indices[~torch.isin(indices, present)].tolist())
+            self._unreached = absent if self._unreached is None else self._unreached & absent
             return seen & (torch.isin(places, indices) | torch.isin(places - total, indices))
         if wanted == ALL:
             is_special = (
