@@ -33,6 +33,7 @@ def ui(port: int, no_browser: bool) -> None:
     from cdtrack.domain.store import address
     from cdtrack.server import access, proxy
     from cdtrack.tracking import artifacts
+    from cdtrack.tracking.ui import command
 
     with connect().connect() as connection:
         store = stores.for_writing(connection)
@@ -50,7 +51,7 @@ def ui(port: int, no_browser: bool) -> None:
         # Only its owner can enter this folder, so all others must come through the guard.
         private = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="cdtrack-")))
         log, socket = stack.enter_context((private / "log").open("w+")), private / "socket"
-        arguments, environment = artifacts.ui_command(store, socket)
+        arguments, environment = command(store, socket)
         # In a group of its own, so that the processes that it starts can be stopped with it.
         mlflow = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log, process_group=0)
         try:

@@ -3,9 +3,7 @@
 import errno
 import hashlib
 import os
-import shlex
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -316,7 +314,7 @@ class Store:
         if self._client is None and self.address.host:
             file = self.address.sqlite_file
             connect = local_client.Detached if self._detached and file else local_client.connect
-            self._client = connect(_backend(self.address), self._folder(), file)
+            self._client = connect(backend_uri(self.address), self._folder(), file)
         elif self._client is None:
             from mlflow import MlflowClient
 
@@ -386,27 +384,9 @@ def _listed(client: Any, artifact: Artifact) -> Any:
     return next((file for file in client.list_artifacts(artifact.run_id) if file.path == artifact.path), None)
 
 
-def _backend(address: Address) -> str:
+def backend_uri(address: Address) -> str:
     """A role's tables go to the schema of its own name, if there is one. In ours, MLflow's would collide."""
     if not address.uri.startswith("postgresql") or (url := sa.make_url(address.uri)).username != "cdtrack":
         return address.uri
     options = f"-csearch_path=public {url.query.get('options', '')}".strip()
     return url.update_query_dict({"options": options}).render_as_string(hide_password=False)
-
-
-def ui_command(address: Address, unix_socket: Path) -> tuple[list[str], dict[str, str]]:
-    """Arguments and environment. The URI may hold a password, so it stays out of the arguments."""
-    listening = shlex.join(["--uds", str(unix_socket)])
-    arguments = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-        "--workers",
-        "1",
-        "--uvicorn-opts",
-        listening,
-    ]
-    settings = {"MLFLOW_BACKEND_STORE_URI": _backend(address), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    return arguments, os.environ | environment() | settings
