@@ -209,10 +209,12 @@ def test_generation_with_a_cache_and_left_padding_is_changed_as_each_prompt_alon
 
 def test_a_position_that_no_call_reached_is_warned_of():
     (_, cell), model, ids = analysed(), tiny.model(), torch.tensor([[2, 7, 8]])
-    with pytest.warns(UserWarning, match="Nothing was changed") as caught:  # noqa: SIM117
-        with cell.ablate(model, 0, positions=[-4, -3, 2, 4, 5]):
-            # Generation reaches 4. By the time that there is a -4, its token is in the cache.
-            model.generate(ids, max_new_tokens=3, min_new_tokens=3)
+    with (
+        pytest.warns(UserWarning, match="Nothing was changed") as caught,
+        cell.ablate(model, 0, positions=[-4, -3, 2, 4, 5]),
+    ):
+        # Generation reaches 4. By the time that there is a -4, its token is in the cache.
+        model.generate(ids, max_new_tokens=3, min_new_tokens=3)
     assert str(caught[-1].message).endswith("positions [-4, 5]: no call computed them.")
     assert caught[-1].filename == __file__
 

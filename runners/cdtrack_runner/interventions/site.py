@@ -102,7 +102,6 @@ class Site:
 
     @contextmanager
     def _changing(self, add: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        self._unreached = None
         with self.watched(add):
             yield
         # Only now, since generation may reach a position in a later call.
