@@ -1,6 +1,5 @@
-"""Scoring a task's rows in the untouched model: one point of a behaviour's curve."""
+"""Scoring a task's examples in the unchanged model. That gives one point of the task's curve over training."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -15,14 +14,16 @@ from cdtrack_runner.engine.intervention import attention, hook, network, tails
 from cdtrack_runner.engine.scoring import Scored, Scorer
 from cdtrack_runner.engine.task_examples import TaskExample
 
-log = logging.getLogger(__name__)
-
-# Tokens in one pass. On a CPU, more would only add padding.
+# The most tokens in one forward pass. On a CPU, a larger batch would only add padding.
 _CPU_TOKENS, _GPU_TOKENS = 512, 16_384
 
 
 class Behaviours:
-    """A checkpoint, made ready to score any number of tasks."""
+    """A checkpoint that is prepared to score any number of tasks.
+
+    Candidates of several tokens form a tree (see `task_examples`). If the model allows it, each tree runs as one
+    sequence, and otherwise each of its paths runs separately.
+    """
 
     @torch.no_grad()
     def __init__(self, model: Any, kind: str) -> None:
@@ -32,12 +33,17 @@ class Behaviours:
         probe = tree.at_target_alone()
         self._head = network.fastest_head(self._anatomy, probe, hook.final(self._anatomy, probe))
         kernels.adopt(model)
-        self._runs_trees = kind == "causal" and self._agrees_on(tree)
+        self._runs_trees = kind == "causal" and self._can_run_trees(tree)
 
-    def _agrees_on(self, tree: Batch) -> bool:
+    def _can_run_trees(self, tree: Batch) -> bool:
+        """Whether running each tree as one sequence gives the plain hook's output.
+
+        If so, the model keeps our attention.
+        """
         expected = hook.final(self._anatomy, tree)
         with attention.take_over(self._anatomy.model) as undo:
-            # With a beginning of its own, so that a model which mixes tokens outside attention cannot agree.
+            # The tokens before the target run in a separate pass. A model that mixes tokens outside attention, such
+            # as Mamba, then cannot pass this check by accident.
             if agrees := network.holds(
                 lambda: network.close(self._final_of_tail(tree, tree.position), expected)
             ):
@@ -51,26 +57,30 @@ class Behaviours:
 
     @torch.no_grad()
     def score(self, rows: Sequence[TaskExample], with_probabilities: bool) -> Scored:
-        """Each field is (n,), on the CPU."""
+        """Scores the rows in batches of similar length.
+
+        Each field of the result is (n,), on the CPU, in the rows' order.
+        """
         model, parts = self._anatomy.model, []
         lengths = [
             len(row.input_ids) + sum(len(tokens) - 1 for tokens in row.candidates or ()) for row in rows
         ]
         order = sorted(range(len(rows)), key=lengths.__getitem__)
-        for some in self._by_length(order, lengths):
-            [batch] = task_examples.batches({0: [rows[index] for index in some]}, self._kind).values()
+        for indices in self._by_length(order, lengths):
+            [batch] = task_examples.batches({0: [rows[index] for index in indices]}, self._kind).values()
             batch = network.fitted_to(model, batch).take(slice(None), model.device)
             scorer = Scorer(self._head, batch, self._tokens_at_once)
             parts.append(scorer.judged(self._final(batch)[:, None], with_probabilities))
-        original = torch.tensor(order).argsort()
+        original_order = torch.tensor(order).argsort()
         score, is_right, *difference = (
-            torch.cat(values)[:, 0].cpu()[original]
+            torch.cat(values)[:, 0].cpu()[original_order]
             for values in zip(*parts, strict=True)
             if values[0] is not None
         )
         return Scored(require_finite(score, "the model's output"), is_right, *difference)
 
     def _by_length(self, order: Sequence[int], lengths: Sequence[int]) -> Iterator[list[int]]:
+        """Cuts `order`, the rows' indices from the shortest row up, into batches that fit the token limit when padded."""
         batch: list[int] = []
         for index in order:
             if batch and (len(batch) + 1) * lengths[index] > self._tokens_at_once:

@@ -1,4 +1,4 @@
-"""What the engine is asked, and what it answers."""
+"""The engine's input and output for a cell of concepts: `CellRequest` and `MaskSettings` in, `Outcome` out."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,29 +15,33 @@ class MaskSettings:
     batch_size: int
     learning_rate: float
     precision: str = "float32"  # of the matrix products while fitting; measures are always float32
+    # Whether the dictionary's reconstruction error is added back, so that an open mask gives the clean activation.
     keep_error: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class CellRequest:
-    """One mask to fit and measure. Cells that are given the same dictionary object share the work that depends on it."""
+    """One mask to fit and measure. Cells that are given the same dictionary object share the work that depends on it.
+
+    `source` and `target` are the same dictionary, except for the objective `transfer`. That one gates the concepts
+    of an earlier checkpoint, the source, and measures them in a later one, the target.
+    """
 
     site: Site
     objective: str
-    penalty: float
-    source: AnyDictionary  # whose concepts are gated
-    target: AnyDictionary  # in the checkpoint that is run: the source itself, except for transfer
+    penalty: float  # λ: what each open gate adds to the loss
+    source: AnyDictionary  # the dictionary whose concepts are gated
+    target: AnyDictionary  # the dictionary of the checkpoint that is run
 
 
 @dataclass(frozen=True)
 class Outcome:
     cell: CellRequest
     measures: dict[str, float | None]
-    scores: dict[str, Tensor]  # gate, energy, tau and omega, each (K,)
-    artifacts: dict[str, Tensor]
-    resamples: dict[str, list[float] | None] = field(
-        default_factory=dict
-    )  # a task's: see `task_measures.resamples`
+    scores: dict[str, Tensor]  # gate, energy, tau and omega, each (K,): see `measures.concept_scores`
+    artifacts: dict[str, Tensor]  # the tensors for the cell's file
+    # For a task only: bootstrap resamples of some means. See `task_measures.resamples`.
+    resamples: dict[str, list[float] | None] = field(default_factory=dict)
 
     def not_finite(self) -> str | None:
         """The name of the first result that is NaN or infinite, if any is."""

@@ -16,13 +16,16 @@ from cdtrack_runner.engine.tables import column_means, sent
 
 @dataclass(frozen=True, eq=False)
 class SparseCodes:
-    """A table (rows, K) by its non-zero entries. Row i has the entries from starts[i] to starts[i + 1]."""
+    """A table of codes (rows, K), stored by its non-zero entries as in the CSR format.
+
+    Row i has the entries from `starts[i]` up to `starts[i + 1]`.
+    """
 
     k: int
     starts: Tensor  # (rows + 1,)
     concepts: Tensor  # (entries,)
     values: Tensor  # (entries,)
-    # (rows,): the codes describe (a - shift) / scale, where an autoencoder normalises each activation.
+    # (rows,): some autoencoders normalise each activation a first. The codes then describe (a - shift) / scale.
     scale: Tensor
     shift: Tensor
 
@@ -85,14 +88,19 @@ class SparseCodes:
 
     @torch.enable_grad()
     def dots(self, by_row: Tensor, by_concept: Tensor) -> Tensor:
-        """(entries,): by_row @ by_concept.T at the entries alone, which is the gradient of `product` by the values."""
+        """(entries,): `by_row @ by_concept.T`, computed only where this table has an entry.
+
+        `by_row` is (rows, d) and `by_concept` is (K, d). Autograd does the work, since the result equals the
+        gradient of `product(by_concept)` with respect to the values.
+        """
         values = self.values.to(by_concept).detach().requires_grad_()
         return torch.autograd.grad(self._weighted_sums(by_concept, values), values, by_row.to(by_concept))[0]
 
     def minus(self, other: "SparseCodes") -> "SparseCodes":
-        """In the model's own units, so with a scale of 1. `other` has as many rows, or one that stands for all.
+        """These codes less `other`. Both are multiplied by their scales first, so the result has a scale of 1.
 
-        A concept that fires in both gets two entries in its row.
+        `other` has as many rows, or a single row that is subtracted from each. A concept that fires in both gets
+        two entries in its row.
         """
         if len(other) != len(self):
             count = len(self)
@@ -107,7 +115,7 @@ class SparseCodes:
         return SparseCodes(self.k, self.starts + other.starts, concepts[order], values[order], *units)
 
     def restored(self, decoded: Tensor) -> Tensor:
-        """Decoded activations in the model's own units."""
+        """Undoes the autoencoder's normalisation on decoded activations (rows, d)."""
         return decoded * self.scale[:, None] + self.shift[:, None]
 
     def _weighted_sums(self, matrix: Tensor, values: Tensor) -> Tensor:
@@ -137,13 +145,17 @@ def frequencies(codes: Codes) -> Tensor:
 
 
 def fire_on_calibration(codes: Mapping[str, Codes]) -> Tensor:
-    """(K,): the concepts that fire on calibration, or on what a task's ablation puts in its place."""
+    """(K,): true for the concepts that fire on the calibration split, or on the ablation that replaces it.
+
+    The ablation's codes are those of "counterfactual.calibration" if there are any, or else those of the mean.
+    """
     names = [name for name in codes if name.endswith("calibration")]
     names += [MEAN] * (MEAN in codes and len(names) == 1)
     return torch.stack([frequencies(codes[name]).cpu() for name in names]).any(0)
 
 
 def by_concept(codes: Codes) -> scipy.sparse.csc_array:
+    """The codes as a CSC matrix (rows, K), from which one concept's column is quick to read."""
     if isinstance(codes, Tensor):
         return scipy.sparse.csc_array(codes.cpu().numpy())
     parts = (part.cpu().numpy() for part in (codes.values, codes.concepts, codes.starts))

@@ -24,24 +24,27 @@ _MOST_STACKED = 2**19
 class Decoder:
     """Gives the masked reconstruction â(z) = (z ⊙ c) @ matrix + offset, for gates z and an activation's codes c.
 
-    If it keeps the error, it adds what the dictionary misses of the clean activation a, which is a - â(1).
+    Three methods make decoders that do more:
 
-    Under a task's ablation, with the activation a' and the codes c', it gives a' + (z ⊙ (c - c')) @ matrix. So closing
-    every gate ablates the site. If it keeps the error, a's own error stands in place of that of a'.
+    - `under`: with a task's ablation, whose activation is a' and whose codes are c', the result is
+      `a' + (z ⊙ (c - c')) @ matrix`. So closing every gate ablates the site.
+    - `keeping_error`: the dictionary's error on the clean activation a, which is a - â(1), is added. So opening
+      every gate gives a itself, except in transfer.
+    - `aligned`: for transfer, `matrix` and `offset` lead from the source's codes to the target's activations.
     """
 
     site: Site
     codes: Mapping[str, Any]  # by split: (rows, K)
     matrix: Tensor  # (K, d)
     offset: Tensor  # (d,)
-    alignment: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # for transfer, under the names that its cells store
+    # For transfer: the alignment's weight and bias, under the names that they have in the cell's file.
+    alignment: dict[str, Tensor] = field(default_factory=dict)
     clean: Mapping[str, Tensor] | None = None  # by split: the activations a, if the error is kept
-    # Transfer keeps the target dictionary's error. Its own would give back all that the source fails to predict.
+    # For transfer with the error kept: the decoder of the target's dictionary, whose error is the one that is
+    # added. Adding the aligned source's error instead would put back everything that the source fails to predict.
     target: "Decoder | None" = None
     ablation: str = ZERO
-    base: Callable[[str, slice], Tensor] | None = None  # a', at some rows of a split
+    base: Callable[[str, slice], Tensor] | None = None  # gives a' for a split's name and some of its rows
 
     @staticmethod
     def of(site: Site, dictionary: AnyDictionary) -> "Decoder":
@@ -60,19 +63,26 @@ class Decoder:
         return Decoder(site, source.codes, alignment["alignment"] @ target.atoms, offset, alignment)
 
     def under(self, ablation: str, base: Callable[[str, slice], Tensor] | None = None) -> "Decoder":
-        """Without a `base`, it gives only the change from a'."""
+        """This decoder under the named ablation. `base` gives the ablation's activations a'.
+
+        Without a `base`, the decoder gives only the difference from a'.
+        """
         if ablation == ZERO:
             return self
         return replace(self, ablation=ablation, base=base, offset=torch.zeros_like(self.offset))
 
     def keeping_error(self, clean: Mapping[str, Tensor], target: AnyDictionary) -> "Decoder":
-        """`clean` has the activations of the checkpoint that is run, by split, and `target` is its dictionary."""
+        """This decoder with the reconstruction error added back.
+
+        `clean` has the activations of the checkpoint that is run, by split, and `target` is that checkpoint's
+        dictionary.
+        """
         of_target = Decoder.of(self.site, target).under(self.ablation) if self.alignment else None
         return replace(self, clean=clean, target=of_target, base=None)
 
     @property
     def is_plain(self) -> bool:
-        """Whether it gives nothing but gated atoms and the offset."""
+        """Whether the output is just the gated atoms plus the offset, with no kept error and no task's ablation."""
         return self.clean is None and self.ablation == ZERO
 
     @property
@@ -81,7 +91,7 @@ class Decoder:
 
     @cached_property
     def live(self) -> Tensor:
-        """(K,): the concepts that a mask could need."""
+        """(K,): true for the concepts that can affect the output. A dense dictionary's others are zero atoms."""
         return self.matrix.any(1)
 
     @property
@@ -91,7 +101,7 @@ class Decoder:
 
     @cached_property
     def means(self) -> Tensor:
-        """(K,): each concept's mean code on train. Under a task's ablation it is zero, since codes are counted from c'."""
+        """(K,): each concept's mean code on train. Zero under a task's ablation, where the codes in use are c - c'."""
         if self.ablation != ZERO:
             return self.matrix.new_zeros(len(self.matrix))
         return self._train_means()
@@ -108,26 +118,27 @@ class Decoder:
         return torch.nn.functional.linear(codes, self.matrix.T, self.offset)
 
     def codes_at(self, split: str, rows: slice) -> Any:
-        """c or, under a task's ablation, c - c'."""
-        own = self._sent(self.codes[split][rows])
+        """The codes that the gates multiply, on the device: c or, under a task's ablation, c - c'."""
+        codes = self._on_device(self.codes[split][rows])
         if self.ablation == ZERO:
-            return own
+            return codes
         ablated = self.codes[MEAN] if self.ablation == MEAN else self.codes[counterfactual_of(split)][rows]
-        ablated = self._sent(ablated)
-        return own - ablated if isinstance(own, Tensor) else own.minus(ablated)
+        ablated = self._on_device(ablated)
+        return codes - ablated if isinstance(codes, Tensor) else codes.minus(ablated)
 
-    def _sent(self, rows: Any) -> Any:
-        """Sparse codes lie on the host, and at all positions so do all tables of calibration and test."""
+    def _on_device(self, rows: Any) -> Any:
+        """Sparse codes are kept on the CPU. At all positions, so are the dense tables of calibration and test."""
         return sent(rows, self.matrix.device) if isinstance(rows, Tensor) else rows.to(self.matrix.device)
 
     def base_at(self, split: str, rows: slice) -> Tensor:
+        """(rows, d): the ablation's activations a'."""
         assert self.base
         return self.base(split, slice(*rows.indices(len(self.codes[split]))[:2]))
 
     def gated(self, split: str, rows: slice, gates: Tensor, ablated: Tensor | None = None) -> Tensor:
         """â(z): (rows, d) for gates (K,), and (rows, m, d) for gates (m, K).
 
-        As a gate closes, its code moves to the one in `ablated` (K,). By default that is zero.
+        As a gate closes, its concept's code moves to that concept's value in `ablated` (K,), by default zero.
         """
 
         def for_each_mask(values: Tensor) -> Tensor:
@@ -141,14 +152,14 @@ class Decoder:
             return for_each_mask(self.base_at(split, rows)) + (gates * codes) @ self.matrix
         if self.clean is None:
             return self.decode(with_ablated(gates * codes))
-        clean = for_each_mask(self._sent(self.clean[split][rows]))
+        clean = for_each_mask(self._on_device(self.clean[split][rows]))
         if self.target is None:
             return clean + with_ablated((gates - 1) * codes) @ self.matrix
         error = clean - for_each_mask(self.target.decode(self.target.codes_at(split, rows)))
         return self.decode(with_ablated(gates * codes)) + error
 
     def contribution(self, split: str, rows: slice, concepts: Tensor, ablated: Tensor) -> Tensor:
-        """(rows, d): what the activation loses if the codes of these concepts, given by number, become `ablated`'s."""
+        """(rows, d): what the activation loses if the `concepts`, given by index, get their codes from `ablated` (K,)."""
         return (self.codes_at(split, rows)[:, concepts] - ablated[concepts]) @ self.matrix[concepts]
 
     def slopes(
@@ -159,10 +170,11 @@ class Decoder:
         members: Tensor | None = None,
         centred: bool = False,
     ) -> Tensor:
-        """(n, K) in float64: each example's gradient by the gates, from a gradient by its activations (rows, d).
+        """(n, K) in float64: each example's gradient with respect to the gates, by the chain rule.
 
-        `members` says which rows are each example's, as `Rows.members` gives it. If `centred`, a closing gate moves
-        its code to the train mean, and not to zero.
+        `by_activation` (rows, d) is the gradient with respect to the activations. `members` says which rows belong
+        to each example, as `Rows.members` gives it. If `centred`, a closing gate moves its code to the train mean,
+        and not to zero.
         """
         origin = self.codes["train"].double().mean(0) if centred and self.ablation == ZERO else 0
         by_code = by_activation.double() @ self.matrix.double().T
@@ -171,11 +183,14 @@ class Decoder:
 
 
 class SparseDecoder(Decoder):
-    """A decoder that never makes a dense table of codes. Its alignment acts on the reconstruction, and so is d x d."""
+    """The decoder of a sparse autoencoder. It never makes a dense table of codes.
+
+    For transfer, its alignment maps reconstructions and not codes, and so is d x d rather than K x K.
+    """
 
     @cached_property
     def live(self) -> Tensor:
-        """Those that fire on calibration. Any other's gate would close at no cost."""
+        """(K,): true for the concepts that fire on calibration. A fit cannot tell whether the others matter."""
         return any_codes.fire_on_calibration(self.codes).to(self.matrix.device)
 
     @property
@@ -190,7 +205,7 @@ class SparseDecoder(Decoder):
             return torch.stack([self.gated(split, rows, mask, ablated) for mask in gates], 1)
         codes = self.codes_at(split, rows)
         stand_in = 0 if ablated is None else ((1 - gates) * ablated) @ self.matrix
-        clean = None if self.clean is None else self._sent(self.clean[split][rows])
+        clean = None if self.clean is None else self._on_device(self.clean[split][rows])
         if clean is not None and self.target is None:
             return clean + codes.scale[:, None] * (codes.product(self.matrix, gates - 1) + stand_in)
         decoded = self._align(codes.restored(codes.product(self.matrix, gates) + stand_in + self.offset))
@@ -232,10 +247,11 @@ class SparseDecoder(Decoder):
 
 
 def side_by_side(decoders: Sequence[Decoder], split: str) -> Callable[[slice, Tensor], Tensor]:
-    """A function from some rows and gates (m, K) to (rows, m, d), where mask i is decoded by `decoders[i]`.
+    """Decodes many masks at once. Returns a function from a slice of rows and gates (m, K) to activations (rows, m, d).
 
-    It takes few products. Neighbours with the same decoder, such as a cell's penalties, share one. So do neighbouring
-    dense decoders that have equally many masks.
+    Mask i is decoded by `decoders[i]`. To save matrix products, consecutive masks with the same decoder, such as
+    those that differ only in their penalty, share one product. Consecutive small dense decoders with equally many
+    masks share one batched product.
     """
 
     def can_stack(decoder: Decoder) -> bool:
@@ -259,11 +275,12 @@ def side_by_side(decoders: Sequence[Decoder], split: str) -> Callable[[slice, Te
     if len(parts) == 1:
         return parts[0]
     return lambda rows, gates: torch.cat(
-        [part(rows, own) for part, own in zip(parts, gates.split(masks_of_part), strict=True)], 1
+        [part(rows, its_gates) for part, its_gates in zip(parts, gates.split(masks_of_part), strict=True)], 1
     )
 
 
 def _stacked(decoders: Sequence[Decoder], split: str) -> Callable[[slice, Tensor], Tensor]:
+    """What `side_by_side` returns, as one batched product. The decoders are dense, and have equally many masks."""
     matrices = torch.stack([decoder.matrix for decoder in decoders])
     offsets = torch.stack([decoder.offset for decoder in decoders])[:, None]
     codes = torch.stack([decoder.codes_at(split, slice(None)) for decoder in decoders])

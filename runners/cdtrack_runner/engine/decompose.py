@@ -21,14 +21,18 @@ from cdtrack_runner.engine.model.hooks import StopPass, edited
 from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.subject import Subject
 
-# A dictionary that is applied and not fitted: a saved autoencoder, or one that was fitted on other examples.
+# A dictionary that already exists, and only has to encode: a saved autoencoder, or a dictionary that was fitted on
+# other examples.
 Given = Autoencoder | tuple[AnyDictionary, Quality]
 
 
 def decompose(
     subject: Subject, site: Site, method: str, k: int, seed: int, given: Given | None = None
 ) -> tuple[AnyDictionary, Quality]:
-    """The dictionary with the codes of every split, and of a task's ablation. `method` is the method's id, which for `topk` holds its settings."""
+    """The site's dictionary, with the codes of every split and, for a task, of its ablation.
+
+    `method` is the method's id: its name or, for `topk`, its name and settings as in `topk:{...}`.
+    """
     activations = {split: subject.clean.at(site, split) for split in SPLITS} | ablations.to_encode(
         subject, site
     )
@@ -56,7 +60,10 @@ def decompose(
 
 @torch.no_grad()
 def train_tokens(subject: Subject, site: Site, enough: int) -> Iterator[Tensor]:
-    """The site's activations at up to `enough` tokens of the first train examples, whichever positions the cells change."""
+    """Yields the site's activations, chunk by chunk, at up to `enough` tokens from the start of train.
+
+    It reads the tokens of `positions.inner`, even if the cells change only the target.
+    """
     split, anatomy = subject.splits["train"], subject.network.anatomy
     train = replace(
         split.examples, changed=positions.inner(split.examples, subject.network.kind), measured=None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 class EngineError(Exception):
-    """The model or the data rule this computation out, so another attempt would fail too."""
+    """The model or the data rule this computation out. Another attempt would fail too, so a worker does not retry."""
 
 
 def require_finite(values: Tensor, what: str) -> Tensor:

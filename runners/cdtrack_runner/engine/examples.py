@@ -13,34 +13,42 @@ from cdtrack_runner.engine.errors import EngineError
 
 SPLITS = ("train", "calibration", "test")
 NO_FOIL = NO_TOKEN = -1
-# What a closed gate gives. Zero is the paper's rule; the others are a task's ablations.
+# The names of the ablations, which say what a closed gate gives. ZERO is the paper's rule, and the other two are
+# for tasks. MEAN is also the name under which a dictionary keeps the codes of the mean activation.
 ZERO, MEAN, COUNTERFACTUAL = "zero", "mean", "counterfactual"
-# Examples that a split must keep once its leaked ones are left out.
+# The fewest examples that a split must still have after `held_out` has dropped its leaked ones.
 _FEWEST_HELD_OUT = 2
 
 
 @dataclass(frozen=True)
 class Batch:
+    """n examples, as tensors.
+
+    It may be a whole split. The fields that default to None serve tasks, or all positions.
+    """
+
     input_ids: Tensor  # (n, T), padded on the right
     attention_mask: Tensor  # (n, T)
-    position: Tensor  # (n,)
-    gold: Tensor  # (n,)
-    document: Tensor  # (n,), which examples come from one document
+    position: Tensor  # (n,): the target, which is the position whose prediction counts
+    gold: Tensor  # (n,): the token that should be predicted there
+    document: Tensor  # (n,): the number of each example's document or, in a task, of its group
     start: Tensor  # (n,): the target token is characters [start, stop) of the passage
     stop: Tensor
-    foil: Tensor | None = None  # (n,), for a task; NO_FOIL throughout if it has no contrast
+    foil: Tensor | None = None  # (n,): a task's wrong token; all NO_FOIL in a task without foils
     # (n, T): where the activation is replaced, and where the prediction is read. None stands for the target alone.
     changed: Tensor | None = None
     measured: Tensor | None = None
-    # (n,): each example's place among the split's passages. None if no passage is left out.
+    # (n,): the index of each example's passage in its split. None if every passage gave an example.
     passage: Tensor | None = None
-    # A task's answers and then its foils, unless those are just `gold` and `foil`: see task_examples.py.
+    # A task's answers followed by its foils: see `task_examples`. None if they are just the tokens `gold` and `foil`.
     candidates: Tensor | None = None  # (n, candidates, tokens), padded with NO_TOKEN
     predicted_at: Tensor | None = None  # like `candidates`: the position at which each token is predicted
     answers: Tensor | None = None  # (n,): how many of the candidates are answers
-    # (n, T): token j comes before token i on its path if j <= i < subtree_end[j]. None if no example branches.
+    # (n, T): where candidates branch, an example's tokens are a tree in depth-first order. Token i then attends to
+    # token j if j <= i < subtree_end[j]. None if no example branches.
     subtree_end: Tensor | None = None
-    counterfactual_ids: Tensor | None = None  # (n, T): `input_ids`, with each row's other prompt
+    # (n, T): `input_ids`, with the counterfactual in place of the prompt
+    counterfactual_ids: Tensor | None = None
 
     @property
     def is_task(self) -> bool:
@@ -91,7 +99,10 @@ class Batch:
         )
 
     def all_candidates(self) -> tuple[Tensor, Tensor, Tensor]:
-        """A task's `candidates`, `predicted_at` and `answers`, also where `gold` and `foil` stand for them."""
+        """A task's `candidates`, `predicted_at` and `answers`.
+
+        If those are None, they are made from `gold` and `foil`.
+        """
         if self.candidates is not None and self.predicted_at is not None and self.answers is not None:
             return self.candidates, self.predicted_at, self.answers
         assert self.foil is not None
@@ -99,7 +110,7 @@ class Batch:
         return candidates, self.position[:, None, None].expand_as(candidates), torch.ones_like(self.gold)
 
     def depths(self) -> Tensor:
-        """(n, T): each token's position along its own path."""
+        """(n, T): each token's position id. In a tree, that is its distance from the root and not its index."""
         indices = torch.arange(self.input_ids.shape[1], device=self.position.device).expand_as(self.input_ids)
         if self.subtree_end is None:
             return indices * self.attention_mask
@@ -131,8 +142,10 @@ class Batch:
         return self._by_token(values)[self._changed_at]
 
     def with_changed(self, values: Tensor, rows: Tensor) -> Tensor:
+        """`values` (n, T, d), with `rows` (changed rows, d) at the changed positions."""
         return self._by_token(values).index_put(self._changed_at, rows).view_as(values)
 
+    # A `Layout` sums a gradient over each token's copies. In a `Batch` each token appears once.
     summed_at_changed = at_changed
 
     def at_measured(self, values: Tensor) -> Tensor:
@@ -157,7 +170,7 @@ class Batch:
         return self.at_measured(self.with_target(self.input_ids.roll(-1, 1), self.gold))
 
     def _by_token(self, values: Tensor) -> Tensor:
-        """OPT runs its MLP on (n T, d)."""
+        """Reshapes to (n, T, d). OPT's MLP gives its output flattened to (n * T, d)."""
         return values.reshape(*self.input_ids.shape, -1)
 
     @cached_property
@@ -181,7 +194,7 @@ Examples = Mapping[str, Batch]  # by split
 
 
 def counterfactual_of(split: str) -> str:
-    """The name of a split's other prompts."""
+    """The name under which a split's counterfactual prompts are kept, as a split of their own."""
     return f"{COUNTERFACTUAL}.{split}"
 
 
@@ -225,7 +238,11 @@ def held_out(examples: Examples) -> Examples:
 def tokenize(
     tokenizer: Any, texts: Sequence[str], documents: Sequence[int], kind: str, tokens: int, seed: int
 ) -> Batch:
-    """A passage with no token to predict, such as one that is a single token, is left out."""
+    """Makes one example of each passage. A passage with no token to predict, such as a single token, is left out.
+
+    For a masked model, a random token is masked. For a causal model, the passage is cut just before its label,
+    which `_label_place` chooses. `tokens` is the most that the model reads.
+    """
     if kind == "masked" and tokenizer.mask_token_id is None:
         raise EngineError(
             "The tokenizer has no mask token. Set `tokenizer` to the one that the model was trained with."
@@ -250,24 +267,24 @@ def tokenize(
     for row, (text, ids, added) in enumerate(
         zip(texts, encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
     ):
-        own = [place for place, is_added in enumerate(added) if not is_added]
-        if len(own) < (1 if kind == "masked" else 2):
+        text_places = [place for place, is_added in enumerate(added) if not is_added]
+        if len(text_places) < (1 if kind == "masked" else 2):
             continue
         kept.append(row)
-        # Drawn from the passage, so that no example depends on the others.
+        # Seeded by the passage's text, so that an example does not depend on which other passages there are.
         draw = random.Random(f"{seed}:{text}").random()
         if kind == "masked":
-            known = [place for place in own if ids[place] != tokenizer.unk_token_id] or own
+            known = [place for place in text_places if ids[place] != tokenizer.unk_token_id] or text_places
             target = known[int(draw * len(known))]
             label, ids[target] = ids[target], tokenizer.mask_token_id
         else:
-            cut = _label_place(own, tokens, draw)
+            cut = _label_place(text_places, tokens, draw)
             ids, target, label = ids[:cut], cut - 1, ids[cut]
         input_ids[row, : len(ids)] = torch.tensor(ids)
         attention_mask[row, : len(ids)] = 1
         position.append(target)
         gold.append(label)
-        # Other tokenizers do not say where their tokens lie.
+        # Only fast tokenizers report which characters a token covers.
         spans.append(encoded["offset_mapping"][row][target] if tokenizer.is_fast else (0, 0))
     if 2 * len(kept) <= len(texts):
         short = texts[min(set(range(len(texts))) - set(kept))]
@@ -288,7 +305,11 @@ def tokenize(
 
 
 def token_texts(tokenizer: Any, ids: Sequence[int] | None = None) -> list[str]:
-    """By default of all ids. Each is decoded after itself, since some decoders drop the space before a text's first word."""
+    """The text of each token, by default of the whole vocabulary.
+
+    Some decoders drop the space before a text's first word. So each token is decoded twice in a row, and its text
+    is what the second copy adds.
+    """
     ids = range(len(tokenizer)) if ids is None else ids
     once, twice = (
         tokenizer.batch_decode([[token] * n for token in ids], clean_up_tokenization_spaces=False)
@@ -296,28 +317,32 @@ def token_texts(tokenizer: Any, ids: Sequence[int] | None = None) -> list[str]:
     )
     names = tokenizer.convert_ids_to_tokens(list(ids))
     return [
-        # A part of a character has no text of its own.
+        # A token that holds only some bytes of a character has no text, and is shown by its name in the vocabulary.
         (str(name) if "\ufffd" in doubled else doubled.removeprefix(single)).replace("\0", "\\0")
         for name, single, doubled in zip(names, once, twice, strict=True)
     ]
 
 
-def _label_place(own: list[int], tokens: int, draw: float) -> int:
-    if own[-1] >= tokens:
+def _label_place(text_places: list[int], tokens: int, draw: float) -> int:
+    """The index of a causal model's label: just after the first `tokens` tokens, if the passage is that long.
+
+    `text_places` are the indices of the tokens that are not special, and `draw` is uniform in [0, 1).
+    """
+    if text_places[-1] >= tokens:
         return tokens
-    # The last token of a short passage would nearly always be a full stop.
-    second_half = own[len(own) // 2 :]
+    # A shorter passage's label is drawn from its second half. Its last token would nearly always be a full stop.
+    second_half = text_places[len(text_places) // 2 :]
     return second_half[int(draw * len(second_half))]
 
 
 def _require_known_tokens(ids: list[list[int]], added: list[list[int]], unknown: int | None) -> None:
-    own = [
+    text_ids = [
         i
         for row, flags in zip(ids, added, strict=True)
         for i, flag in zip(row, flags, strict=True)
         if not flag
     ]
-    if 2 * sum(token != unknown for token in own) <= len(own):
+    if 2 * sum(token != unknown for token in text_ids) <= len(text_ids):
         raise EngineError(
             "The tokenizer does not know most of the text. Set `tokenizer` to the one that the model was "
             "trained with, and use text in the model's language."

@@ -1,4 +1,4 @@
-"""Gradients by the clean activations, at every site from one backward pass."""
+"""Gradients with respect to the clean activations, at every site from one backward pass."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,25 +18,27 @@ from cdtrack_runner.engine.subject import Subject
 
 @torch.enable_grad()
 def at_sites(subject: Subject, chunk: Chunk, by_final: Tensor) -> list[Tensor]:
-    """Carries m gradients by the last block's output, (measured rows, m, d), back to each of the subject's sites.
+    """Backpropagates m gradients `by_final` (measured rows, m, d) from the last block's output to every site.
 
-    Gives (changed rows, m, d) for each site, earliest first.
+    Returns (changed rows, m, d) for each site, earliest first.
     """
     back = _by_token_replay if subject.network.is_one_token else _by_whole_pass
     return back(subject, chunk, by_final)
 
 
 def _by_token_replay(subject: Subject, chunk: Chunk, by_final: Tensor) -> list[Tensor]:
-    """Each gradient gets a variant of its own, so that one backward pass serves many."""
+    """Runs one variant for each gradient, all clean, so that one backward pass serves many gradients."""
     earliest, *later_sites = sorted(subject.sites)
     recording, parts = subject.recordings.of(chunk), []
     for portion in subject.chunker.portions(range(by_final.shape[1]), chunk):
-        some = by_final[:, portion[0] : portion[-1] + 1]
-        clean = subject.clean.at_chunk(earliest, chunk)[:, None].expand_as(some).clone().requires_grad_()
+        by_final_part = by_final[:, portion[0] : portion[-1] + 1]
+        clean = (
+            subject.clean.at_chunk(earliest, chunk)[:, None].expand_as(by_final_part).clone().requires_grad_()
+        )
         with _outputs(subject.network.anatomy, later_sites) as later:
             final = recording.resume({earliest: clean})
-        by_site = torch.autograd.grad(final, [clean, *(later[site] for site in later_sites)], some)
-        parts.append([gradient.reshape_as(some) for gradient in by_site])
+        by_site = torch.autograd.grad(final, [clean, *(later[site] for site in later_sites)], by_final_part)
+        parts.append([gradient.reshape_as(by_final_part) for gradient in by_site])
     return [torch.cat(of_site, 1) for of_site in zip(*parts, strict=True)]
 
 

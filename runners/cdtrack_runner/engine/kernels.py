@@ -1,4 +1,4 @@
-"""Products with frozen weights, where most of the time goes: the kernel that does them, and their precision."""
+"""Products with the model's frozen weights, where most of the time goes: their kernel and their precision."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -19,7 +19,8 @@ _MKL_IS_SLOW = torch.backends.mkl.is_available() and "Intel" not in torch.cpu.ge
 _ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _MKL_IS_SLOW else None
 # Below this many multiplications, calling oneDNN costs more than it saves.
 _SMALL = 2**21
-# A CPU widens this many weights at a time. Whole matrices would leave large holes in the heap when they are freed.
+# A CPU converts this many bfloat16 weights to float32 at a time. Whole matrices would leave large holes in the heap
+# when they are freed.
 _WIDENED_AT_ONCE = 2**19
 
 _precision: ContextVar[str] = ContextVar("precision", default="float32")
@@ -27,7 +28,10 @@ _precision: ContextVar[str] = ContextVar("precision", default="float32")
 
 @contextmanager
 def precision(name: str) -> Iterator[None]:
-    """float32, tf32 or bfloat16. Only `linear` obeys it. A CPU has no TF32, and stays in float32."""
+    """Within the block, `linear` multiplies in "float32", "tf32" or "bfloat16". Other operations are not affected.
+
+    A CPU has no TF32, and uses float32 for it.
+    """
     token = _precision.set(name)
     try:
         yield
@@ -37,7 +41,10 @@ def precision(name: str) -> Iterator[None]:
 
 @contextmanager
 def _tf32() -> Iterator[None]:
-    """The flag is global. Left on, it would reach attention, whose scores are too large for it in Pythia."""
+    """Turns on torch's global TF32 flag for one product.
+
+    Left on, it would reach attention, and Pythia's scores are too large for TF32.
+    """
     before = torch.backends.cuda.matmul.allow_tf32
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
@@ -47,9 +54,10 @@ def _tf32() -> Iterator[None]:
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`values @ weight.T + bias` on the weight's device, returned like `values`. Not differentiable.
+    """`values @ weight.T + bias`, computed on the weight's device. Not differentiable.
 
-    A weight in bfloat16 is widened, unless that is the precision in force.
+    The result has the dtype and device of `values`. A weight in bfloat16 is converted to float32, unless the
+    current `precision` is bfloat16.
     """
     if _precision.get() != "bfloat16":
         rows = max(1, _WIDENED_AT_ONCE // max(1, weight.shape[1]))
@@ -57,20 +65,22 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
             product = torch.cat([linear(values, part) for part in weight.split(rows)], -1)
             return product if bias is None else product + bias
         weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
-    given = values.to(weight)
-    own_bias = bias if given is values else None
+    inputs = values.to(weight)
+    # The kernel adds the bias only if `values` needed no conversion. Otherwise it is added afterwards, unrounded.
+    fused_bias = bias if inputs is values else None
     if _ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and values.numel() * len(weight) >= _SMALL:
-        product = _ONEDNN(given, weight, own_bias, "none", [], "").to(values)
+        product = _ONEDNN(inputs, weight, fused_bias, "none", [], "").to(values)
     else:
         with _tf32() if _precision.get() == "tf32" else nullcontext():
-            product = nn.functional.linear(given, weight, own_bias).to(values)
-    return product if bias is None or own_bias is bias else product + bias
+            product = nn.functional.linear(inputs, weight, fused_bias).to(values)
+    return product if bias is None or fused_bias is bias else product + bias
 
 
 class Linear:
-    """A frozen linear layer that keeps its weights in bfloat16 too, once that precision has been in force.
+    """A frozen linear layer that caches a bfloat16 copy of its weights, the first time that it runs in that precision.
 
-    It is for the unembedding, whose products have few rows. `memory.limits` counts the copy.
+    It serves the unembedding, whose products have so few rows that rounding the weights each time would dominate.
+    `memory.limits` counts the copy.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -79,7 +89,7 @@ class Linear:
 
     @property
     def weight(self) -> Tensor:
-        """(outputs, inputs), in the precision that is in force."""
+        """(outputs, inputs), rounded if the current `precision` is bfloat16."""
         if _precision.get() != "bfloat16":
             return self._weight
         if self._rounded is None:
@@ -94,32 +104,36 @@ class Linear:
         return _Product.apply(values, self.weight, self.bias)
 
 
-def _in_force(weight: Tensor) -> Tensor:
-    """Rounded for this one product. Keeping a rounded copy of every matrix would take half of the model's memory again."""
+def _in_current_precision(weight: Tensor) -> Tensor:
+    """The weight, rounded for this one product if need be. Caching every rounded matrix would take 50% more memory."""
     return weight.bfloat16() if _precision.get() == "bfloat16" else weight
 
 
 class _Product(torch.autograd.Function):
-    """Autograd keeps the weight as it lies, and not the copy in the type that the product needs."""
+    """`linear`, made differentiable with respect to `values`.
+
+    It saves the original weight for the backward pass. Plain autograd would save the converted copy of every
+    matrix.
+    """
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight, ctx.precision = weight, _precision.get()
-        return linear(values, _in_force(weight), bias)
+        return linear(values, _in_current_precision(weight), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        # On a GPU this runs in a thread of autograd's, which has its own context.
+        # On a GPU, autograd runs this in a thread of its own, which does not see the caller's `precision`.
         with precision(ctx.precision):
-            return linear(gradient, _in_force(ctx.weight).T), None, None
+            return linear(gradient, _in_current_precision(ctx.weight).T), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: Tensor | None) -> Tensor:
-        return linear(tangent, _in_force(ctx.weight))
+        return linear(tangent, _in_current_precision(ctx.weight))
 
 
 def adopt(model: nn.Module) -> None:
-    """From now on the model's linear layers multiply here."""
+    """Makes the model's linear layers use `linear` for their products from now on."""
     for module in model.modules():
         kind = parametrize.type_before_parametrizations(module)
         # Other subclasses of nn.Linear, such as routers, compute something else.

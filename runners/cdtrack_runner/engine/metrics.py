@@ -1,4 +1,4 @@
-"""Metrics: how a run of the model turned out, as one differentiable number for each example and variant."""
+"""Metrics: one differentiable number for each example and variant, computed from the last block's output."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from cdtrack_runner.engine.model.head import Anchor, in_pieces
 from cdtrack_runner.engine.scoring import Scorer
 from cdtrack_runner.engine.subject import Subject
 
-# From the last block's output for a chunk, (measured rows, m, d), to (n, m). Equal metrics are computed together.
+# A function from a chunk's last-block output (measured rows, m, d) to (n, m). When masks are fitted, metrics that
+# compare equal are computed in one call.
 Metric = Callable[[Tensor, Chunk], Tensor]
-# From some of a split's measured rows, and the last block's output there, to (those rows, m).
+# A function from a slice of a split's measured rows, and the last block's output at them, to (those rows, m).
 AtPositions = Callable[[slice, Tensor], Tensor]
 
 
@@ -26,7 +27,7 @@ class KL:
     split: str
 
     def __post_init__(self) -> None:
-        # Computed now, and not in the middle of a step, whose graph takes most of the memory.
+        # Fills the cache of anchors now. In the middle of a step, autograd's graph would leave little memory for that.
         anchors(self.subject, self.split)
 
     def __call__(self, final: Tensor, chunk: Chunk) -> Tensor:
@@ -38,7 +39,7 @@ class KL:
 
 @dataclass(frozen=True)
 class Score:
-    """A task's score, as `scoring` defines it. On plain text it is the gold labels' log-probability."""
+    """A task's score, as `scoring` defines it. On plain text it is the summed log-probability of the gold labels."""
 
     subject: Subject
 
@@ -80,7 +81,7 @@ def mean_over_positions(subject: Subject, function: AtPositions, final: Tensor, 
 
 
 def _by_position(subject: Subject, function: AtPositions, final: Tensor, chunk: Chunk) -> Tensor:
-    """(measured rows, m), a few rows at a time, since each takes a table as large as the vocabulary."""
+    """(measured rows, m): `function` on a few rows at a time, since each row needs logits for the whole vocabulary."""
     first, size = chunk.measured_rows.start, max(1, subject.chunker.limits.logits // final.shape[1])
     return in_pieces(
         lambda rows, part: function(slice(first + rows.start, first + rows.stop), part),
@@ -90,7 +91,7 @@ def _by_position(subject: Subject, function: AtPositions, final: Tensor, chunk: 
 
 
 def anchors(subject: Subject, split: str) -> Callable[[slice | Tensor], Anchor]:
-    """Gives what a KL needs of the clean prediction, at any of the split's measured rows."""
+    """A function from some of the split's measured rows to their `Anchor`: what a KL needs of the clean prediction."""
     head, device = subject.head, subject.device
     if head.output is not None or subject.splits[split].examples.measured is None:
         table = anchor_table(subject, split)
@@ -101,6 +102,8 @@ def anchors(subject: Subject, split: str) -> Callable[[slice | Tensor], Anchor]:
 
 
 def anchor_table(subject: Subject, split: str) -> Anchor:
+    """The anchors of all of the split's measured rows, computed once for each subject."""
+
     def compute() -> Anchor:
         pieces = subject.clean.final(split).split(subject.chunker.limits.logits)
         parts = (subject.head.anchor(piece.to(subject.device)) for piece in pieces)

@@ -1,4 +1,4 @@
-"""Which tokens are changed and measured, and the way from a row for each of them back to its example."""
+"""Which positions of an example are changed and which are measured, and which rows of a table belong to which example."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,12 +10,12 @@ from torch import Tensor
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.examples import Batch, Examples
 
-# The tokens of the train split that a dictionary is fitted on. Changing this changes results.
+# At all positions, a dictionary is fitted on a sample of this many train tokens. Changing this changes results.
 TRAIN_TOKENS = 16_384
 
 
 def at_all(examples: Examples, kind: str, special_ids: Collection[int], seed: int) -> Examples:
-    """The same examples, changed at every token of their text. In train, those are a sample."""
+    """The same examples, changed at every token that is not special. In train, only a sample of those tokens is used."""
     everywhere = {}
     for split, batch in examples.items():
         changed = batch.attention_mask.bool() & ~torch.isin(batch.input_ids, torch.tensor([*special_ids]))
@@ -33,7 +33,11 @@ def at_all(examples: Examples, kind: str, special_ids: Collection[int], seed: in
 
 
 def changed_at(batch: Batch, kind: str, changed: Tensor) -> Batch:
-    """Plain text in a causal model is measured wherever it is changed. Otherwise what is scored is measured, and is changed too."""
+    """The batch with the positions `changed` (n, T), and with the measured positions that go with them.
+
+    Plain text in a causal model is measured at every changed position. A task or a masked model is measured where
+    it was before, at the positions that predict its labels, and those are added to the changed ones.
+    """
     if batch.candidates is not None and batch.changed is not None:
         return replace(batch, changed=changed | batch.changed)
     if kind == "masked" or batch.is_task:
@@ -42,7 +46,10 @@ def changed_at(batch: Batch, kind: str, changed: Tensor) -> Batch:
 
 
 def inner(batch: Batch, kind: str) -> Tensor:
-    """(n, T): the target, and every token but the first and, in a masked model, the last. Those two are mostly special tokens."""
+    """(n, T): true at the target, and at every token but the first and, in a masked model, the last.
+
+    Those two are usually special tokens.
+    """
     places, lengths = torch.arange(batch.input_ids.shape[1]), batch.attention_mask.sum(1, keepdim=True)
     return batch.with_target((places > 0) & (places < lengths - int(kind == "masked")), torch.tensor(True))
 
@@ -74,12 +81,12 @@ def spans(tokenizer: Any, texts: Sequence[str], batch: Batch) -> Tensor:
         for row, (ids, offsets) in enumerate(
             zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
         ):
-            own = list(enumerate(batch.input_ids[row].tolist()))
-            # A task may have added a BOS, or taken it away.
+            places_and_ids = list(enumerate(batch.input_ids[row].tolist()))
+            # A task may have added or removed a BOS token, so the ids are also compared with a shift of one either way.
             matches = [
                 {
                     place: offsets[place + shift]
-                    for place, token in own
+                    for place, token in places_and_ids
                     if 0 <= place + shift < len(ids) and ids[place + shift] == token
                 }
                 for shift in (0, -1, 1)
@@ -90,7 +97,7 @@ def spans(tokenizer: Any, texts: Sequence[str], batch: Batch) -> Tensor:
 
 
 def rows_among(chosen: Tensor, among: Tensor) -> Tensor:
-    """The numbers of the `chosen` positions (n, T), where those of `among` are counted example by example."""
+    """The row indices of the `chosen` positions (n, T), in a table that has a row for each position in `among` (n, T)."""
     return (among.flatten().cumsum(0) - 1)[chosen.flatten()]
 
 
@@ -124,13 +131,14 @@ class Rows:
         return self._reduced(members / members.sum(1, keepdim=True).clamp_min(1), values)
 
     def shares(self, examples: slice, values: Tensor) -> Tensor:
-        """Sums on such a scale that their mean over the split's examples is the mean over its rows."""
+        """Each example's sum over its rows, scaled so that the mean over all examples is the mean over all rows."""
         if self._counts is None:
             return values
         return self.sums(examples, values) * self.share_of_a_row
 
     @property
     def share_of_a_row(self) -> float:
+        """The split's number of examples over its number of rows."""
         return 1 if self._counts is None else len(self._counts) / self._starts[-1]
 
     def weighted(self, examples: slice, values: Tensor) -> Tensor:
@@ -141,7 +149,7 @@ class Rows:
         return values / (members.sum(1) @ members).view(-1, *[1] * (values.ndim - 1))
 
     def repeated(self, values: Tensor) -> Tensor:
-        """Each example's value, once for each of its rows. If that is the example's mean, a document's sum is that of its rows."""
+        """Each example's value, once for each of its rows. A mean of the result weighs every position alike."""
         return values if self._counts is None else values.repeat_interleave(self._counts.to(values.device), 0)
 
     def present(self, examples: int) -> int:
@@ -158,5 +166,5 @@ class Rows:
 
     @staticmethod
     def _reduced(members: Tensor, values: Tensor) -> Tensor:
-        # A product, since on a GPU `index_add` sums in no fixed order.
+        # A matrix product and not `index_add`, which on a GPU sums in no fixed order, so that results would vary.
         return torch.tensordot(members, values, 1)

@@ -26,7 +26,10 @@ _LARGE_HEAD = 2**20
 def run(
     subject: Subject, cells: Sequence[CellRequest], settings: MaskSettings, seed: int
 ) -> Iterator[list[Outcome]]:
-    """The outcomes, in waves of whole sites, so that the first results arrive early."""
+    """Fits and measures the cells, and yields their outcomes in waves, so that the first results can be saved early.
+
+    A wave is all the cells of one or more sites. Its masks are fitted together.
+    """
     settings = replace(settings, precision=_usable_precision(subject, settings.precision))
     ordered = sorted(cells, key=lambda cell: (cell.site, cell.objective))
     decoders = _decoders(subject, ordered, settings)
@@ -46,19 +49,24 @@ def _usable_precision(subject: Subject, wanted: str) -> str:
 def _decoders(
     subject: Subject, cells: Sequence[CellRequest], settings: MaskSettings
 ) -> dict[CellRequest, Decoder]:
-    """Cells with the same dictionary get the same decoder, and so share the work that depends on it alone."""
+    """Each cell's decoder.
+
+    Cells with the same dictionary get the same object, and so share the work that depends on it.
+    """
     of_dictionary = {(cell.site, id(cell.source)): Decoder.of(cell.site, cell.source) for cell in cells}
     decoders = {cell: of_dictionary[cell.site, id(cell.source)] for cell in cells}
-    for objective, own in _by_objective(cells):
+    for objective, its_cells in _by_objective(cells):
         if hasattr(objective, "decoders"):
-            decoders.update(zip(own, objective.decoders(subject, own, settings.precision), strict=True))
+            decoders.update(
+                zip(its_cells, objective.decoders(subject, its_cells, settings.precision), strict=True)
+            )
     if subject.ablation != ZERO:
         ablation = ablations.baseline(subject, *{cell.site for cell in cells})
-        ablating = {
+        under_ablation = {
             decoder: decoder.under(subject.ablation, partial(ablation.values, decoder.site))
             for decoder in decoders.values()
         }
-        decoders = {cell: ablating[decoder] for cell, decoder in decoders.items()}
+        decoders = {cell: under_ablation[decoder] for cell, decoder in decoders.items()}
     if not settings.keep_error:
         return decoders
     with_error = {
@@ -71,20 +79,22 @@ def _decoders(
 
 
 def _waves(subject: Subject, cells: Sequence[CellRequest], batch_size: int) -> Iterator[list[CellRequest]]:
-    """Each wave has as few sites as it can without slowing the whole."""
+    """Groups the cells, which are sorted by site, into the smallest waves that still use the device well."""
     is_one_token = subject.network.is_one_token
     if is_one_token and subject.device.type != "cpu":
-        # On a GPU, token replay's time goes by the number of operations, and not by their size.
-        fewest = len(cells)
+        # On a GPU, token replay's time depends on the number of operations and hardly on their size. So one wave is
+        # fastest.
+        fewest_cells = len(cells)
     elif is_one_token and subject.head.size >= _LARGE_HEAD:
-        fewest = _BUSY_ROWS // batch_size
+        fewest_cells = _BUSY_ROWS // batch_size
     else:
-        fewest = 1
+        fewest_cells = 1
     wave: list[CellRequest] = []
     for _, of_site in groupby(cells, lambda cell: cell.site):
         wave += of_site
-        # Recordings that cannot be kept would be made again for each wave.
-        if wave[-1] is cells[-1] or (subject.keeps_recordings and len(wave) >= fewest):
+        # If the recordings of the clean passes do not fit in memory, each wave would repeat them. Then there is one
+        # wave.
+        if wave[-1] is cells[-1] or (subject.keeps_recordings and len(wave) >= fewest_cells):
             yield wave
             wave = []
 
@@ -92,6 +102,7 @@ def _waves(subject: Subject, cells: Sequence[CellRequest], batch_size: int) -> I
 def _masks(
     subject: Subject, decoders: Mapping[CellRequest, Decoder], settings: MaskSettings
 ) -> dict[CellRequest, FittedMask]:
+    """Fits all these cells' masks together, and then lets each objective that has a `refine` check its own."""
     distinct = dict.fromkeys((cell.objective, decoder) for cell, decoder in decoders.items())
     losses = {(name, decoder): _objective(name).loss(subject, decoder) for name, decoder in distinct}
     problems = {
@@ -100,12 +111,12 @@ def _masks(
     }
     with kernels.precision(settings.precision):
         masks = dict(zip(problems, fitting.fit(subject, list(problems.values()), settings), strict=True))
-    for objective, own in _by_objective(list(decoders)):
+    for objective, its_cells in _by_objective(list(decoders)):
         if hasattr(objective, "refine"):
             refined = objective.refine(
-                subject, [problems[cell] for cell in own], [masks[cell] for cell in own], settings
+                subject, [problems[cell] for cell in its_cells], [masks[cell] for cell in its_cells], settings
             )
-            masks.update(zip(own, refined, strict=True))
+            masks.update(zip(its_cells, refined, strict=True))
     return masks
 
 

@@ -1,7 +1,8 @@
 """A task's score for each example: the log of the answers' total probability, less that of the foils'.
 
-With one token on each side this is the logit difference. Only the candidates' own logits are computed, and the
-whole vocabulary's just where a normaliser does not cancel.
+With one token on each side this is the logit difference. Without foils it is the answers' log-probability. To save
+time, logits are computed only for the candidates' tokens, except at positions where the softmax's normaliser does
+not cancel between answers and foils.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class Scored(NamedTuple):
 
 
 class Scorer:
-    """For one batch. Its methods take the last block's output at the measured rows, (measured rows, m, d)."""
+    """Scores one batch. Its methods take `final`, the last block's output, as (measured rows, m, d)."""
 
     def __init__(self, head: Head, batch: Batch, logits_at_once: int = 256) -> None:
         self._head, self._logits_at_once, self._has_foil = head, logits_at_once, batch.has_foil
@@ -48,6 +49,7 @@ class Scorer:
 
     @torch.no_grad()
     def judged(self, final: Tensor, with_probabilities: bool = False) -> Scored:
+        """The score and whether each example is right, without gradients."""
         features = self._head.features(final)
         rows = self._all_rows if with_probabilities else self._uncancelled_rows
         log_p = self._log_probabilities(features, rows)

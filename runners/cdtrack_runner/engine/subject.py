@@ -19,7 +19,11 @@ Value = TypeVar("Value")
 
 
 class Subject:
-    """Brings together the parts that a checkpoint's cells share."""
+    """One checkpoint with one set of examples, and everything that their cells share.
+
+    `clean` gives the unchanged activations, `resume` runs the rest of the model from changed ones, `head` turns its
+    output into logits, and `chunker` says how many examples fit in one pass.
+    """
 
     def __init__(
         self,
@@ -38,6 +42,7 @@ class Subject:
         site_kinds = sorted({site.kind for site in sites})
         self.network = network.prepare(model, kind, examples["train"], *site_kinds)
         self.head, self.device = self.network.head, self.network.device
+        # In a hybrid model, some layers lack the attention head that was asked for.
         sites = [site for site in sites if site in self.network.anatomy.sites]
         self.sites, self.progress, self.ablation = frozenset(sites), progress, ablation
         # Whether an example has several changed positions: at all positions, or with answers of several tokens.
@@ -64,14 +69,21 @@ class Subject:
         return self.recordings.of(chunk).resume(changes)
 
     def resume_apart(self, chunk: Chunk, variants: Mapping[Site, Tensor]) -> Tensor:
-        """The same with one site changed at a time. The sites' outputs lie side by side along m, earliest site first."""
+        """Like `resume`, but each variant changes only its own site.
+
+        The outputs are joined along m, earliest site first.
+        """
         recording = self.recordings.of(chunk)
         if isinstance(recording, CausalRecording):
             return recording.resume_apart(variants)
         return torch.cat([recording.resume({site: variants[site]}) for site in sorted(variants)], 1)
 
     def once(self, key: Hashable, compute: Callable[[], Value]) -> Value:
-        """Keeps what several cells need. The value must not refer to the subject, whose memory would then be freed late."""
+        """Calls `compute` the first time that `key` is asked for, and caches the value for all cells.
+
+        The value must not refer to the subject: that cycle would keep the model in memory until the next garbage
+        collection.
+        """
         if key not in self._computed:
             self._computed[key] = compute()
         return self._computed[key]

@@ -13,7 +13,7 @@ _MOST_PINNED_BYTES = 2**28
 
 
 class FileTable:
-    """Rows that are written to a temporary file, and then mapped. The system keeps in memory what fits there."""
+    """A table that is written to a temporary file and then memory-mapped, so that it may be larger than memory."""
 
     def __enter__(self) -> Self:
         self._file = tempfile.NamedTemporaryFile(prefix="cdtrack-")
@@ -36,7 +36,10 @@ class FileTable:
 
 
 def sent(rows: Tensor, device: torch.device) -> Tensor:
-    """The rows on the device. After a plain copy from the host, the host would wait until the GPU had done all earlier work."""
+    """Copies the rows to the device without blocking.
+
+    A plain copy to a GPU would wait until it had done all earlier work.
+    """
     if not rows.is_cpu or device.type == "cpu" or rows.nbytes > _MOST_PINNED_BYTES:
         return rows.to(device)
     if device.type == "cuda":

@@ -21,13 +21,13 @@ Tokens = Sequence[int]
 
 class TaskExample(Protocol):
     input_ids: Tokens  # the stem; for a masked model, the whole input
-    target: int
+    target: int  # the position that predicts each candidate's first token
     answer_id: int
     foil_id: int | None
     # The answers and then the foils. None if those are just the single tokens `answer_id` and `foil_id`.
     candidates: Sequence[Tokens] | None
-    answers: int
-    counterfactual_ids: Tokens | None  # in place of `input_ids`
+    answers: int  # how many of the candidates are answers
+    counterfactual_ids: Tokens | None  # the counterfactual's stem, which stands in for `input_ids`
     document: int
     start: int
     stop: int
@@ -40,8 +40,9 @@ class _Tree(NamedTuple):
 
 
 def batches(splits: Mapping[Name, Sequence[TaskExample]], kind: str, tokens: int = 0) -> dict[Name, Batch]:
-    """All get the same fields, and are padded to at least `tokens`."""
+    """A batch for each split. They all have the same optional fields, and are padded to at least `tokens` tokens."""
     listed = [row.candidates for rows in splits.values() for row in rows if row.candidates]
+    # A span is a candidate of several tokens.
     has_spans = any(len(candidate) > 1 for candidates in listed for candidate in candidates)
     return {name: _batch(rows, kind, tokens, bool(listed), has_spans) for name, rows in splits.items()}
 
@@ -70,11 +71,11 @@ def _batch(
     attention_mask = padded([[1] * len(tree.ids) for tree in trees])
     batch = Batch(padded([tree.ids for tree in trees]), attention_mask, *torch.tensor(columns).T)
     if rows[0].counterfactual_ids:
-        others = [
+        counterfactuals = [
             [*(row.counterfactual_ids or ()), *tree.ids[len(row.input_ids) :]]
             for row, tree in zip(rows, trees, strict=True)
         ]
-        batch = replace(batch, counterfactual_ids=padded(others))
+        batch = replace(batch, counterfactual_ids=padded(counterfactuals))
     if not has_candidates:
         return batch
     batch = replace(
@@ -103,7 +104,7 @@ def _candidates(row: TaskExample) -> Sequence[Tokens]:
 
 
 def _tree(row: TaskExample, candidates: Sequence[Tokens]) -> _Tree:
-    root: dict[int, Any] = {}  # each node has its children, by their tokens
+    root: dict[int, Any] = {}  # a trie: each node maps a token to a child node
     nodes_of_candidate = []
     for candidate in candidates:
         nodes = [root]

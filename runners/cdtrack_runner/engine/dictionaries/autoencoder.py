@@ -1,4 +1,4 @@
-"""Sparse autoencoders, whoever trained them."""
+"""Sparse autoencoders: those that `topk` trains, and saved ones that a study brings along."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -12,7 +12,7 @@ from cdtrack_runner.engine.codes import SparseCodes, frequencies
 from cdtrack_runner.engine.errors import EngineError, require_finite
 from cdtrack_runner.engine.kernels import linear
 
-# Non-zero codes of one split, which take 8 bytes each.
+# The most non-zero codes that one split may have. Each takes 8 bytes.
 MOST_CODES = 100_000_000
 _NUMBERS_AT_ONCE = 2**23
 # What SAELens adds to a standard deviation before it divides by it.
@@ -21,8 +21,12 @@ _EPSILON = 1e-5
 
 @dataclass(frozen=True, eq=False)
 class Autoencoder:
-    """With p = (a - encoder_offset) @ encoder_weight.T + encoder_bias, a code is p where that is positive, above
-    `threshold` and among the `active` largest. Elsewhere it is zero."""
+    """A ReLU, JumpReLU or TopK autoencoder.
+
+    An activation a has the preactivations `(a - encoder_offset) @ encoder_weight.T + encoder_bias`. A concept's
+    code is its preactivation if that is positive, above `threshold` and among the `active` largest. Otherwise it is
+    zero.
+    """
 
     atoms: Tensor  # (K, d), of any length
     offset: Tensor  # (d,)
@@ -30,10 +34,10 @@ class Autoencoder:
     encoder_bias: Tensor  # (K,)
     encoder_offset: Tensor  # (d,)
     threshold: Tensor | None = None  # (K,)
-    active: int = 0  # 0 for no limit
+    active: int = 0  # the most concepts that may fire on one activation; 0 for no limit
     # What is done to each activation first, and undone after decoding:
-    centred: bool = False  # its own mean is taken away
-    standardised: bool = False  # it is divided by its own standard deviation
+    centred: bool = False  # the mean of its coordinates is subtracted
+    standardised: bool = False  # it is divided by the standard deviation of its coordinates
     rescaled: bool = False  # its length becomes √d
 
     def pack(self) -> dict[str, Tensor]:
@@ -42,8 +46,9 @@ class Autoencoder:
 
     @staticmethod
     def unpack(tensors: Mapping[str, Tensor]) -> "Autoencoder":
-        own = {part.name: tensors[part.name] for part in fields(Autoencoder) if part.name in tensors}
-        return Autoencoder(**{name: tensor if tensor.ndim else tensor.item() for name, tensor in own.items()})  # type: ignore[arg-type]
+        present = {part.name: tensors[part.name] for part in fields(Autoencoder) if part.name in tensors}
+        values = {name: tensor if tensor.ndim else tensor.item() for name, tensor in present.items()}
+        return Autoencoder(**values)  # type: ignore[arg-type]
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Autoencoder":
         moved = {
@@ -64,7 +69,7 @@ class Autoencoder:
         return SparseCodes.joined(parts)
 
     def relative_error(self, activations: Tensor) -> float:
-        """Its squared error over the activations' variance. Above 1, their mean would reconstruct them better."""
+        """The squared reconstruction error over the activations' variance. Above 1, their mean would do better."""
         codes = self.encode(activations).to(self.atoms.device)
         values = activations.to(self.atoms)
         error = float((codes.restored(codes.product(self.atoms) + self.offset) - values).square().sum())
@@ -95,7 +100,7 @@ class Autoencoder:
 
 @dataclass(frozen=True, eq=False)
 class SparseDictionary:
-    """An autoencoder with its codes. Its concepts keep their numbers."""
+    """An autoencoder with its codes. Unlike those of a dense `Dictionary`, its concepts are never reordered."""
 
     autoencoder: Autoencoder
     codes: Mapping[str, SparseCodes] = field(default_factory=dict)  # by split
@@ -110,7 +115,7 @@ class SparseDictionary:
 
     @cached_property
     def stored(self) -> Tensor:
-        """The concepts that fire in some split. The others get no rows in any table."""
+        """The indices of the concepts that fire in some split. Only these get rows in the database."""
         return torch.stack([frequencies(codes) for codes in self.codes.values()]).any(0).nonzero()[:, 0]
 
     def reconstruction(self, split: str, rows: slice = slice(None)) -> Tensor:
@@ -139,5 +144,5 @@ class SparseDictionary:
         return replace(self, autoencoder=self.autoencoder.to(device))
 
     def bytes_moved(self, all_positions: bool) -> int:
-        """What `to` moves."""
+        """The bytes that `to` puts on the device."""
         return sum(tensor.nbytes for tensor in self.autoencoder.pack().values())

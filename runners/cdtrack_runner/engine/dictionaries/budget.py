@@ -1,4 +1,4 @@
-"""The number of concepts, from the intrinsic dimension of the activations."""
+"""Choosing K, the number of concepts (the "budget"), from the intrinsic dimension of the activations."""
 
 import math
 import statistics
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 _FEWEST_POINTS = 10
-# Equal inputs in different batches give activations that differ by rounding.
+# Points closer than this share of their typical length count as one. Equal inputs in different batches give
+# activations that differ by rounding.
 _SAME_POINT = 1e-6
 _ROWS = 1024
 _MOST_TOKENS = 4096
@@ -29,6 +30,7 @@ def twonn(activations: Tensor) -> float | None:
     points = activations.double()
     tolerance = _SAME_POINT * points.square().sum(1).mean().sqrt()
     points = points - points.mean(0)
+    # True for each point that equals an earlier one. TwoNN divides by the distance to the nearest neighbour.
     repeats = [
         (torch.cdist(part, points) <= tolerance).tril(index * _ROWS - 1).any(1)
         for index, part in enumerate(points.split(_ROWS))
@@ -36,10 +38,12 @@ def twonn(activations: Tensor) -> float | None:
     points = points[~torch.cat(repeats)]
     if len(points) < _FEWEST_POINTS:
         return None
-    # Each point's nearest is itself.
+    # Column 0 is each point's distance to itself, and columns 1 and 2 are those to its two nearest neighbours.
     nearest = torch.cat(
         [torch.cdist(part, points).topk(3, largest=False).values for part in points.split(_ROWS)]
     )
+    # The dimension is the slope of -log(1 - F) against the log of the distances' ratio, where F is the ratio's
+    # empirical distribution. The largest tenth of the ratios is left out, as Facco et al. do.
     x = (nearest[:, 2] / nearest[:, 1]).log().sort().values[: int(0.9 * len(points))]
     y = -torch.log1p(-torch.arange(1, len(x) + 1).to(x) / len(points))
     # Points on a lattice have ratios of 1, and no slope.
@@ -55,7 +59,10 @@ def dimension(activations: Tensor, all_positions: bool) -> float | None:
 
 
 def choose(dimensions: Iterable[float | None], width: int, train_size: int) -> ConceptCount:
-    """K is twice the sites' median dimension, clamped by the width, and at most half the train rows."""
+    """K is twice the sites' median dimension, after that is clamped to between 1/16 and 1/4 of the width.
+
+    K is never more than half the number of train rows.
+    """
     low = math.ceil(width / 16)
     high = max(low, width // 4)
     known = [dimension for dimension in dimensions if dimension is not None]

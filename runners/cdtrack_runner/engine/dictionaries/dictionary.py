@@ -22,19 +22,23 @@ class Fit:
 
     atoms: Tensor  # (rank, d)
     offset: Tensor  # (d,)
-    encoder: Tensor | None = None  # (d, rank) for a linear method; otherwise `encode` gives the codes
+    # (d, rank) for a linear method; otherwise the function `encode` gives the codes
+    encoder: Tensor | None = None
     iterations: int = 0
     converged: bool = True
-    basis: Tensor | None = None  # (rank, any): what `encode` solves against, if not the atoms
-    is_numbered: bool = False  # whether the atoms keep their order and signs
+    # (rank, any): the rows that non-negative least squares fits, if they are not the atoms. `nmf_signed` has these.
+    basis: Tensor | None = None
+    is_numbered: bool = False  # whether the atoms must keep their order and signs, as neurons do
 
 
 @dataclass(frozen=True)
 class Dictionary:
-    atoms: Tensor  # (K, d): unit rows by falling train energy, then zero rows
+    """A dense dictionary with its codes: an activation is about `codes @ atoms + offset`."""
+
+    atoms: Tensor  # (K, d): unit rows, largest mean squared train code first, then zero rows up to K
     offset: Tensor  # (d,)
     encoder: Tensor | None  # (d, K)
-    codes: Mapping[str, Tensor]  # by split, and for a task's ablation: (changed positions, K)
+    codes: Mapping[str, Tensor]  # by split, and also for a task's ablation; each (changed rows, K)
     basis: Tensor | None = None
 
     @property
@@ -65,11 +69,11 @@ class Dictionary:
         return self.unpack(self.pack() | moved)
 
     def bytes_moved(self, all_positions: bool) -> int:
-        """What `to` moves."""
+        """The bytes that `to` puts on the device."""
         return sum(tensor.nbytes for tensor in self._moving(all_positions).values())
 
     def _moving(self, all_positions: bool) -> dict[str, Tensor]:
-        """At all positions, the codes of calibration and test are too many, and stay where they are."""
+        """The tensors that `to` moves. At all positions, the codes of calibration and test are too large to move."""
         staying = ("calibration", "test") if all_positions else ()
         return {name: tensor for name, tensor in self.pack().items() if not name.endswith(staying)}
 
@@ -83,19 +87,21 @@ def unpack(tensors: Mapping[str, Tensor]) -> AnyDictionary:
 
 @dataclass(frozen=True)
 class Quality:
-    rank: int  # the live concepts
+    """How a dictionary's fit went. It is stored with the dictionary."""
+
+    rank: int  # the number of live concepts: see `Decoder.live`
     iterations: int
     converged: bool
     train_nmse: float | None
-    dead_share: float | None = None  # of a sparse dictionary
+    dead_share: float | None = None  # the share of a sparse dictionary's concepts that do not fire
 
 
 def fit(
     method: str, activations: Mapping[str, Tensor], k: int, seed: int, all_positions: bool = False
 ) -> tuple[AnyDictionary, Quality]:
-    """Fit on the train split, and encode every split: at all positions, a few rows at a time."""
+    """Fits the method on the train split, and encodes every split: at all positions, a few rows at a time."""
     train = activations["train"]
-    # A copy, since another package's method may write to it.
+    # The method gets a copy, since a plug-in from another package may write to its argument.
     returned = registry.find(method).fit(
         train.to(torch.float64, copy=True), k, torch.Generator().manual_seed(seed)
     )
@@ -111,7 +117,11 @@ def fit(
 def _arranged(
     method: str, returned: Fit, activations: Mapping[str, Tensor], k: int
 ) -> tuple[Dictionary, Quality]:
-    """A method's fit in the common form: unit atoms by falling energy, codes that skew positive, and zeros up to K."""
+    """Brings a method's fit into the common form of `Dictionary`, and encodes the activations.
+
+    Atoms get unit length, are sorted by their mean squared code on train, and are padded with zeros up to K. A
+    linear method's signs are arbitrary, so each is chosen to give the codes a positive skew.
+    """
     train = activations["train"]
     tensors = {
         name: value.detach().to(train.device, torch.float64)
@@ -149,6 +159,7 @@ def _arranged(
 def of_autoencoder(
     autoencoder: Autoencoder, activations: Mapping[str, Tensor]
 ) -> tuple[SparseDictionary, Quality]:
+    """Encodes the activations with an autoencoder that is already trained, and measures its error on train."""
     sparse = SparseDictionary(
         autoencoder, {split: autoencoder.encode(values) for split, values in activations.items()}
     )
@@ -160,10 +171,10 @@ def of_autoencoder(
 def applied(
     method: str, dictionary: AnyDictionary, activations: Mapping[str, Tensor], quality: Quality
 ) -> tuple[AnyDictionary, Quality]:
-    """The same concepts, with the codes of other examples and the error on their train split."""
+    """Encodes other activations with a fitted dictionary. The quality's error becomes that on their train split."""
     if isinstance(dictionary, SparseDictionary):
-        sparse, here = of_autoencoder(dictionary.autoencoder, activations)
-        return sparse, replace(quality, rank=here.rank, train_nmse=here.train_nmse)
+        sparse, new_quality = of_autoencoder(dictionary.autoencoder, activations)
+        return sparse, replace(quality, rank=new_quality.rank, train_nmse=new_quality.train_nmse)
 
     def codes_of(values: Tensor) -> Tensor:
         parts = (values[rows].to(dictionary.atoms.device) for rows in tables.pieces(len(values)))
@@ -178,7 +189,7 @@ def applied(
 
 
 def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor:
-    """(n, K), in float64."""
+    """The activations' codes (n, K), in float64: by the linear encoder, the method's `encode`, or least squares."""
     values = activations.double() - fitted.offset.double()
     if fitted.encoder is not None:
         return values @ fitted.encoder.double()
@@ -190,16 +201,21 @@ def encode(method: str, fitted: Fit | Dictionary, activations: Tensor) -> Tensor
         atoms = fitted.atoms[fitted.atoms.any(1)].double()
         codes = module.encode(atoms, values)
         if not torch.is_tensor(codes) or codes.shape != (len(values), len(atoms)):
-            raise _misfit(method, f"`encode` must give a tensor of shape {(len(values), len(atoms))}")
+            raise _unusable_method(
+                method, f"`encode` must give a tensor of shape {(len(values), len(atoms))}"
+            )
         return torch.nn.functional.pad(codes.detach().to(values), (0, len(fitted.atoms) - len(atoms)))
     if not hasattr(module, "encoded_part"):
-        raise _misfit(method, "`Fit` has no encoder, so it needs a function `encode`")
+        raise _unusable_method(method, "`Fit` has no encoder, so it needs a function `encode`")
     basis = (fitted.atoms if fitted.basis is None else fitted.basis).double()
     return nnls.solve(basis @ basis.T, module.encoded_part(values) @ basis.T)
 
 
 def nmse(activations: Tensor, reconstruction: Tensor | Callable[[slice], Tensor]) -> float | None:
-    """The squared error as a share of the variance, or None if there is no variance. The reconstruction may be a function of some rows."""
+    """The normalised mean squared error: the squared error over the variance, or None if there is no variance.
+
+    `reconstruction` is a table, or a function that gives a slice of that table's rows.
+    """
     return nmse_of(activations)(reconstruction)
 
 
@@ -218,32 +234,36 @@ def nmse_of(activations: Tensor) -> Callable[[Tensor | Callable[[slice], Tensor]
 
 
 def equal_within_rounding(activations: Tensor, vector: Tensor) -> bool:
+    """Whether the activations all equal `vector`, but for float32's rounding."""
     size = _squared_distance(activations, lambda _: torch.zeros_like(vector))
     return _squared_distance(activations, lambda _: vector) <= _ROUNDING**2 * size
 
 
 def _squared_distance(activations: Tensor, other: Callable[[slice], Tensor]) -> float:
+    """The sum of the squared differences, a few rows at a time. `other` gives what to subtract from those rows."""
     pairs = ((activations[rows], other(rows)) for rows in tables.pieces(len(activations)))
     return sum(
-        float(own.to(theirs.device, torch.float64, copy=True).sub_(theirs).square_().sum())
-        for own, theirs in pairs
+        float(part.to(subtracted.device, torch.float64, copy=True).sub_(subtracted).square_().sum())
+        for part, subtracted in pairs
     )
 
 
 def _require_shapes(method: str, returned: object, k: int, width: int) -> None:
-    """Broadcasting would turn another package's slip into wrong numbers."""
+    """Checks what a method returned. With a plug-in's wrong shape, broadcasting could give wrong numbers silently."""
     if not isinstance(returned, Fit | Autoencoder):
-        raise _misfit(method, f"`fit` gives a {type(returned).__name__}, and not a Fit or an Autoencoder")
+        raise _unusable_method(
+            method, f"`fit` gives a {type(returned).__name__}, and not a Fit or an Autoencoder"
+        )
     rank = min(k, len(returned.atoms)) if isinstance(returned, Fit) else k
     shapes = {"atoms": (rank, width), "offset": (width,), "encoder": (width, rank), "threshold": (rank,)}
     shapes |= {"encoder_weight": (rank, width), "encoder_bias": (rank,), "encoder_offset": (width,)}
     for name, shape in shapes.items():
         value = getattr(returned, name, None)
         if value is not None and not (torch.is_tensor(value) and value.shape == shape):
-            raise _misfit(method, f"`{name}` must be a tensor of shape {shape}, with K = {k}")
+            raise _unusable_method(method, f"`{name}` must be a tensor of shape {shape}, with K = {k}")
 
 
-def _misfit(method: str, fault: str) -> EngineError:
+def _unusable_method(method: str, fault: str) -> EngineError:
     return EngineError(
         f"The method {registry.name_of(method)} cannot be used: its {fault}. Mend it, and raise its version."
     )

@@ -20,7 +20,8 @@ def principal(values: Tensor, k: int, offset: Tensor | None = None) -> tuple[Ten
     singular, vectors = squares.flip(0).clamp_min(0).sqrt(), vectors.flip(1).T
     rank = min(k, int((singular > _ROUNDING * values.norm()).sum()))
     vectors = vectors[:rank]
-    # Each library picks its own signs, and a seeded start should mean the same on any device.
+    # Makes each vector's largest entry positive. CPU and GPU libraries pick different signs, and a fit that starts
+    # from these vectors should be the same on any device.
     return singular[:rank], vectors * vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
 
 
@@ -30,7 +31,10 @@ def extrapolated(before: Tensor, atoms: Tensor) -> Tensor:
 
 
 def iterate(step: Callable[[], None], error: Callable[[], Tensor]) -> tuple[int, bool]:
-    """Step until the squared error stops falling. Gives the iterations made, and whether it did stop."""
+    """Calls `step` until the squared error stops changing.
+
+    Returns the number of iterations, and whether it converged.
+    """
     before = torch.inf
     for iteration in range(1, _MOST_ITERATIONS + 1):
         step()

@@ -9,9 +9,9 @@ from torch import Tensor
 from cdtrack_runner.engine.errors import EngineError
 from cdtrack_runner.engine.kernels import linear
 
-# Makes the solution unique when atoms are dependent, and moves no other by more than rounding.
+# Makes the solution unique when atoms are linearly dependent. Otherwise it changes no more than rounding does.
 _RIDGE = 1e-10
-# Of the systems that are solved at once.
+# The most bytes of linear systems that are solved at once.
 _CPU_BYTES, _GPU_BYTES = 2**23, 2**27
 _GUESS_STEPS = 40
 
@@ -31,9 +31,10 @@ def improve(gram: Tensor, target: Tensor, x: Tensor, dual: Tensor, steps: int) -
 
 
 def solve(gram: Tensor, target: Tensor) -> Tensor:
-    """The exact solution, so that a row's depends on nothing but that row."""
+    """The exact solution. Unlike with `improve`, a row's result does not depend on which rows are solved with it."""
     gram = gram + _RIDGE * torch.eye(len(gram)).to(gram)
-    # A good guess saves rounds of pivoting, which cost far more. ADMM gives one soonest if the least eigenvalue is near 1.
+    # ADMM first guesses which entries are positive, which saves costly rounds of pivoting. It converges soonest if
+    # the Gram matrix is scaled so that its least eigenvalue is near 1.
     scale = torch.linalg.eigvalsh(gram)[0].clamp_min(1e-5) ** 0.8
     zeros = torch.zeros_like(target, dtype=torch.float32)
     guess, _ = improve((gram / scale).float(), (target / scale).float(), zeros, zeros, _GUESS_STEPS)
@@ -47,26 +48,27 @@ def _pivot(gram: Tensor, target: Tensor, free: Tensor) -> Tensor:
     """Block principal pivoting (Júdice and Pires, 1994), from a guess of which entries are positive."""
     size = len(gram)
     solution = torch.zeros_like(target)
-    left = torch.arange(len(target), device=target.device)
-    fewest = torch.full_like(left, size + 1)
-    chances = torch.zeros_like(left)
-    places = torch.arange(size, device=target.device)
+    unsolved = torch.arange(len(target), device=target.device)
+    fewest_wrong = torch.full_like(unsolved, size + 1)
+    chances = torch.zeros_like(unsolved)
+    columns = torch.arange(size, device=target.device)
     for _ in range(100 * size + 100):
         system = torch.where(free[:, :, None] & free[:, None, :], gram, torch.eye(size).to(gram))
         x = torch.cholesky_solve((target * free)[..., None], torch.linalg.cholesky(system))[..., 0]
         slack = 1e-9 * target.abs().amax(1, keepdim=True)
         wrong = torch.where(free, x, x @ gram - target) < -slack
-        solution[left] = x.clamp_min(0)
+        solution[unsolved] = x.clamp_min(0)
         count = wrong.sum(1)
         if not count.any():
             return solution
-        # Swapping all wrong entries can cycle. A row that stops improving swaps only its last, which cannot.
-        chances = torch.where(count < fewest, 3, chances - 1)
-        fewest = torch.minimum(fewest, count)
-        last = places == (wrong * places).amax(1, keepdim=True)
+        # Swapping all wrong entries between free and zero can cycle. So a row that has not improved for three
+        # rounds swaps only its last wrong entry, which cannot cycle.
+        chances = torch.where(count < fewest_wrong, 3, chances - 1)
+        fewest_wrong = torch.minimum(fewest_wrong, count)
+        last = columns == (wrong * columns).amax(1, keepdim=True)
         free = free ^ (wrong & (last | (chances > 0)[:, None]))
-        left, target, free, fewest, chances = (
-            part[count > 0] for part in (left, target, free, fewest, chances)
+        unsolved, target, free, fewest_wrong, chances = (
+            part[count > 0] for part in (unsolved, target, free, fewest_wrong, chances)
         )
     raise EngineError(
         "Non-negative least squares did not converge: the atoms are nearly dependent. Lower `concepts`."

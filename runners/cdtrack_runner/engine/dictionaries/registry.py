@@ -11,11 +11,12 @@ GROUP = "cdtrack.methods"
 
 
 def name_of(method: str) -> str:
+    """The name within a method's id, which is `name`, `name:details` or, for a plug-in, `name@version`."""
     return re.split("[:@]", method)[0]
 
 
 def find(method: str) -> Any:
-    """A module of `methods`, or what another package's entry point names."""
+    """The method's code: a module of `methods` or, for a plug-in, the object that its entry point names."""
     name, is_plug_in, version = method.partition("@")
     if not is_plug_in:
         return importlib.import_module(f"{__package__}.methods.{name}")

@@ -1,4 +1,7 @@
-"""Training a TopK sparse autoencoder (Gao et al., 2024). Its gradients are written out, so that each stays sparse."""
+"""Training a TopK sparse autoencoder (Gao et al., 2024).
+
+Gradients are computed without autograd, to keep them sparse.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +21,7 @@ from cdtrack_runner.engine.kernels import linear
 BATCH_SIZE = 512
 _AUXILIARY_WEIGHT = 1 / 32
 _WARM_UP, _DECAY = 0.02, 0.2  # shares of the steps
-# A concept is dead once it has been silent for this share of the steps, or for as long as in the paper.
+# A concept is dead once it has not fired for this share of the steps or, as in Gao et al., for this many tokens.
 _SILENT_SHARE, _SILENT_TOKENS = 0.1, 10_000_000
 _SAMPLE = 4096
 
@@ -46,10 +49,14 @@ def train(
     device: torch.device,
     progress: Callable[[int, int], None] = lambda *_: None,
 ) -> Trained:
-    """`pool` (n, d) may lie in a file. It is read in a new order until `settings.tokens` have been seen."""
+    """Trains on the activations `pool` (n, d), which may be mapped from a file.
+
+    The pool is shuffled and read again as often as it takes to see `settings.tokens` rows.
+    """
     sample = pool[torch.randperm(len(pool), generator=generator)[:_SAMPLE]].to(device)
     mean = sample.mean(0)
-    # Adam's steps have a fixed size, so the result would otherwise depend on the activations' scale.
+    # Training runs on centred and scaled activations. Adam's steps have a fixed size, so the result would otherwise
+    # depend on the activations' scale.
     scale = (sample - mean).square().sum(1).mean().sqrt()
     scale = torch.where(scale > 1e-6 * mean.norm(), scale, 1)
     weights = _Weights(normalize(torch.randn(k, len(mean), generator=generator)).to(sample), settings.active)
@@ -62,7 +69,8 @@ def train(
     silent_for = torch.zeros(k, dtype=torch.long, device=device)
     for step, rows in zip(range(steps), _batches(len(pool), generator), strict=False):
         progress(step, steps)
-        # The batch comes first, so that it is read while a GPU still works. Counting the dead concepts waits for it.
+        # The batch is read first, while a GPU is still busy with the last step. Listing the dead concepts waits for
+        # the GPU.
         batch = (tables.sent(pool[rows], device) - mean) / scale
         dead = (silent_for >= patience).nonzero()[:, 0]
         fired = weights.set_gradients(batch, dead)
@@ -94,7 +102,7 @@ class _Weights:
         self.all, self._active = [self.atoms, self.offset, self.encoder, self.bias], active
 
     def scale_encoder(self, sample: Tensor) -> None:
-        """So that the first reconstructions are as long as the activations."""
+        """Scales the encoder so that the first reconstructions are as long as the activations."""
         length = self._largest(linear(sample, self.encoder)).product(self.atoms).norm()
         self.encoder *= torch.where(length > 0, sample.norm() / length, 1)
 
@@ -139,7 +147,11 @@ class _Weights:
     def _auxiliary(
         self, inputs: Tensor, preactivations: Tensor, error: Tensor, dead: Tensor
     ) -> tuple[Tensor, ...]:
-        """The dead concepts that are nearest to firing, d / 2 at most, are to give what the others have missed."""
+        """The auxiliary loss's gradients for the dead concepts' atoms, encoder rows and biases.
+
+        That loss revives dead concepts: those with the largest preactivations, d / 2 at most, must reconstruct what
+        the live concepts missed.
+        """
         most, codes, atoms = max(1, inputs.shape[1] // 2), preactivations.relu(), self.atoms[dead]
         if len(dead) > most:
             largest, chosen = codes.topk(most, sorted=False)

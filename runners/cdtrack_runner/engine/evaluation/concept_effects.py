@@ -1,4 +1,4 @@
-"""What each concept does alone: it is ablated, and the rest of the activation stays."""
+"""The effect of ablating one concept alone, while the rest of the activation stays as it is."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -33,16 +33,17 @@ class ConceptEffect(NamedTuple):
 
 
 def measure(subject: Subject, site: Site, dictionary: AnyDictionary, seed: int) -> list[ConceptEffect]:
-    """A row for every stored concept. Those whose estimated effect is largest also get a measured one."""
+    """A row for every stored concept. Gradients estimate all effects, and the `MEASURED` largest are then measured."""
     decoder, split = Decoder.of(site, dictionary).under(subject.ablation), subject.splits["test"]
     is_task, stored = split.examples.is_task, dictionary.stored.to(subject.device)
     attributions, squares = _estimated_falls(subject, decoder) / len(split)
-    # A KL has no first order. To the second order it goes with the squared slope of a label's log-probability.
+    # On plain text the effect is a KL, whose gradient is zero at the clean activation. Its second-order term grows
+    # with the squared gradient of a label's log-probability, so that ranks the concepts.
     estimates = attributions.abs() if is_task else squares
     largest = stored[estimates[stored].argsort(descending=True, stable=True)[:MEASURED]].tolist()
 
     clean, ablation = subject.clean.at(site, "test"), ablations.baseline(subject, site)
-    # A dead concept is not run: its effect is zero, where a pass would give rounding.
+    # A concept with a zero atom is not run. Its effect is exactly zero, and a pass would measure only rounding.
     removals: dict[Hashable, Replacement] = {
         concept: without(decoder, clean, concept, ablation)
         for concept in largest
@@ -63,7 +64,7 @@ def measure(subject: Subject, site: Site, dictionary: AnyDictionary, seed: int) 
         concept: ConceptEffect(concept, attribution if is_task else None)
         for concept, attribution in zip(stored.tolist(), attributions[stored].tolist(), strict=True)
     }
-    # A score belongs to its example, and a KL to each of its positions.
+    # A task's score counts once for each example. A KL counts once for each measured position.
     weighted = (lambda values: values) if is_task else split.measured.repeated
     documents = weighted(split.examples.document)
     interval = intervals.mean_interval if is_task else intervals.kl_interval
@@ -75,12 +76,16 @@ def measure(subject: Subject, site: Site, dictionary: AnyDictionary, seed: int) 
 
 
 def without(decoder: Decoder, clean: Tensor, concept: int, ablation: Ablation) -> Replacement:
+    """The clean test activations with this one concept ablated."""
     chosen = torch.arange(len(decoder.matrix), device=decoder.matrix.device) == concept
     return removed(decoder, clean, chosen, ablation)
 
 
 def _estimated_falls(subject: Subject, decoder: Decoder) -> Tensor:
-    """The `moments`, over the test examples, of the fall in the score that its gradient predicts for each concept."""
+    """(2, K): the sums over the test examples of each concept's attribution, and of its square.
+
+    The attribution is the gradient's estimate of how far the score falls when the concept is ablated.
+    """
     sums = torch.zeros(2, len(decoder.matrix), dtype=torch.float64, device=subject.device)
     for chunk in subject.chunker.chunks(subject.splits["test"]):
         compute = partial(_gradient_of_score, subject, decoder.site, chunk)

@@ -1,4 +1,4 @@
-"""What a concept responds to."""
+"""What a concept responds to: its strongest train passages, and the distribution of its codes."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -22,14 +22,16 @@ class Strong(NamedTuple):
     """One of the passages in which a concept is strongest."""
 
     concept: int
-    place: int  # its rank among them, from 0
-    position: int  # of the example in the train split
+    place: int  # this passage's rank among the concept's passages, from 0
+    position: int  # the example's index in the train split
     code: float
     start: int  # the token is characters [start, stop) of the passage
     stop: int
 
 
 class Extreme(NamedTuple):
+    """One of the train examples with a concept's highest or lowest codes. `place` and `position` are as in `Strong`."""
+
     concept: int
     extreme: str  # "highest" or "lowest"
     place: int
@@ -38,7 +40,10 @@ class Extreme(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """A concept's train codes. All but `frequency` and `mean` are of those that are not zero."""
+    """The distribution of a concept's train codes.
+
+    `frequency` and `mean` count all rows, and the rest only non-zero codes.
+    """
 
     concept: int
     frequency: float
@@ -46,7 +51,8 @@ class Profile(NamedTuple):
     lowest: float
     highest: float
     histogram: list[int]  # in equal bins from the lowest to the highest
-    # Its examples, from the highest code down.
+    # Sample rows, from the highest code down. Each has its quantile, its code, its example's index, and its token's
+    # characters [start, stop) in the passage.
     quantiles: list[float]
     codes: list[float]
     positions: list[int]
@@ -59,12 +65,12 @@ def strongest(dictionary: AnyDictionary, train: Batch, spans: Tensor | None = No
 
     At all positions, `spans` (n, T, 2) says where each token lies in its passage.
     """
-    passages, examples, places = [], _examples(train), _spans(train, spans)
+    passages, examples, token_spans = [], _examples(train), _spans(train, spans)
     for concept, rows, codes in firings(dictionary.codes["train"]):
         signed = codes if codes.max() > 0 else -codes
         passages += [
-            Strong(concept, place, int(examples[rows[i]]), float(codes[i]), *places[rows[i]].tolist())
-            for place, i in enumerate(_leading(signed, examples[rows]))
+            Strong(concept, place, int(examples[rows[i]]), float(codes[i]), *token_spans[rows[i]].tolist())
+            for place, i in enumerate(_top_rows(signed, examples[rows]))
             if signed[i] > 0
         ]
     return passages
@@ -78,17 +84,17 @@ def extremes(dictionary: AnyDictionary, train: Batch, concepts: Collection[int])
         for concept, codes in zip(concepts, table, strict=True)
         if codes.max() > codes.min()
         for extreme, sign in (("highest", 1), ("lowest", -1))
-        for place, row in enumerate(_leading(sign * codes, examples))
+        for place, row in enumerate(_top_rows(sign * codes, examples))
     ]
 
 
 def profiles(dictionary: AnyDictionary, train: Batch, spans: Tensor | None = None) -> list[Profile]:
     """A profile of each concept that fires on train."""
-    all_profiles, examples, places = [], _examples(train), _spans(train, spans)
+    all_profiles, examples, token_spans = [], _examples(train), _spans(train, spans)
     for concept, rows, values in firings(dictionary.codes["train"]):
         order = values.argsort(kind="stable")
         rows, codes, last = rows[order], values[order].astype(float), len(order) - 1
-        lowest = [rank for rank in _leading(-codes, examples[rows])[:NEGATIVE_PASSAGES] if codes[rank] < 0]
+        lowest = [rank for rank in _top_rows(-codes, examples[rows])[:NEGATIVE_PASSAGES] if codes[rank] < 0]
         ranks = np.array(sorted({*(round(share * last) for share in QUANTILES), *lowest}, reverse=True))
         bins = ((codes - codes[0]) / (codes[-1] - codes[0] or 1) * BINS).astype(int).clip(max=BINS - 1)
         summary = len(codes) / len(examples), codes.sum() / len(examples), codes[0], codes[-1]
@@ -97,7 +103,7 @@ def profiles(dictionary: AnyDictionary, train: Batch, spans: Tensor | None = Non
             (ranks + 0.5) / len(codes),
             codes[ranks],
             examples[rows[ranks]],
-            *places[rows[ranks]].T,
+            *token_spans[rows[ranks]].T,
         )
         all_profiles.append(Profile(concept, *map(float, summary), *(array.tolist() for array in lists)))  # type: ignore[arg-type]
     return all_profiles
@@ -116,11 +122,11 @@ def _spans(train: Batch, spans: Tensor | None) -> np.ndarray:
     return torch.stack([train.start, train.stop], 1).numpy()[_examples(train)]
 
 
-def _leading(codes: np.ndarray, examples: np.ndarray) -> list[int]:
-    """The indices of the largest few codes, of which no two are from one example."""
-    places: dict[int, int] = {}
-    for place in (-codes).argsort(kind="stable"):
-        places.setdefault(examples[place], int(place))
-        if len(places) == PASSAGES:
+def _top_rows(codes: np.ndarray, examples: np.ndarray) -> list[int]:
+    """The indices of the `PASSAGES` largest codes, largest first, with at most one from each example."""
+    row_of_example: dict[int, int] = {}
+    for row in (-codes).argsort(kind="stable"):
+        row_of_example.setdefault(examples[row], int(row))
+        if len(row_of_example) == PASSAGES:
             break
-    return list(places.values())
+    return list(row_of_example.values())

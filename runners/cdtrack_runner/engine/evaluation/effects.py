@@ -30,8 +30,9 @@ class Effect:
 
     kl: Tensor
     cross_entropy: Tensor
-    correct: Tensor
-    # A task's. These two belong to the whole example, and are no means.
+    correct: Tensor  # 1 where the likeliest token is the gold label
+    # For a task: the score and whether the example is answered right (see `scoring`). These two belong to the whole
+    # example, and are not means over its positions.
     score: Tensor
     is_right: Tensor
 
@@ -47,14 +48,16 @@ class Survey:
     clean: Effect
     entropy: Tensor  # (n,), of the clean prediction
     effects: dict[Hashable, Effect]
-    gradients: dict[
-        Decoder, Tensor
-    ]  # the `moments` of each example's cross-entropy, differentiated by the gates
-    quadratics: dict[Hashable, Tensor]  # (n,): the KL's second-order estimate, ½ δᵀGδ
+    # For each decoder: the `moments` of the examples' gradients of the cross-entropy with respect to the gates.
+    gradients: dict[Decoder, Tensor]
+    quadratics: dict[Hashable, Tensor]  # (n,): the KL's second-order estimate: see `quadratic`
 
 
 def moments(values: Tensor) -> Tensor:
-    """(2, K): the sums of values (n, K), and of their squares. All examples' values would be too many to keep."""
+    """(2, K): the sums over the examples of `values` (n, K), and of their squares.
+
+    Keeping every value would take too much memory.
+    """
     return torch.stack([values.sum(0), values.square().sum(0)])
 
 
@@ -65,11 +68,12 @@ def survey(
     differentiated: Mapping[Decoder, Replacement] = {},
     estimated: Sequence[Hashable] = (),
 ) -> Survey:
-    """Measures all replacements in one pass over the split, so that each chunk is recorded once.
+    """Measures all replacements in one pass over the split, so that each chunk's clean pass is run once.
 
-    The `differentiated` ones also get gradients, and those named in `estimated` the second-order estimate of their KL.
+    The replacements in `differentiated` are measured too, and also give the gradients of their decoder's gates.
+    `estimated` has the keys of the `replacements` that also get the second-order estimate of their KL.
     """
-    # Of equal replacements, the first is run for all.
+    # Replacements with the same identity are equal, so only the first is run. `run_as` maps each key to that one's.
     first_key: dict[Hashable, Hashable] = {}
     run_as = {
         key: first_key.setdefault(replacement.identity or key, key)
@@ -128,7 +132,11 @@ def task_scores(
     replacements: Mapping[Hashable, Replacement],
     known: Mapping[Hashable, Tensor] = {},
 ) -> dict[Hashable, Tensor]:
-    """Each example's score alone, which is far cheaper than a survey. `known` has those that need no pass, by identity."""
+    """Each example's score (n,) under each replacement. It needs no KL, and so is far cheaper than `survey`.
+
+    `known` has scores that were measured before, by their replacement's identity. Those replacements are not run
+    again.
+    """
     identities = {key: replacement.identity or key for key, replacement in replacements.items()}
     to_run = {identity: replacements[key] for key, identity in identities.items() if identity not in known}
     score = Score(subject)

@@ -1,8 +1,12 @@
-"""How far a mean over test examples can be trusted. Documents are the independent units.
+"""95% confidence intervals for means over test examples.
+
+The independent units are documents, since the examples of one document are correlated. For a task, a "document" is
+a group of related prompts.
 
 An interval begins as the middle 95% of a bootstrap over documents. That alone is too narrow: KLs have a long tail,
-which a sample often lacks, and so do all its resamples. Each end is therefore moved away from the estimate, the
-further the fewer the documents. `python -m benchmarks.coverage` measures how often the result holds the true value.
+and a sample that misses the tail has no resample that shows it. Each end is therefore moved away from the estimate,
+and further if there are few documents. `python -m benchmarks.coverage` measures how often the result holds the true
+value.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,19 +16,23 @@ import torch
 from scipy.special import betaincinv, stdtrit
 from torch import Tensor
 
-# Rounding alone gives an unchanged activation of Pythia half this KL, so a share of less means nothing.
+# No share of a KL is reported if that KL is below this. In Pythia, rounding alone gives an unchanged activation
+# half of it.
 NOISE_FLOOR = 1e-7
-# A site whose kl_mean is below this is flagged as weak. kl_closed has no such flag, so it gets no share below this.
+# A site whose kl_mean is below this is flagged as weak. With the error kept, kl_recovered is a share of kl_closed
+# instead. That has no such flag, so below this value the share is not reported.
 WEAK = 1e-3
-# In nats. Rounding moves a logit by up to a tenth of this, and steadily enough to pass a test of significance.
+# The smallest mean difference that may be divided by, in nats. Rounding moves a logit by up to a tenth of this, and
+# does so consistently enough to pass a test of significance.
 SMALLEST_DIFFERENCE = 1e-3
-# With fewer, an interval that held its level would be too wide to say anything.
+# Fewer documents get no interval: one with 95% coverage would be too wide to say anything.
 FEWEST_DOCUMENTS = 10
 # With n documents, an end moves to 1 + c / n^(2/3) times its distance from the estimate. KLs and single concepts'
 # effects have long tails, and a task's logit differences have short ones.
 _C_LONG_TAIL, _C_SHORT_TAIL = 9, 4
 _RESAMPLES, STORED_RESAMPLES = 2000, 200
-# The draws take a byte for each document and resample. Those of more documents are made afresh, a part at a time.
+# The bootstrap's draws take a byte for each document and resample. They are cached for up to this many documents.
+# With more, they are drawn again each time, a part at a time.
 _MOST_KEPT_DOCUMENTS, _DRAWS_AT_ONCE = 2048, 2**18
 _LOW, _HIGH = 0.025, 0.975
 
@@ -33,12 +41,15 @@ _NO_ENDS = None, None
 
 
 def clustered_error(values: Tensor, documents: Tensor) -> float | None:
-    """The standard error of the mean."""
+    """The standard error of the mean, clustered by document. None with too few documents."""
     return _error(values, documents) if _are_enough(documents) else None
 
 
 def differs_from_zero(values: Tensor, documents: Tensor) -> bool:
-    """The mean, by a two-sided t-test at 5% with the documents as units. Unlike a bootstrap, it allows for few of them."""
+    """Whether the mean differs from zero, by a two-sided t-test at 5% with the documents as units.
+
+    Unlike a bootstrap, the t-test also works with few documents.
+    """
     if (count := len(documents.unique())) < 2:
         return False
     return abs(float(values.mean())) > stdtrit(count - 1, _HIGH) * _error(values, documents)
@@ -50,7 +61,7 @@ def is_clear(values: Tensor, documents: Tensor) -> bool:
 
 
 def least_whole(keeps_error: bool) -> float:
-    """The smallest KL of which a share is given."""
+    """The smallest baseline KL for which kl_recovered, a share of that KL, is reported."""
     return WEAK if keeps_error else NOISE_FLOOR
 
 
@@ -67,7 +78,10 @@ def intervals(kls: Mapping[str, Tensor], documents: Tensor, seed: int) -> dict[s
 
 
 def kl_interval(name: str, values: Tensor, documents: Tensor, seed: int) -> dict[str, float | None]:
-    """For the mean of values that are never negative."""
+    """`name_low` and `name_high`, for the mean of values that are never negative.
+
+    Both are None with too few documents.
+    """
     if not (means := resampled([values], documents, seed)):
         return _named(name, _NO_ENDS)
     return _named(name, _widened_by_ratio(values.mean(), means[0], _stretch(documents, _C_LONG_TAIL)))
@@ -76,7 +90,7 @@ def kl_interval(name: str, values: Tensor, documents: Tensor, seed: int) -> dict
 def mean_interval(
     name: str, values: Tensor, documents: Tensor, seed: int, long_tail: bool = True
 ) -> dict[str, float | None]:
-    """For the mean of values of either sign."""
+    """`name_low` and `name_high`, for the mean of values of either sign. Both are None with too few documents."""
     if not (means := resampled([values], documents, seed)):
         return _named(name, _NO_ENDS)
     stretch = _stretch(documents, _C_LONG_TAIL if long_tail else _C_SHORT_TAIL)
@@ -86,7 +100,7 @@ def mean_interval(
 def ratio_interval(
     name: str, part: Tensor, whole: Tensor, documents: Tensor, seed: int
 ) -> dict[str, float | None]:
-    """For the ratio of two mean logit differences. There is none unless the whole `is_clear`."""
+    """The interval of mean(part) / mean(whole), for logit differences. Its ends are None unless `whole` `is_clear`."""
     means = resampled([part, whole], documents, seed)
     if not (means and means[1].all() and is_clear(whole, documents)):
         return _named(name, _NO_ENDS)
@@ -95,12 +109,14 @@ def ratio_interval(
 
 
 def share_interval(name: str, hits: Tensor, documents: Tensor) -> dict[str, float | None]:
-    """Clopper and Pearson's, at the size that the documents' spread shows. A bootstrap would give 100% no width.
+    """The interval of a proportion, such as an accuracy. `hits` is 1 or 0 for each example.
 
-    Where there is no spread, or too few documents to show it, each document counts as one draw. So there always is one.
+    It is Clopper and Pearson's, since a bootstrap would give an accuracy of 100% an interval of no width. The
+    sample size is the effective one, which the clustered standard error implies. If that error is zero or unknown,
+    each document counts as one draw. So this interval always exists.
     """
     share, error = float(hits.mean()), clustered_error(hits, documents) or 0
-    size = min(len(hits), share * (1 - share) / error**2) if error > 1e-9 else _like_sized(documents)
+    size = min(len(hits), share * (1 - share) / error**2) if error > 1e-9 else _effective_documents(documents)
     right, wrong = share * size, (1 - share) * size
     low = float(betaincinv(right, wrong + 1, _LOW)) if right else 0.0
     high = float(betaincinv(right + 1, wrong, _HIGH)) if wrong else 1.0
@@ -108,6 +124,7 @@ def share_interval(name: str, hits: Tensor, documents: Tensor) -> dict[str, floa
 
 
 def _recovered(kl: Tensor, whole: Tensor, documents: Tensor, seed: int) -> Ends:
+    """The interval of kl_recovered, which is 1 - mean(kl) / mean(whole)."""
     means = resampled([kl, whole], documents, seed)
     if not means or means[1].min() < 1e-9:
         return _NO_ENDS
@@ -122,17 +139,19 @@ def _named(name: str, ends: Ends) -> dict[str, float | None]:
 
 
 def _stretch(documents: Tensor, c: float) -> float:
-    return 1 + c / _like_sized(documents) ** (2 / 3)
+    """The factor by which an interval's ends are moved away from the estimate."""
+    return 1 + c / _effective_documents(documents) ** (2 / 3)
 
 
 def _widened(estimate: Tensor, resamples: Tensor, stretch: float) -> tuple[float, float]:
+    """The resamples' middle 95%, with each end `stretch` times as far from the estimate."""
     centre = float(estimate)
     low, high = (centre + stretch * (end - centre) for end in _percentiles(resamples))
     return low, high
 
 
 def _widened_by_ratio(estimate: Tensor, resamples: Tensor, stretch: float) -> tuple[float, float]:
-    """The same on a logarithmic scale, so that no end falls below zero."""
+    """Like `_widened`, but on a logarithmic scale, so that no end falls below zero."""
     centre = float(estimate)
     low, high = (centre * (end / centre) ** stretch if centre else end for end in _percentiles(resamples))
     return low, high
@@ -157,9 +176,10 @@ def resampled(columns: Sequence[Tensor], documents: Tensor, seed: int) -> Sequen
 
 
 def resampled_means(values: Tensor, documents: Tensor, seed: int) -> list[float] | None:
-    """The mean in each of a few resamples, for storing. They are as far from the estimate as an interval's ends would be.
+    """The mean in each of `STORED_RESAMPLES` bootstrap resamples, for the database. None with too few documents.
 
-    Equal documents and seeds give the same resamples, so those of a run's checkpoints can be read side by side.
+    Their spread is widened as an interval's is. Equal documents and seeds give the same resamples, so resample i of
+    one checkpoint can be paired with resample i of another.
     """
     if not (means := resampled([values.double()], documents, seed)):
         return None
@@ -178,7 +198,7 @@ def _draws(documents: int, seed: int) -> Iterator[Tensor]:
 
 @lru_cache(2)
 def _kept_draws(documents: int, seed: int) -> tuple[Tensor, ...]:
-    """All cells of a split share them."""
+    """`_draws`, cached, since all cells of a split use the same ones."""
     return tuple(_draws(documents, seed))
 
 
@@ -188,13 +208,13 @@ def _error(values: Tensor, documents: Tensor) -> float:
     return float((count / (count - 1) * sums.square().sum()).sqrt() / len(values))
 
 
-def _like_sized(documents: Tensor) -> float:
-    """How many documents of equal size these are worth (Kish), since a few long ones outweigh many short ones."""
+def _effective_documents(documents: Tensor) -> float:
+    """Kish's effective number of documents. It is below their count if a few long ones hold most of the examples."""
     return len(documents) ** 2 / int(documents.unique(return_counts=True)[1].square().sum())
 
 
 def _are_enough(documents: Tensor) -> bool:
-    return _like_sized(documents) >= FEWEST_DOCUMENTS
+    return _effective_documents(documents) >= FEWEST_DOCUMENTS
 
 
 def _by_document(values: Tensor, documents: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.subject import Subject
 
 TOKENS = 8
-# The step along an atom, as a share of the last block's output's length: small enough to be linear, and far above rounding.
+# The step of the finite difference along an atom, as a share of the length of the last block's output. It is small
+# enough for the head to be linear over it, and far above rounding.
 _STEP = 0.01
 _CONCEPTS_AT_ONCE = 256
 
@@ -27,12 +28,16 @@ class Tokens(NamedTuple):
 
 @torch.no_grad()
 def tokens(subject: Subject, atoms: Tensor, texts: Sequence[str]) -> list[Tokens]:
-    """Each atom's tokens, by the head's slope at the mean train output of the last block. A model may have more ids than there are `texts`."""
+    """Each atom's tokens, from the head's derivative along the atom, taken at the last block's mean output on train.
+
+    `texts` has each token's text. A model may have more ids than the tokenizer has texts, and those ids are left
+    out.
+    """
     head, mean = subject.head, subject.clean.final("train").mean(0)
     of_concepts: list[Tokens] = []
-    for some in tables.pieces(len(atoms), _CONCEPTS_AT_ONCE) if len(atoms) else ():
-        subject.progress("reading concepts' tokens", some.start, len(atoms))
-        part = atoms[some].to(mean)
+    for concepts in tables.pieces(len(atoms), _CONCEPTS_AT_ONCE) if len(atoms) else ():
+        subject.progress("reading concepts' tokens", concepts.start, len(atoms))
+        part = atoms[concepts].to(mean)
         step = _STEP * mean.norm().clamp_min(1e-6) / part.norm(dim=1, keepdim=True).clamp_min(1e-12)
         slopes = (head.features(mean + step * part) - head.features(mean - step * part)) / (2 * step)
         logits = require_finite(head.logit_slopes(slopes)[:, : len(texts)], "the concepts' logits")

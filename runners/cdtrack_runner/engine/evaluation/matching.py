@@ -1,4 +1,4 @@
-"""Which concept of another checkpoint a concept continues."""
+"""Pairing the concepts of two checkpoints, by how their codes correlate on the same examples."""
 
 from typing import NamedTuple
 
@@ -22,9 +22,9 @@ _CONCEPTS_AT_ONCE = 256
 class Pair(NamedTuple):
     earlier_concept: int
     later_concept: int
-    flipped: bool
+    flipped: bool  # whether the later concept is the earlier one with the opposite sign
     train_correlation: float
-    correlation: float | None
+    correlation: float | None  # on test; None if a code is constant there
 
 
 def match(earlier: AnyDictionary, later: AnyDictionary) -> list[Pair]:
@@ -37,7 +37,7 @@ def match(earlier: AnyDictionary, later: AnyDictionary) -> list[Pair]:
 
 
 def _match_dense(earlier: Dictionary, later: Dictionary) -> list[Pair]:
-    """A linear method's signs are free, so there a pair may be flipped. That too is decided on train."""
+    """A linear method's signs are arbitrary, so its concepts may pair with a flipped sign. Train decides that too."""
     train, test = (_correlations(earlier.codes[split], later.codes[split]) for split in ("train", "test"))
     sign = torch.where((train < 0) & (earlier.encoder is not None), -1, 1)
     train, test = train * sign, test * sign
@@ -79,7 +79,7 @@ class _Columns:
         self.mean = mean * scale
 
     def correlations(self, own: np.ndarray, other: "_Columns", theirs: np.ndarray) -> np.ndarray:
-        """Pair by pair; NaN where a code is constant."""
+        """The correlation of concept `own[i]` here with concept `theirs[i]` of `other`; NaN where a code is constant."""
         products = (self.table[:, own] * other.table[:, theirs]).sum(0) / self.table.shape[0]
         correlations = (products - self.mean[own] * other.mean[theirs]).clip(-1, 1)
         return np.where(self.varies[own] & other.varies[theirs], correlations, np.nan)
@@ -89,31 +89,38 @@ def _match_sparse(earlier: SparseDictionary, later: SparseDictionary) -> list[Pa
     """Where one autoencoder serves both checkpoints, each concept's partner is itself."""
     first, second = (_Columns(dictionary.codes["train"]) for dictionary in (earlier, later))
     if torch.equal(earlier.atoms, later.atoms):
-        own = theirs = (first.varies & second.varies).nonzero()[0]
+        earlier_concepts = later_concepts = (first.varies & second.varies).nonzero()[0]
     else:
-        own, theirs = _assigned(first, second)
-    train = first.correlations(own, second, theirs)
-    test = _Columns(earlier.codes["test"]).correlations(own, _Columns(later.codes["test"]), theirs)
+        earlier_concepts, later_concepts = _assigned(first, second)
+    train = first.correlations(earlier_concepts, second, later_concepts)
+    test = _Columns(earlier.codes["test"]).correlations(
+        earlier_concepts, _Columns(later.codes["test"]), later_concepts
+    )
     return [
         Pair(i, j, False, on_train, None if np.isnan(on_test) else on_test)
         for i, j, on_train, on_test in zip(
-            *(array.tolist() for array in (own, theirs, train, test)), strict=True
+            *(array.tolist() for array in (earlier_concepts, later_concepts, train, test)), strict=True
         )
     ]
 
 
 def _assigned(first: _Columns, second: _Columns) -> tuple[np.ndarray, np.ndarray]:
-    """Codes are never negative, so only concepts that fire together can correlate above 0."""
+    """The best one-to-one pairing, as the indices of the earlier concepts and those of their later partners.
+
+    Sparse codes are never negative, so only concepts that fire together can correlate above 0. Only those are
+    compared, which avoids a dense K x K matrix.
+    """
     (count, k), by_row, parts = second.table.shape, first.table.tocsr(), []
-    for some in pieces(k, _CONCEPTS_AT_ONCE):
-        together = (second.table[:, some].T @ by_row).tocoo()
-        later, earlier = together.row + some.start, together.col
+    for concepts in pieces(k, _CONCEPTS_AT_ONCE):
+        together = (second.table[:, concepts].T @ by_row).tocoo()
+        later, earlier = together.row + concepts.start, together.col
         correlation = together.data / count - second.mean[later] * first.mean[earlier]
         order = np.lexsort((earlier, -correlation, later))
-        place = np.arange(len(order)) - np.searchsorted(later[order], later[order])
-        best = order[(place < CANDIDATES) & (correlation[order] > 0)]
+        rank = np.arange(len(order)) - np.searchsorted(later[order], later[order])
+        best = order[(rank < CANDIDATES) & (correlation[order] > 0)]
         parts.append((later[best], earlier[best], correlation[best]))
-    # Each concept may also stay alone, with a correlation of 0. In whole numbers, since rounding can make the solver cycle.
+    # Each later concept also gets a dummy partner with a correlation of 0, so that it may stay unpaired. The costs
+    # are whole numbers, since rounding errors can make the solver cycle.
     width = first.table.shape[1]
     rows, columns, gains = map(
         np.concatenate, zip(*parts, (np.arange(k), width + np.arange(k), np.zeros(k)), strict=True)

@@ -1,4 +1,20 @@
-"""A mask's measures, controls and concept scores."""
+"""A fitted mask's measures, its controls, and its concepts' scores.
+
+Each measure comes from replacing the site's activation and comparing the prediction with the clean one. The
+replacements have these names:
+
+- "soft": the mask as it was fitted. Its KL is the measure `kl`.
+- "hard": the mask with each gate rounded to 0 or 1.
+- "centred": the mask, with closed gates giving their concept's mean code rather than zero. Under a task's ablation
+  it equals "soft".
+- `SHUFFLES`: "centred" with the gates shuffled among the concepts.
+- "full": all gates open, which shows the dictionary's own error.
+- "closed": all gates closed. It is measured only if the error is kept.
+- "mean": the whole site mean-ablated or, if that is the task's ablation, patched from the counterfactual.
+- "zero": the whole site zero-ablated.
+
+A mask is judged against its **baseline**: "closed" if the error is kept, and otherwise "mean".
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -116,7 +132,11 @@ def measure(subject: Subject, fitted: Sequence[FittedCell], seed: int) -> list[O
 def _replacements(
     fitted: Sequence[FittedCell], ablation: Ablation, is_task: bool, seed: int
 ) -> tuple[dict[Hashable, Replacement], dict[Hashable, Replacement]]:
-    """Those for test, and those for calibration. A key is what owns it and a name, so cells share a site's controls."""
+    """The replacements to run on test, and those to run on calibration.
+
+    Each key is (owner, name), where the owner is a site, a decoder or a cell. So the cells of one site share its
+    "mean" and "zero".
+    """
     on_test: dict[Hashable, Replacement] = {}
     on_calibration: dict[Hashable, Replacement] = {}
     for cell, decoder, mask in fitted:
@@ -155,7 +175,7 @@ def _extra_task_scores(
     ablation: Ablation,
     seed: int,
 ) -> dict[CellRequest, dict[str, Tensor]]:
-    """The scores under each cell's `replacements.of_task`. Those that the survey of `on_test` has are not run again."""
+    """Each cell's scores under its `replacements.of_task`. Any that `test` has already measured is not run again."""
     known = {
         replacement.identity: test.effects[key].score
         for key, replacement in on_test.items()
@@ -191,7 +211,7 @@ def summary(
     seed: int,
     measured: Rows | None = None,
 ) -> Measures:
-    """The measures on test. Every measured position weighs alike. `effects` has "closed" if the error is kept."""
+    """The measures on test, as means over all measured positions. `effects` has "closed" only if the error is kept."""
     if measured:
         effects = {name: effect.by_position(measured) for name, effect in effects.items()}
         clean = clean.by_position(measured)
@@ -224,14 +244,15 @@ def summary(
 
 
 def calibration_summary(soft: Effect, baseline: Effect, measured: Rows, keeps_error: bool) -> Measures:
-    """The measure by which masks are chosen, so that no choice looks at test."""
+    """kl_recovered on calibration. Masks are chosen by it, so that no choice depends on the test split."""
     soft, baseline = soft.by_position(measured), baseline.by_position(measured)
     return {"calibration_kl_recovered": _kl_recovered(soft, baseline, keeps_error)}
 
 
 def _kl_recovered(soft: Effect, baseline: Effect, keeps_error: bool) -> float | None:
-    whole = float(baseline.kl.mean())
-    return 1 - float(soft.kl.mean()) / whole if whole >= least_whole(keeps_error) else None
+    """The share of the baseline's KL that the mask removes. None if that KL is too small to divide by."""
+    baseline_kl = float(baseline.kl.mean())
+    return 1 - float(soft.kl.mean()) / baseline_kl if baseline_kl >= least_whole(keeps_error) else None
 
 
 def sparsity(decoder: Decoder, gates: Tensor) -> Measures:
@@ -242,7 +263,11 @@ def sparsity(decoder: Decoder, gates: Tensor) -> Measures:
 
 
 def concept_scores(decoder: Decoder, mean_moments: Tensor) -> dict[str, Tensor]:
-    """`mean_moments` (2, K) has the means over the test examples of the gradient by the gates, and of its square."""
+    """Three scores (K,) of each concept on test, with g an example's gradient of the cross-entropy by the concept's gate.
+
+    `energy` is the mean squared code, `tau` the mean of g², and `omega` the square of the mean of g. `mean_moments`
+    (2, K) has the means of g and of g², at all gates open.
+    """
     gradient, squared_gradient = mean_moments
     energy = codes.means(decoder.codes["test"], torch.square)
     return {"energy": energy, "tau": squared_gradient, "omega": gradient.square()}

@@ -13,15 +13,15 @@ from cdtrack_runner.engine.model.head import in_cache
 from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.subject import Subject
 
-# Keeps q / p within float32.
+# The least log p that is used. It keeps q / p from overflowing float32.
 _LOG_FLOOR = -80
 
 
 def compare(logits: Tensor, log_p: Tensor, gold: Tensor, foil: Tensor | None = None) -> Tensor:
-    """From q's logits (n, m, V) and log p (n, V) to the first four fields of `Effect`, as (4, n, m).
+    """From q's logits (n, m, V) and log p (n, V) to `Effect`'s kl, cross_entropy, correct and score, as (4, n, m).
 
-    With r = log(q / p), KL is summed as p (e^r - 1 - r). No term is negative and errors in normalising p or q
-    count only in second order, so float32 resolves a KL of 1e-9, where the usual sum stops near 1e-6.
+    With r = log(q / p), the KL is summed as p (e^r - 1 - r). No term is negative, and errors in normalising p or q
+    count only in second order. So float32 resolves a KL of 1e-9, where the usual sum stops near 1e-6.
     """
     parts = []
     for block, floored, labels, *foils in in_cache(
@@ -30,7 +30,7 @@ def compare(logits: Tensor, log_p: Tensor, gold: Tensor, foil: Tensor | None = N
         log_q = block.log_softmax(-1)
         cross_entropy = _cross_entropy(log_q, labels)
         score = _cross_entropy(log_q, foils[0]) - cross_entropy if foils else -cross_entropy
-        # Finding where the maximum lies is slow, and matters only if the gold label may be tied for it.
+        # An arg max is slower than a max. It is needed only to break ties, if some gold label has the largest logit.
         correct = log_q.amax(-1) == -cross_entropy
         if correct.any():
             correct = block.max(-1).indices == labels[:, None]
@@ -70,7 +70,7 @@ class Predictions:
         return self._judged(self._by_example(of_part, final.shape[1]), final)
 
     def differentiated(self, final: Tensor) -> tuple[Tensor, Tensor]:
-        """What `compared` gives, and the gradient by `final` of the sum of the examples' cross-entropies."""
+        """The result of `compared`, and the gradient of the examples' summed cross-entropies with respect to `final`."""
         by_final = torch.zeros_like(final)
 
         def of_part(rows: slice, variants: slice, log_p: Tensor) -> Tensor:
@@ -103,7 +103,11 @@ class Predictions:
         return self._by_example(of_part, changed.shape[1])[0]
 
     def _judged(self, fields: Tensor, final: Tensor) -> Tensor:
-        """Adds whether each example is right. Where there are candidates, their score replaces that of single tokens."""
+        """Appends `is_right` to the four fields of `compare`.
+
+        If the task has lists of candidates, or candidates of several tokens, the score also comes from `scoring`,
+        since `compare` knows only one gold token and one foil.
+        """
         if self._chunk.split.examples.candidates is None:
             is_right = fields[2] if self._foils is None else (fields[3] > 0).double()
             return torch.cat([fields, is_right[None]])
@@ -114,7 +118,11 @@ class Predictions:
         return compare(logits, log_p, self._gold[rows], None if self._foils is None else self._foils[rows])
 
     def _by_example(self, of_part: Callable[[slice, slice, Tensor], Tensor], count: int) -> Tensor:
-        """(fields, n, count). `of_part` gives (fields, rows, variants) for some rows and variants, and those rows' log p."""
+        """(fields, n, count): each example's mean over its measured rows, for `count` variants, computed in parts.
+
+        `of_part` takes a slice of rows, a slice of variants and those rows' log p. It returns
+        (fields, rows, variants).
+        """
         most, parts = self._subject.chunker.limits.logits, []
         for rows in tables.pieces(len(self._final), most):
             log_p = self._log_p(rows.start, rows.stop)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 def slope(function: Callable[[Tensor], Tensor], at: Tensor, along: Tensor) -> Tensor:
-    """The directional derivative."""
+    """The directional derivative of `function` at the point `at`, in the direction `along`."""
     # The fused attention kernels have no forward-mode derivative.
     with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
         output = forward_ad.unpack_dual(function(forward_ad.make_dual(at.contiguous(), along)))
@@ -19,7 +19,7 @@ def slope(function: Callable[[Tensor], Tensor], at: Tensor, along: Tensor) -> Te
 
 @contextmanager
 def plain_experts(model: Any) -> Iterator[None]:
-    """The grouped kernels of a mixture of experts have no forward-mode derivative."""
+    """Runs a mixture of experts without its grouped kernels, which have no forward-mode derivative."""
     config = model.config.get_text_config()
     before, config._experts_implementation = config._experts_implementation, "eager"
     try:

@@ -1,7 +1,7 @@
-"""A finished cell measured again, with the plain hook and the model's own head, in the model's own type.
+"""Measuring a finished cell again for `cdtrack verify`, with the plain hook and the model's own head and dtype.
 
-This is a check on replay, on the fast head and on float32. So it shares the worker's decoder and formulas, and none
-of its ways of running the model or of comparing predictions.
+This checks replay, the fast head and float32. So it uses the same decoder and summary formulas as a worker, but
+none of the worker's code for running the model or for comparing predictions.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -115,7 +115,7 @@ def of_concepts(
 
 
 def _effects(anatomy: Anatomy, examples: Batch, tried: Sequence[Replacement]) -> list[Effect]:
-    """The clean model's first, and then each replacement's."""
+    """The effect of no change at all, followed by that of each replacement in `tried`."""
 
     def compare(batch: Batch, log_p: Tensor, log_q: Tensor) -> Tensor:
         kl = (log_p.exp() * (log_p - log_q)).sum(-1).clamp_min(0)
@@ -135,7 +135,10 @@ def _effects(anatomy: Anatomy, examples: Batch, tried: Sequence[Replacement]) ->
 
 
 def _batches(anatomy: Anatomy, examples: Batch) -> Iterator[tuple[slice, Batch]]:
-    """Each batch with its changed rows. An example that is measured at every token comes alone, since its logits are large."""
+    """Each batch, with the slice of its changed rows.
+
+    Examples with several measured positions run singly, since their logits are large.
+    """
     changed = Rows(examples.changed, anatomy.model.device)
     for indices in pieces(len(examples), _BATCH_SIZE if examples.measured is None else 1):
         yield changed.of(indices), examples.take(indices, anatomy.model.device)
@@ -166,7 +169,7 @@ def _mean_cross_entropy(log_q: Tensor, batch: Batch) -> Tensor:
 
 
 def _judged(log_q: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Each example's score, and whether it is right, candidate by candidate."""
+    """Each example's score and whether it is right: what `scoring.Scorer` computes, as a plain loop over candidates."""
     if not batch.is_task:
         score = -_mean_cross_entropy(log_q, batch)
         return score, torch.zeros_like(score)
@@ -211,7 +214,7 @@ def _logit_slopes(anatomy: Anatomy, batch: Batch, site: Site, clean: Tensor, cha
 def _gradient(
     anatomy: Anatomy, batch: Batch, site: Site, values: Tensor, metric: Callable[[Tensor, Batch], Tensor]
 ) -> Tensor:
-    """Of the examples' summed metric, by the site's activations when those are `values`."""
+    """The gradient of the examples' summed `metric` with respect to the site's activations, when those are `values`."""
     values = values.clone().requires_grad_()
     by_example = metric(_log_probabilities(anatomy, batch, {site: values}), batch)
     return torch.autograd.grad(by_example.sum(), values)[0]

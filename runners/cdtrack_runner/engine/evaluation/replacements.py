@@ -1,4 +1,7 @@
-"""What is put in place of an activation to measure a mask, and its controls."""
+"""The activations that are put in place of the clean ones, to measure a mask and its controls.
+
+`measures` names them.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -25,7 +28,8 @@ UNCHANGED = "unchanged"
 class Replacement:
     site: Site
     activations: Callable[[slice], Tensor]  # from some changed rows of the split to (rows, d)
-    identity: Hashable = None  # if given, replacements that share it are equal, and are run once
+    # Replacements with the same identity are equal, so only one of them is run. None if there is no such claim.
+    identity: Hashable = None
 
 
 def ablated(site: Site, split: str, ablation: Ablation) -> Replacement:
@@ -36,7 +40,9 @@ def ablated(site: Site, split: str, ablation: Ablation) -> Replacement:
 def gated(decoder: Decoder, split: str, gates: Tensor, ablation: Ablation | None = None) -> Replacement:
     """The masked reconstruction, in which a closed gate gives the ablation's code: by default zero."""
     stand_in = ablation or ZeroAblation(decoder.offset)
-    # Most 0/1 masks are another cell's too. With all gates open, or a decoder that has its own, the ablation makes no difference.
+    # Different cells often have the same mask, above all once it is rounded, and the identity lets it run once. The
+    # identity leaves out `ablation` where that changes nothing: if all gates are open, or if the decoder is already
+    # under a task's ablation.
     values = tuple(gates.tolist())
     identity = decoder, values, stand_in if min(values) < 1 and decoder.ablation == ZERO else None
     return Replacement(
@@ -64,7 +70,7 @@ def baseline(decoder: Decoder, split: str, ablation: Ablation) -> Replacement:
 
 
 def of_mask(decoder: Decoder, gates: Tensor, ablation: Ablation, seed: int) -> dict[str, Replacement]:
-    """A mask on test as it was fitted, with its gates at 0 or 1, with closed gates ablated, and so with its gates shuffled."""
+    """The replacements "soft", "hard", "centred" and `SHUFFLES` of one mask on test. `measures` defines them."""
     generator = torch.Generator().manual_seed(seed)
     return {
         "soft": gated(decoder, "test", gates),
@@ -80,14 +86,17 @@ def of_mask(decoder: Decoder, gates: Tensor, ablation: Ablation, seed: int) -> d
 def of_task(
     decoder: Decoder, clean: Tensor, gates: Tensor, ablation: Ablation, seed: int
 ) -> dict[str, Replacement]:
-    """The extra ones that tasks get: the selected concepts removed, and the mask's rivals of the same size.
+    """The extra replacements that a task's mask gets.
 
-    The rivals are the concepts of the largest variance, and random ones. Those are drawn among the live concepts, since
-    a dead one would be no rival.
+    - "removed" ablates the concepts that the mask selects, and `RANDOM_REMOVALS` ablate as many random concepts.
+    - `RANDOM_MASKS` give the mask's gates to random concepts.
+    - "by_variance" gives the mask's largest gates to the concepts whose codes vary most.
+
+    Random concepts are drawn among the live ones, since a dead one would make the control too easy to beat.
     """
     generator = torch.Generator().manual_seed(seed)
     replacements = {"removed": removed(decoder, clean, gates > 0.5, ablation)}
-    # The paper's rule keeps its three draws, so that its stored results stay what they are.
+    # Under the paper's rule only three random masks are drawn, so that new results equal those already stored.
     masks = RANDOM_MASKS[: len(RANDOM_REMOVALS)] if decoder.ablation == ZERO else RANDOM_MASKS
     for mask, removal in zip_longest(masks, RANDOM_REMOVALS):
         drawn = _permuted(gates, decoder.live, generator)
@@ -103,6 +112,7 @@ def of_task(
 
 
 def _permuted(gates: Tensor, among: Tensor, generator: torch.Generator) -> Tensor:
-    places = among.nonzero()[:, 0]
-    shuffled = places[torch.randperm(len(places), generator=generator).to(places.device)]
-    return gates.index_put((places,), gates[shuffled])
+    """The gates, shuffled among the concepts for which `among` (K,) is true."""
+    concepts = among.nonzero()[:, 0]
+    shuffled = concepts[torch.randperm(len(concepts), generator=generator).to(concepts.device)]
+    return gates.index_put((concepts,), gates[shuffled])

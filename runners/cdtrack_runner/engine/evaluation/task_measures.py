@@ -26,7 +26,11 @@ def logit_diffs(scores: Mapping[str, Tensor], clean: Effect) -> dict[str, Tensor
 def summary(
     scores: Mapping[str, Tensor], clean: Effect, soft: Effect, test: Batch, seed: int
 ) -> dict[str, float | None]:
-    """Faithfulness and necessity are shares of the site's effect: the clean score less the baseline's."""
+    """A task's measures on test. `scores` has each example's score under each replacement that `measures` names.
+
+    The site's effect is the clean score less the baseline's. Faithfulness is the share of that effect which the
+    mask keeps. Necessity is the share that is lost when only the mask's concepts are ablated.
+    """
 
     random_masks, random_removals = (
         torch.stack([scores[name] for name in names if name in scores])
@@ -61,7 +65,10 @@ def summary(
 def resamples(
     scores: Mapping[str, Tensor], clean: Effect, test: Batch, seed: int
 ) -> dict[str, list[float] | None]:
-    """What the mask recovers of the score, and the site's effect on it, in each resample of the test groups."""
+    """Bootstrap resamples of the score that the mask recovers, and of the site's effect.
+
+    Their ratio is faithfulness.
+    """
     baseline = scores.get("closed", scores["mean"])
     return {
         "recovered_resamples": intervals.resampled_means(scores["soft"] - baseline, test.document, seed),
@@ -72,6 +79,7 @@ def resamples(
 def on_calibration(
     soft: Effect, full: Effect, baseline: Effect, clean: Effect, examples: Batch
 ) -> dict[str, float | None]:
+    """The measures by which a task's masks are chosen. The ceiling is the faithfulness with all gates open."""
     site_effect, recovered = clean.score - baseline.score, soft.score - baseline.score
     return {
         "calibration_faithfulness": _share(recovered, site_effect, examples.document),
@@ -81,12 +89,14 @@ def on_calibration(
 
 
 def _share(part: Tensor, whole: Tensor, groups: Tensor) -> float | None:
-    """None unless the whole is clearly not zero."""
+    """mean(part) / mean(whole), or None unless the mean of `whole` is clearly not zero."""
     return float(part.mean() / whole.mean()) if intervals.is_clear(whole, groups) else None
 
 
 def _site_share(clean: Tensor, site_effect: Tensor, test: Batch) -> float | None:
+    """The share of the clean score that is lost when the site is ablated."""
     if not test.has_foil:
-        # A log-probability has no zero to measure a share from, so this is the share of the probability that is lost.
+        # Without a foil the score is a log-probability, and a share of that means nothing. So this is the share of
+        # the answers' probability that is lost: 1 - exp(-effect).
         return float(-(-site_effect.mean()).clamp_max(100).expm1())
     return _share(site_effect, clean, test.document) if clean.mean() > 0 else None

@@ -1,4 +1,7 @@
-"""An attention function that replay can take over, so that no model's code is copied."""
+"""Our own attention function, registered with transformers.
+
+Through it, replay reads and replaces attention without copying any model's code.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -41,11 +44,12 @@ class Call:
         return self.ungrouped(by_head.softmax(-1).view_as(scores) @ self.value)
 
     def capped(self, scores: Tensor) -> Tensor:
+        """The attention scores after soft capping, in models such as Gemma 2 that have it."""
         cap = self.options.get("softcap")
         return scores if cap is None else (scores / cap).tanh() * cap
 
     def grouped(self, query: Tensor) -> Tensor:
-        """Scaled queries, with the heads that share a key head side by side."""
+        """The scaled queries as (n, key heads, queries, head width), where query heads that share a key head are joined."""
         scale = self.options.get("scaling") or query.shape[-1] ** -0.5
         return (query * scale).reshape(len(query), self.key.shape[1], -1, query.shape[-1])
 
@@ -95,13 +99,20 @@ def _attend(
 
 
 def _attend_for_neo(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, None]:
-    """GPT-Neo's scores are not scaled, and its window is a buffer. Padding is on the right, where no token looks."""
+    """GPT-Neo cannot use a registered attention function, so this replaces its `_attn` method.
+
+    Its scores are not scaled, and its causal window is the buffer `bias`. The padding mask is not needed: padding
+    is on the right, where no real token attends.
+    """
     window = module.bias[:, :, : key.shape[2], : key.shape[2]]
     return _attend(module, query, key, value, window, scaling=1.0)[0].transpose(1, 2), None
 
 
 def take_over(model: Any) -> ExitStack:
-    """From now on the model's attention runs here, if it can. Closing the result undoes that."""
+    """Routes the model's attention through this module, if the model allows it.
+
+    Leaving the returned stack's `with` block undoes that. Call its `pop_all()` to keep the change.
+    """
     undo, config = ExitStack(), model.config.get_text_config()
     if config.model_type == "gpt_neo":
         for module in model.modules():
@@ -116,7 +127,10 @@ def take_over(model: Any) -> ExitStack:
 
 @contextmanager
 def eager(model: Any) -> Iterator[None]:
-    """Within the block the model's own plain attention runs, which alone gives its weights, even after `take_over`."""
+    """Within the block the model uses its own eager attention, even after `take_over`.
+
+    Only that returns attention weights.
+    """
     config = model.config.get_text_config()
     with ExitStack() as undo:
         undo.callback(setattr, config, "_attn_implementation", config._attn_implementation)

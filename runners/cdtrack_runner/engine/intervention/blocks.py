@@ -20,7 +20,7 @@ class BlockCall:
     """How the model called a block, so that it can be called again on another input."""
 
     block: nn.Module
-    entering: Tensor
+    entering: Tensor  # the hidden states that the block was given
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -46,7 +46,10 @@ def calls(blocks: Sequence[nn.Module]) -> Iterator[list[BlockCall]]:
 
 
 class BlockRecording:
-    """It asks nothing of a block's insides, so it serves any positions, and blocks without attention."""
+    """A `network.Recording` that reruns whole blocks.
+
+    It assumes nothing of their insides, so it suits any positions and any block.
+    """
 
     def __init__(self, anatomy: Anatomy, tokens: Tokens, first_layer: int | None) -> None:
         self._anatomy, self._tokens = anatomy, plain(tokens)

@@ -15,7 +15,7 @@ from cdtrack_runner.engine.intervention.memory import Limits
 
 Item = TypeVar("Item")
 
-# The batch size for fitting translators and alignments, and for passes whose result does not depend on it.
+# The batch size for the fits in `fixed_head` and `transfer`, and for passes whose result does not depend on it.
 BATCH_SIZE = 32
 
 
@@ -37,14 +37,20 @@ class Split:
 
     @cached_property
     def foils(self) -> Tensor | None:
-        """The same with a task's foil in place of each answer. None unless each row has just one foil, of one token."""
+        """`gold`, with a task's foil in place of each answer.
+
+        None unless each example has one answer and one foil, of one token.
+        """
         if self.examples.foil is None or not self.examples.has_foil or self.examples.candidates is not None:
             return None
         return replace(self.examples, gold=self.examples.foil).labels.to(self.device)
 
     @cached_property
     def both(self) -> tuple[positions.Rows, Tensor, Tensor]:
-        """The positions that are changed and measured, with their numbers among the changed and among the measured rows."""
+        """The positions that are both changed and measured.
+
+        Returns their `Rows`, their indices among the changed rows, and their indices among the measured rows.
+        """
         changed, measured = self.examples.is_changed(), self.examples.is_measured()
         numbers = (
             positions.rows_among(changed & measured, among).to(self.device) for among in (changed, measured)
@@ -57,9 +63,10 @@ class Split:
         return self.name.endswith("train")
 
     def concatenate(self, parts: Iterable[list[Tensor]]) -> list[Tensor]:
-        """Builds several tables, from parts that each hold the next rows of all of them.
+        """Builds several tables at once. Each part is a list with the next rows of each table.
 
-        With a row for every token they may outgrow memory, and go into files. Train never does: it has only a sample.
+        With a row for every token the tables may outgrow memory, so they go into temporary files. Train's tables
+        stay in memory, since train has rows for only a sample of its tokens.
         """
         if self.is_train or self.examples.changed is None:
             return [torch.cat(rows) for rows in zip(*parts, strict=True)]
@@ -85,7 +92,7 @@ class Chunk:
 
     @property
     def indices(self) -> slice:
-        """Of its examples in the split."""
+        """The indices of its examples in the split."""
         return slice(self.start, self.stop)
 
     @property
@@ -104,10 +111,10 @@ class Chunk:
         if self.split.examples.changed is self.split.examples.measured:
             return changed
         rows, among_changed, among_measured = self.split.both
-        some = rows.of(self.indices)
-        values = changed[among_changed[some] - self.changed_rows.start]
+        own_rows = rows.of(self.indices)
+        values = changed[among_changed[own_rows] - self.changed_rows.start]
         everywhere = unchanged[:, None].expand(-1, changed.shape[1], -1)
-        return everywhere.index_put((among_measured[some] - self.measured_rows.start,), values)
+        return everywhere.index_put((among_measured[own_rows] - self.measured_rows.start,), values)
 
 
 class Chunker:
@@ -117,7 +124,10 @@ class Chunker:
         self.limits = limits
 
     def chunks(self, split: Split, batch_size: int = BATCH_SIZE, first: int | None = None) -> list[Chunk]:
-        """Covers the split, or its `first` examples. The size divides `batch_size`, so that a batch is whole chunks."""
+        """Chunks that cover the split, or only its `first` examples.
+
+        Their size divides `batch_size`, so that a batch is whole chunks.
+        """
         size = max(n for n in range(1, min(batch_size, self.limits.examples) + 1) if batch_size % n == 0)
         count = min(first or len(split), len(split))
         return [Chunk(split, start, min(start + size, count)) for start in range(0, count, size)]

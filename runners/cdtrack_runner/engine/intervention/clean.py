@@ -15,7 +15,10 @@ from cdtrack_runner.engine.tables import sent
 
 
 class CleanActivations:
-    """Each split is read once, when it is first needed. At all positions, calibration's and test's tables lie in files."""
+    """Runs each split through the model once, when it is first needed, and keeps the tables.
+
+    At all positions, the tables of calibration and test are kept in temporary files.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class CleanActivations:
             )
 
     def _table(self, split: str, site: Site | None) -> Tensor:
-        """Each is checked only when it is used, so that NaN at a late site does not fail an earlier one's dictionary."""
+        """Checks only the table that is asked for, so that NaN in a late layer does not fail an early one."""
         if (split, site) not in self._known_finite:
             self.read(split)
             what = "the last block's output" if site is None else f"the activations of layer {site.layer}"
@@ -64,9 +67,9 @@ class CleanActivations:
 
     def _read(self, split: Split) -> list[Tensor]:
         """A table for each site, and then the last block's output."""
-        # Train is rarely resumed, so its recordings are not kept. With one row for each example it can then be read
-        # in order of length, which saves padding.
-        # Neither are those of counterfactuals, which are never resumed.
+        # Only the recordings of calibration and test are cached: train is rarely resumed, and counterfactuals never
+        # are. A split that is not cached, and has one row for each example, is read in order of length, which saves
+        # padding.
         is_resumed = split.name in ("calibration", "test")
         by_length = not is_resumed and split.examples.changed is None
         order = (

@@ -1,4 +1,7 @@
-"""The plain forward hook: slow and obviously right. It is replay's reference, and its fallback."""
+"""Interventions by plain forward hooks: slow and obviously right.
+
+Replay is checked against this, and falls back to it.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -36,7 +39,7 @@ def patched(anatomy: Anatomy, tokens: Tokens, changes: Mapping[Site, Tensor]) ->
 
 
 def each_variant(changes: Mapping[Site, Tensor]) -> Iterator[dict[Site, Tensor]]:
-    """From values (rows, m, d) for each site, m changes with values (rows, d)."""
+    """Splits changes with values (rows, m, d) for each site into m changes with values (rows, d)."""
     for values in zip(*(variants.unbind(1) for variants in changes.values()), strict=True):
         yield dict(zip(changes, values, strict=True))
 
@@ -78,7 +81,7 @@ def read(anatomy: Anatomy, tokens: Tokens) -> tuple[dict[Site, Tensor], Tensor]:
 
 
 class HookRecording:
-    """Keeps only what it read, and runs every block on every token for each variant."""
+    """A `network.Recording` that keeps only the clean activations, and runs the whole model again for each variant."""
 
     def __init__(self, anatomy: Anatomy, batch: Batch, _first_layer: int | None = None) -> None:
         self._anatomy, self._batch = anatomy, batch

@@ -9,15 +9,21 @@ from cdtrack_runner.engine.examples import Batch
 
 
 class Layout:
-    """Sequences (S, L) that are made of a batch's tokens (n, T). A token may be in several of them, or in none.
+    """S sequences of length L for the model to read, made of a batch's tokens (n, T).
 
-    Its methods are those of `Batch`, for values of the shape (S, L, d). The rows that they give and take are the same.
+    A token may be in several, or in none.
+
+    Its methods match those of `Batch`, but take values of the shape (S, L, d). The tables of changed and of
+    measured rows are the same as the batch's.
     """
 
     def __init__(
         self, batch: Batch, example: Tensor, index: Tensor, is_token: Tensor, with_positions: bool
     ) -> None:
-        """Sequence s is of the example `example[s]`, and has its tokens `index[s]` where `is_token[s]`."""
+        """Sequence s is taken from the example `example[s]`.
+
+        It holds that example's tokens `index[s]`, and is padding where `is_token[s]` is false.
+        """
         self.batch, self.example, self.index, self._is_token = batch, example, index, is_token
         self.input_ids, self.attention_mask = self.spread(batch.input_ids), is_token.long()
         self.position_ids = self.spread(batch.depths()) * is_token if with_positions else None
@@ -37,7 +43,7 @@ class Layout:
         return _flat(values).index_put((places,), rows[row_of_place]).view_as(values)
 
     def summed_at_changed(self, gradient: Tensor) -> Tensor:
-        """A gradient by a token is the sum of those by its copies."""
+        """Like `at_changed`, for a gradient: a token's gradient is the sum over its copies."""
         places, row_of_place, first = self._changed
         sums = gradient.new_zeros(len(first), gradient.shape[-1])
         return sums.index_put((row_of_place,), _flat(gradient)[places], accumulate=True)
@@ -51,7 +57,10 @@ class Layout:
         return self._copies(self.batch.is_measured())
 
     def _copies(self, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Where the chosen tokens' copies lie among the S L places, the row of each copy, and each row's first copy."""
+        """Locates the copies of the `chosen` tokens (n, T) among the S * L flattened places.
+
+        Returns the place of each copy, the table row of each copy, and the place of each row's first copy.
+        """
         places = (self.spread(chosen) & self._is_token).flatten().nonzero()[:, 0]
         row_of_place = self.spread(chosen.flatten().cumsum(0).view_as(chosen) - 1).flatten()[places]
         first = places.new_zeros(int(chosen.sum())).scatter_reduce(
@@ -65,7 +74,10 @@ Tokens = Batch | Layout
 
 
 def plain(tokens: Tokens) -> Tokens:
-    """Ordinary sequences, which any model can read: of a tree, one for each path from its root to a leaf."""
+    """The tokens as ordinary sequences, which any model can read.
+
+    A tree becomes one sequence for each path from root to leaf.
+    """
     if isinstance(tokens, Layout) or tokens.subtree_end is None:
         return tokens
     ends, indices = tokens.subtree_end, torch.arange(tokens.input_ids.shape[1], device=tokens.position.device)

@@ -8,7 +8,7 @@ import torch
 
 from cdtrack_runner.engine.model.placement import bytes_of_copies, bytes_on_first_device
 
-# Python, torch and the other libraries on a CPU; the context and workspaces on a GPU.
+# The bytes that are set aside: on a CPU for Python and its libraries, and on a GPU for the CUDA context and workspaces.
 _RUNTIME = 2**30
 # Examples x variants in one pass, on a GPU and on a CPU. More are no faster.
 _MOST_ROWS, _MOST_CPU_ROWS = 4096, 512
@@ -21,15 +21,15 @@ _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 @dataclass(frozen=True)
 class Limits:
-    examples: int  # in one pass over all tokens
+    examples: int  # the most examples in one pass over all their tokens
     rows: int  # examples x variants in one resumed pass, with its gradient
-    kept: int  # bytes of recordings
+    kept: int  # the most bytes of recordings that are cached
     recording: int  # bytes of one example's recording, at most
     logits: int  # positions x variants whose logits are held at once
-    dictionaries: int = 0  # bytes of those that are on the device together
+    dictionaries: int = 0  # the most bytes of dictionaries on the device at once
 
     def halved(self) -> "Limits | None":
-        """None if nothing smaller is possible."""
+        """Smaller limits, for after memory has run out. None if nothing smaller is possible."""
         smaller = Limits(
             max(1, self.examples // 2),
             max(1, self.rows // 2),
@@ -49,7 +49,10 @@ def limits(
     all_positions: bool = False,
     site_kinds: int = 1,
 ) -> Limits:
-    """Estimates that err on the large side; running out of memory anyway halves them."""
+    """The limits for this model within `memory` bytes, for examples of `tokens` tokens.
+
+    The estimates of what a pass needs are generous. If memory runs out anyway, `Subject.shrink` halves the limits.
+    """
     config, unembedding = model.config.get_text_config(), model.get_input_embeddings().weight
     vector = config.hidden_size * unembedding.element_size()  # the bytes of one token's hidden state
     blocks = config.num_hidden_layers
@@ -65,12 +68,12 @@ def limits(
         # What enters each block, and its sites' outputs.
         recording = ((1 + site_kinds) * blocks + 2) * tokens * vector
         rows = min(max(1, working * 3 // 4 // graph), max(1, _MOST_TOKENS_PER_ROW * most // tokens), most)
-        # Few examples and many variants, which share the untouched model's logits.
+        # A pass takes few examples and many variants, since the variants of one example share its clean logits.
         logits = min(max(1, working // 4 // tables), most)
         return Limits(max(1, rows // 4), rows, spare // 2, recording, logits, spare // 4)
 
-    # Token replay keeps the keys and values of each block after the first, and other replays the stream.
-    # A config that does not give its key heads is taken to have one for each query head.
+    # A recording for token replay holds the keys and values of each block after the first. Other recordings hold
+    # the residual stream. A config that does not give its key heads is taken to have one for each query head.
     heads = getattr(config, "num_attention_heads", 1)
     head_width = getattr(config, "head_dim", None) or config.hidden_size / heads
     keys = (getattr(config, "num_key_value_heads", None) or heads) * head_width / config.hidden_size
@@ -94,13 +97,19 @@ def tokens_with_gradient(model: Any, memory: int) -> int:
 
 
 def give_back() -> None:
-    """Returns freed memory to the system. glibc keeps the holes that freed tensors leave between recordings, and they can double a process's size."""
+    """Returns freed memory to the system.
+
+    glibc keeps the holes that freed tensors leave between recordings, and they can double the size of a process.
+    """
     if _TRIM:
         _TRIM(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """cuBLAS and cuSOLVER allocate beside torch, and have their own words for it."""
+    """Whether the error means that memory ran out.
+
+    The CPU allocator, cuBLAS and cuSOLVER say so only in their messages.
+    """
     signs = ("can't allocate memory", "_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)

@@ -37,14 +37,17 @@ class Recording(Protocol):
     nbytes: int
 
     def resume(self, changes: Mapping[Site, Tensor]) -> Tensor:
-        """`final` for m variants, (measured rows, m, d). In each, all these sites give their values (changed rows, m, d).
+        """Runs m variants on to the last block's output, (measured rows, m, d).
 
-        Blocks before the earliest site are not run again, unless this is the plain hook.
+        `changes` has the values (changed rows, m, d) for each site, and variant i changes all these sites at once.
+        Blocks before the earliest site are not run again, except by the plain hook.
         """
 
 
 @dataclass(frozen=True)
 class Network:
+    """A frozen model, with the head and the class of recording that `prepare` chose for it."""
+
     anatomy: Anatomy
     head: Head
     kind: str  # "causal" or "masked"
@@ -56,7 +59,7 @@ class Network:
 
     @property
     def is_one_token(self) -> bool:
-        """Whether a variant costs no more than one token's pass."""
+        """Whether this is causal token replay, where resuming a variant runs just one token through the later blocks."""
         return self.recorder is CausalRecording
 
     @property
@@ -81,13 +84,17 @@ def freeze(model: Any, *site_kinds: str) -> Anatomy:
 
 @torch.no_grad()
 def prepare(model: Any, kind: str, examples: Batch, *site_kinds: str) -> Network:
-    """Tries token replay and then block replay on the shortest and the longest example, against the plain hook."""
+    """Chooses how to intervene in this model: token replay or tails, else block replay, else the plain hook.
+
+    A kind of replay is chosen only if it gives the plain hook's output on the shortest and the longest example.
+    """
     anatomy = freeze(model, *site_kinds)
     by_length = examples.attention_mask.sum(1).argsort(stable=True)
     probe = examples.at_target_alone().take(by_length[[0, -1]], model.device)
     site_checks.require_meaning(anatomy, probe.input_ids[1:, :4])
     reference = hook.HookRecording(anatomy, probe)
     head = fastest_head(anatomy, probe, reference.final)
+    # Whether some answer or foil has several tokens.
     has_spans = examples.candidates is not None and examples.measured is not None
     if examples.changed is not None:
         if has_spans:
@@ -123,7 +130,10 @@ def prepare(model: Any, kind: str, examples: Batch, *site_kinds: str) -> Network
 
 
 def _can_run_tails(anatomy: Anatomy, examples: Batch) -> bool:
-    """Other splits may have longer examples than these, but none is longer than the padding that they share."""
+    """Whether tails can run on every split.
+
+    Other splits may have longer examples, so this checks the full padded length.
+    """
     full_length = replace(examples, attention_mask=torch.ones_like(examples.attention_mask), subtree_end=None)
     return tails.can_run(anatomy, full_length)
 
@@ -145,7 +155,10 @@ def fastest_head(anatomy: Anatomy, probe: Batch, final: Tensor) -> Head:
 
 @torch.no_grad()
 def place_rounded(model: Any, where: placement.Placement, examples: Batch) -> float:
-    """Places a freshly loaded model. Gives the KL by which rounding its weights moves the first examples' predictions."""
+    """Moves a freshly loaded model to its devices and rounds its weights.
+
+    Returns the mean KL between the predictions before and after rounding, on the first few examples.
+    """
 
     def log_probabilities() -> Tensor:
         pieces = tables.pieces(min(len(examples), _ROUNDING_EXAMPLES), _ROUNDING_BATCH)
@@ -179,7 +192,7 @@ def fitted_to(model: Any, examples: Batch) -> Batch:
 
 
 def trial_sites(anatomy: Anatomy) -> list[Site]:
-    """Those of the first, the middle and the last block."""
+    """The sites on which fast paths are checked: those of the first, the middle and the last block."""
     present = sorted({site.layer for site in anatomy.sites})
     layers = present[0], present[len(present) // 2], present[-1]
     return [site for site in anatomy.sites if site.layer in layers]
@@ -199,14 +212,14 @@ def _replay_agrees(
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:
-    """NaN on either side is not close."""
+    """Whether each vector of `ours` is within 0.1% of the length of its partner in `theirs`. NaN is never close."""
     return ours.shape == theirs.shape and bool(
         ((ours - theirs).norm(dim=-1) <= 1e-3 * theirs.norm(dim=-1)).all()
     )
 
 
 def holds(check: Callable[[], bool]) -> bool:
-    """False if the check raises, since a design that we do not know may break a fast path in any way."""
+    """The result of `check`, or False if it raises: an unknown architecture may break a fast path in any way."""
     try:
         return check()
     except Exception as error:

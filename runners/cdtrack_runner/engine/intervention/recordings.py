@@ -6,7 +6,7 @@ from cdtrack_runner.engine.intervention.network import Network, Recording
 
 class RecordingCache:
     def __init__(self, network: Network, chunker: Chunker, first_layer: int) -> None:
-        """Its recordings can be resumed from `first_layer` or later."""
+        """The recordings can be resumed from `first_layer` or later."""
         self._network, self._chunker, self._first_layer = network, chunker, first_layer
         self.kept: dict[Chunk, Recording] = {}
         # The last one made, whether or not there was room to keep it.
@@ -19,7 +19,8 @@ class RecordingCache:
             self._latest = None  # frees it before the next is made
             limits = self._chunker.limits
             room = limits.kept - len(chunk) * limits.recording
-            # Only other splits give way. A fit cycles through its own split, and would soon need what it evicted.
+            # Only other splits' recordings are evicted. A fit cycles through its own split, and would soon need
+            # them again.
             evictable = [other for other in self.kept if other.split is not chunk.split]
             while evictable and self.nbytes > room:
                 del self.kept[evictable.pop()]

@@ -23,21 +23,23 @@ from cdtrack_runner.engine.site import Site
 
 
 class _TokenRecording(ABC):
-    """Made in two passes: all tokens up to the last attention, then the target alone, given its attention outputs.
+    """What the causal and the masked recording share. Each is made in two passes.
 
-    Everything after attention acts on each token separately, so the second pass yields the activations,
-    and the arguments with which to run any block on that one token again.
+    The first pass runs all tokens up to the last block's attention, and notes each attention's output at the
+    target. The second runs the target token alone, with those outputs in place of attention. Everything but
+    attention acts on each token separately, so the second pass gives the true activations at the target. It also
+    captures the arguments with which any block can be run on that one token again.
     """
 
     causal: bool
 
     def __init__(self, anatomy: Anatomy, batch: Batch, first_layer: int | None) -> None:
-        """Keeps what is needed to resume from `first_layer` or later; with None, nothing."""
+        """Keeps what is needed to resume from `first_layer` or later. With None, it keeps only the activations."""
         self._anatomy, self._batch = anatomy, batch
         self._last = len(anatomy.blocks) - 1
         self._first_kept = self._last + 1 if first_layer is None else first_layer + 1
-        self._attended: list[Tensor] = []  # by block: (n, 1, heads, head width)
-        # What each site and each attention gave at the target, as it returns it.
+        self._attended: list[Tensor] = []  # each block's attention at the target: (n, 1, heads, head width)
+        # The output at the target of each site's module and each attention module, with any tuple around it.
         self._outputs: dict[nn.Module, Any] = {}
         self.nbytes = 0
         self._pass_target(self._pass_all_tokens())
@@ -68,6 +70,7 @@ class _TokenRecording(ABC):
         return embedded[0]
 
     def _pass_target(self, embedded: Tensor) -> None:
+        """The second pass. `embedded` (n, 1, d) is what enters the first block at the target."""
         anatomy, batch, attended, finals = self._anatomy, self._batch, iter(self._attended), list[Tensor]()
 
         def enter(_block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -96,7 +99,10 @@ class _TokenRecording(ABC):
     def resume(self, changes: Mapping[Site, Tensor]) -> Tensor: ...
 
     def _leave_first_block(self, changes: Mapping[Site, Tensor]) -> Tensor:
-        """The output at the target, (n, m, d), of the earliest block that is changed. Its input is the clean one."""
+        """Runs the earliest changed block on the target's clean input, with the changes applied.
+
+        Returns its output (n, m, d).
+        """
         anatomy, layer = self._anatomy, min(changes).layer
         if (block_output := Site("residual", layer)) in changes:
             return changes[block_output]
@@ -108,11 +114,12 @@ class _TokenRecording(ABC):
 
         def giving(module: nn.Module, values: Tensor) -> AbstractContextManager[None]:
             recorded, copy = self._outputs[module], copied(values)
-            # OPT runs its MLP on (n m, d).
+            # OPT's MLP gives its output flattened to (n * m, d).
             shaped = copy.flatten(0, 1) if hidden(recorded).ndim == 2 else copy
             return bypassed(module, lambda *_, **__: with_hidden(recorded, shaped))
 
-        # The attention gives what it gave in the recording, and is run only for a head to be changed within it.
+        # This block's attention is unaffected, so its recorded output is reused. The module runs only if one of its
+        # heads is changed, since that happens inside it.
         changes_head = any(site.layer == layer and site.head is not None for site in changes)
         attentions = [] if changes_head else anatomy.modules("attention")[layer : layer + 1]
         outputs = {module: hidden(self._outputs[module]) for module in attentions}
@@ -145,7 +152,10 @@ class _Prefix:
     bias: Tensor  # (n, 1, 1, T + 1): 0 for the earlier tokens that the target sees and, last, for itself; else -inf
 
     def attend(self, call: Call) -> Tensor:
-        """Each of the m query tokens sees the prefix and itself, and none of the others."""
+        """The m query tokens are variants of the target.
+
+        Each attends to the prefix and to itself, and not to the other variants.
+        """
         query, own_key, own_value = call.grouped(call.query).contiguous(), call.key, call.value
         if (sharing := call.query.shape[1] // call.key.shape[1]) > 1:
             own_key, own_value = own_key.repeat(1, 1, sharing, 1), own_value.repeat(1, 1, sharing, 1)
@@ -184,7 +194,11 @@ class CausalRecording(_TokenRecording):
         return stream
 
     def resume_apart(self, variants: Mapping[Site, Tensor]) -> Tensor:
-        """Changes one site at a time. A site's variants join those of earlier sites, so that later blocks run once for all."""
+        """Like `resume`, but each variant changes only its own site.
+
+        A site's variants are appended to those of earlier sites when the pass reaches its block, so that each block
+        runs once for all.
+        """
         first, *later = sorted(variants)
         stream = self._leave_first_block({first: variants[first]})
         for layer in range(first.layer, self._last + 1):
@@ -222,14 +236,18 @@ class MaskedRecording(_TokenRecording):
         return torch.cat([self._run_later_blocks(first, target, variant) for target, variant in variants], 1)
 
     def _run_later_blocks(self, first: int, target: Tensor, changes: Mapping[Site, Tensor]) -> Tensor:
-        """For one variant, whose output of the block `first` is `target` (n, d) at the target."""
+        """Runs one variant through the blocks after `first`.
+
+        `target` (n, d) is that block's changed output at the target.
+        """
         batch, attended = self._batch, list[Tensor]()
         stream = batch.with_target(self._on_all[first + 1].entering, target)
         with hook.patched(self._anatomy, batch, changes):
             for layer in range(first + 1, self._last):
                 stream = self._on_all[layer](stream)
 
-        # The last block needs every token's keys and values, and the rest of it only the target.
+        # In the last block only attention needs all tokens, for their keys and values. The rest runs on the target
+        # alone.
         def attend_and_stop(call: Call) -> Tensor:
             attended.append(call.for_target(batch.position, causal=False))
             raise StopPass

@@ -13,13 +13,16 @@ from cdtrack_runner.engine.site import Site
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 8
-# In bfloat16, Pythia, GPT-2 and BERT get up to half of this.
+# The largest KL that the lower precision may cause. In bfloat16, Pythia, GPT-2 and BERT reach up to half of it.
 _LARGEST_KL = 2.5e-3
 
 
 @torch.no_grad()
 def usable_precision(network: Network, examples: Batch, precision: str) -> str:
-    """`precision` if resuming from a clean activation in it keeps the prediction, and otherwise float32."""
+    """Returns `precision` if running the model in it, from unchanged activations, keeps the prediction.
+
+    Otherwise "float32".
+    """
     if precision == "float32":
         return precision
     at_target = examples.at_target_alone()

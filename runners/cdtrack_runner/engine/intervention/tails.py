@@ -1,6 +1,7 @@
-"""Running a causal model on the end of each example alone, given the keys and values of its beginning.
+"""Running a causal model on the **tail** of each example alone, given the keys and values of the tokens before it.
 
-The end may be a tree: each token then sees the beginning and its own ancestors. So what candidates share runs once.
+The tail may be a tree of candidates. Each token then attends to the example's beginning and to its own ancestors,
+so tokens that candidates share are run once.
 """
 
 from collections.abc import Mapping
@@ -23,7 +24,10 @@ _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
 
 
 def can_run(anatomy: Anatomy, batch: Batch) -> bool:
-    """A tail knows no attention window, so the examples must lie within it."""
+    """Whether every example fits in the model's attention window, if it has one.
+
+    `Tail` does not apply such a window.
+    """
     windows = [
         window
         for key in _WINDOWS
@@ -33,8 +37,11 @@ def can_run(anatomy: Anatomy, batch: Batch) -> bool:
 
 
 class Tail:
-    """Run the model, or any of its blocks, on `tokens` within `attending()`. That needs `attention.take_over`, and
-    gives wrong numbers for a model that mixes tokens in any other way, so compare it with the plain hook first.
+    """A batch's tails, with the keys and values of their beginnings.
+
+    To use it, run the model or any of its blocks on `tokens`, within `attending()` and after `attention.take_over`.
+    It gives wrong numbers for a model that also mixes tokens outside attention, so compare it with the plain hook
+    first.
     """
 
     def __init__(self, anatomy: Anatomy, batch: Batch, start: Tensor) -> None:

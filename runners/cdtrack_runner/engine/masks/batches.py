@@ -10,11 +10,14 @@ from cdtrack_runner.engine.intervention.chunks import Chunk
 
 
 def batch(chunks: list[Chunk], size: int, step: int) -> Iterator[tuple[Chunk, Tensor]]:
-    """The chunks that hold a step's batch, each with weights (n,) that make a weighted sum the batch's mean.
+    """The chunks that hold a step's batch, each with weights (n,) that turn a weighted sum into the batch's mean.
 
-    A batch larger than the split is the whole split. On plain text, a batch runs over the split's end into its start.
-    A task's split has any size, and nearly every batch would then straddle two chunks. So each pass over a task starts
-    at the first example, and an example of the short last batch weighs as much as any other.
+    An example outside the batch has the weight 0. A batch larger than the split is the whole split. On plain text,
+    a batch wraps around from the split's end to its start.
+
+    A task's split may have any size, and after wrapping around nearly every batch would straddle two chunks. So
+    each epoch of a task starts at the first example and ends with a short batch, whose examples weigh as much as
+    any others.
     """
     split, count = chunks[0].split, chunks[-1].stop
     size = min(size, count)

@@ -33,7 +33,7 @@ class FittedMask:
     gates: Tensor  # (K,)
     loss_curve: Tensor  # (steps,): each batch's loss before its step, without the penalty
     occupancy_curve: Tensor  # (steps,)
-    # For an objective that approximates the real loss: the steps that had to be taken on the real one.
+    # For `fisher`, which approximates the KL: the steps that were then taken on the real KL. 0 if none were needed.
     refining_steps: int | None = None
 
 
@@ -70,7 +70,10 @@ def fit(subject: Subject, problems: Sequence[MaskProblem], settings: MaskSetting
 def evaluate(
     subject: Subject, problems: Sequence[MaskProblem], gates: Tensor, examples: int
 ) -> tuple[Tensor, Tensor]:
-    """Each problem's mean loss on the first calibration examples at its row of `gates`, and the gradient by that row."""
+    """Each problem's mean loss at its row of `gates` (m, K), and that loss's gradient with respect to the row.
+
+    The mean is over the first `examples` calibration examples, and leaves out the penalty.
+    """
     losses = _Losses(subject, problems)
     order, rows = torch.tensor([losses.order, losses.rows]).to(gates.device)
     means, gradient = gates.new_zeros(len(gates)), torch.zeros_like(gates)
@@ -82,7 +85,7 @@ def evaluate(
 
 @dataclass(frozen=True)
 class _SharedPass:
-    """Neighbouring masks that are decoded together, and go through one loss together."""
+    """Consecutive masks that are decoded together, and go through one loss together."""
 
     masks: slice
     decode: Callable[[slice, Tensor], Tensor]
@@ -93,12 +96,13 @@ class _Losses:
     """Several problems' losses, sorted so that those which can share a pass are neighbours."""
 
     def __init__(self, subject: Subject, problems: Sequence[MaskProblem]) -> None:
-        def place(index: int) -> tuple[Any, ...]:
+        def sort_key(index: int) -> tuple[Any, ...]:
             loss = problems[index].loss
             return (str(type(loss)), loss.site) if isinstance(loss, SiteLoss) else ()
 
-        self.order = sorted(range(len(problems)), key=place)  # the given problem of each sorted row
-        self.rows = sorted(range(len(problems)), key=self.order.__getitem__)  # the row of each given problem
+        # For each sorted row, the index of its problem as it was given. `rows` is the inverse.
+        self.order = sorted(range(len(problems)), key=sort_key)
+        self.rows = sorted(range(len(problems)), key=self.order.__getitem__)
         self.problems = [problems[index] for index in self.order]
         self._chunker = subject.chunker
         self._passes: dict[int, list[_SharedPass]] = {}  # by the size of the chunk

@@ -20,7 +20,10 @@ Loss = Callable[[Tensor, Chunk], Tensor]
 
 @dataclass(frozen=True, eq=False)
 class SiteLoss(ABC):
-    """A loss at one site. Those of one subclass are joined across sites, so that more masks add few operations to a step."""
+    """A loss at one site.
+
+    Losses of the same subclass can be `joined` into one call, so that more masks add few operations to a step.
+    """
 
     subject: Subject
     site: Site
@@ -28,7 +31,7 @@ class SiteLoss(ABC):
     @classmethod
     @abstractmethod
     def joined(cls, losses: Sequence[Self]) -> Loss:
-        """One loss for variants that lie side by side, where variant i belongs to `losses[i]`. These are sorted by site."""
+        """One loss for m variants, where variant i belongs to `losses[i]`. The losses are sorted by site."""
 
     def __call__(self, variants: Tensor, chunk: Chunk) -> Tensor:
         return self.joined([self] * variants.shape[1])(variants, chunk)

@@ -17,7 +17,8 @@ from cdtrack_runner.engine.errors import EngineError
 # peft's names for the adapter that it is given, and for the model that it wraps.
 _NAME, _WRAPPED = "default", "base_model.model."
 _PROBE_TOKENS = 8
-# The largest change that merging may make to a logit, as a share of the largest logit. It is float32's rounding.
+# The largest change that merging may make to a logit, as a share of the largest logit. It allows for float32's
+# rounding.
 _TOLERANCE = 1e-3
 
 
@@ -66,7 +67,7 @@ def merge(base: Any, config: Any, weights: Mapping[str, Tensor]) -> Any:
 
 
 def _resize_vocabulary(base: Any, weights: Mapping[str, Tensor]) -> None:
-    """Where tokens were added for the fine-tuning, peft saves the embedding and the head whole."""
+    """Grows the base's vocabulary if the fine-tuning added tokens. peft then saves the whole embedding and head."""
     paths = {module: path for path, module in base.named_modules()}
     plain = {name.replace(".base_layer.", "."): weight for name, weight in weights.items()}
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
@@ -83,8 +84,8 @@ def _resize_vocabulary(base: Any, weights: Mapping[str, Tensor]) -> None:
 
 
 def _require_all_loaded(adapted: Any, outcome: Any) -> None:
-    """peft would drop a tensor that has no place, and keep the initial values where one is absent."""
-    # This lists a tied tensor only under its first name, which is the one that is saved.
+    """Raises for a surplus tensor, which peft would drop, or an absent one, which would keep its initial values."""
+    # `named_parameters` lists a tied tensor only under its first name, which is the one that is saved.
     parameters = dict(adapted.named_parameters())
     absent = [name for name in outcome.missing_keys if _NAME in name.split(".") and name in parameters]
     if outcome.unexpected_keys:
@@ -99,7 +100,10 @@ def _require_all_loaded(adapted: Any, outcome: Any) -> None:
 
 
 def _untie_adapted_weights(adapted: Any) -> None:
-    """Merged into a head that shares the embedding's matrix, an adapter would change the embedding too."""
+    """Gives an adapted embedding or head a matrix of its own.
+
+    If the two shared one, merging into either would change both.
+    """
     tied = [adapted.get_input_embeddings(), adapted.get_output_embeddings()]
     for layer in (module.get_base_layer() for module in tied if hasattr(module, "lora_A")):
         layer.weight = nn.Parameter(layer.weight.detach().clone())

@@ -1,4 +1,7 @@
-"""What only transformers can tell `enqueue`: a line of JSON for each question on standard input."""
+"""A helper process that answers the questions about models and tokenizers for which `enqueue` needs transformers.
+
+It reads one line of JSON for each question from standard input, and writes one for each answer to standard output.
+"""
 
 import json
 import sys
@@ -57,6 +60,7 @@ def _rendered(folder: Path, chats: list[list[dict[str, str]]], template: str | N
 
 
 def _lacking(config: dict[str, Any], kind: str, sites: list[str], heads: dict[str, list[int]]) -> str:
+    """Why the model lacks one of these sites or attention heads, or "" if it has them all."""
     model = tensors.without_weights(config, kind)
     try:
         for site in sites:
@@ -75,7 +79,8 @@ def _answer_questions() -> None:
         try:
             answer = _answer(**json.loads(line))
         except Exception:
-            # As for a model with code of its own, or a pickle with more than tensors. Enqueue then leaves the check to workers.
+            # This happens if the model needs code of its own, or a pickle holds more than tensors. With no answer,
+            # `enqueue` leaves the check to the workers.
             answer = None
         print(json.dumps(answer), file=answers, flush=True)
 

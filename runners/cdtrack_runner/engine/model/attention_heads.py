@@ -14,7 +14,10 @@ _PROJECTIONS = ("o_proj", "out_proj", "c_proj", "dense", "Wo", "out_lin")
 
 
 def projection_of(attention: nn.Module, heads: int) -> nn.Module | None:
-    """None if the heads cannot be parted. In BERT's design, the module given is itself the projection."""
+    """The attention's output projection, or None if there is none whose input splits into `heads` equal slices.
+
+    In BERT's design, the module that is given is itself the projection.
+    """
     if not isinstance(attention, nn.Linear) and "Attention" not in type(attention).__name__:
         return None
     projections = [
@@ -30,24 +33,28 @@ def input_width(projection: Any) -> int:
 
 
 def activation(projection: Any, entering: Tensor, head: int, heads: int) -> Tensor:
-    """(..., d), from the projection's input."""
+    """One head's activation (..., d), from `entering`, the projection's input."""
     matrix = projection.weight if isinstance(projection, Conv1D) else projection.weight.T
     return entering.chunk(heads, -1)[head] @ matrix.chunk(heads)[head].to(entering)
 
 
 def tap(projection: nn.Module, head: int, heads: int) -> nn.Module:
-    """A module whose output is the head's activation. What a hook on it changes, changes in the projection's output."""
+    """An identity module through which the head's activation passes, so that the head can be hooked like any other site.
+
+    If a hook changes the tap's output, the difference is added to the projection's output.
+    """
     # Kept among plain attributes, so that the model's own list of modules stays as it is.
     taps = vars(projection).setdefault("head_taps", {})
     if head not in taps:
         taps[head] = nn.Identity()
-        # First, so that any other hook on the projection sees the changed output.
+        # Prepended, so that any other hook on the projection sees the changed output.
         projection.register_forward_hook(partial(_through_tap, head, heads), prepend=True)
     return taps[head]
 
 
 def _through_tap(head: int, heads: int, projection: Any, inputs: Any, output: Tensor) -> Tensor | None:
     own_tap = projection.head_taps[head]
+    # If nothing hooks or bypasses the tap, the head's activation need not be computed.
     if not own_tap._forward_hooks and "forward" not in vars(own_tap):
         return None
     own = activation(projection, inputs[0], head, heads)

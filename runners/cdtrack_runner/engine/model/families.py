@@ -15,7 +15,11 @@ from cdtrack_runner.engine.site import KINDS, Site
 
 @dataclass(frozen=True)
 class Family:
-    """`mlp` and `attention` are modules within a block, whose output comes before any norm or residual sum."""
+    """The dotted paths of one architecture's modules.
+
+    `mlp` and `attention` are paths within a block, to the modules whose output comes before any norm or residual
+    sum.
+    """
 
     blocks: str  # the list of blocks
     mlp: str | None
@@ -75,7 +79,7 @@ class Anatomy:
     model: Any
     family: Family
     blocks: list[nn.Module]
-    kinds: tuple[str, ...] = ("mlp",)  # of the sites that are read and changed
+    kinds: tuple[str, ...] = ("mlp",)  # the kinds of site that are read and changed
     _modules: dict[str, list[nn.Module]] = field(default_factory=dict, init=False)
     _projections: dict[int, nn.Module | None] = field(default_factory=dict, init=False)
 
@@ -86,13 +90,16 @@ class Anatomy:
 
     @cached_property
     def sites(self) -> list[Site]:
-        """Those of its kinds in every block, earliest first. In a hybrid model, only some blocks have heads."""
+        """The sites of these `kinds` in every block, earliest first.
+
+        In a hybrid model, only some blocks have attention heads.
+        """
         sites = (Site(kind, layer) for kind in self.kinds for layer in range(len(self.blocks)))
         return sorted(site for site in sites if site.head is None or self.has_head(site))
 
     @property
     def heads(self) -> int:
-        """In each block that has any."""
+        """The number of attention heads in each block that has any."""
         count = getattr(self.config, "num_attention_heads", None)
         return count if isinstance(count, int) else 1
 
@@ -110,10 +117,13 @@ class Anatomy:
         return [self.modules("mlp")[layer]] if self.family.mlp else self._children(layer, _MLPS)
 
     def projection(self, layer: int) -> nn.Module | None:
-        """The output projection of the block's heads. None if it has none that can be parted."""
+        """The output projection of the block's attention heads.
+
+        None if the block has no attention that splits into heads.
+        """
         if layer not in self._projections:
-            each = (attention_heads.projection_of(mixer, self.heads) for mixer in self.mixers(layer))
-            self._projections[layer] = next(filter(None, each), None)
+            projections = (attention_heads.projection_of(mixer, self.heads) for mixer in self.mixers(layer))
+            self._projections[layer] = next(filter(None, projections), None)
         return self._projections[layer]
 
     def rank(self, site: Site) -> int:
@@ -130,16 +140,17 @@ class Anatomy:
         return attention_heads.tap(projection, site.head, self.heads)
 
     def modules(self, kind: str) -> list[nn.Module]:
-        """One for each block. Empty if the family has no such site."""
+        """The module of this kind of site in each block. Empty if the family has no such site."""
         if kind not in self._modules:
             name = self._name_in_block(kind)
             self._modules[kind] = [] if name is None else [block.get_submodule(name) for block in self.blocks]
         return self._modules[kind]
 
     def site_path(self, site: Site) -> str:
-        """The module's name in the model as transformers loads it, where ALBERT's layers share their modules.
+        """The dotted path of the site's module or, for an attention head, of the output projection.
 
-        For a head it is the name of the output projection.
+        It is the path in the model as transformers loads it. For ALBERT that is before `_separate_layers`, so
+        several layers have the same path.
         """
         block = self.blocks[site.layer]
         if site.head is None:
@@ -180,7 +191,7 @@ def unknown_design(model: Any, kind: str, cause: str) -> EngineError:
 
 
 def _discover(model: Any, kind: str) -> Family:
-    """For a model of the usual design: one list of blocks, whose parts have the usual names."""
+    """Finds the `Family` of a model of the usual design: one list of blocks, whose parts have the usual names."""
     paths = {module: path for path, module in model.named_modules()}
     count = model.config.get_text_config().num_hidden_layers
 

@@ -16,18 +16,21 @@ from cdtrack_runner.engine.tables import sent
 
 # Logits are made this many at a time on a CPU, so that they stay in its cache.
 _CPU_TILE = 2**19
-_FEW_FOR_A_ROW = 8  # tokens
+# Up to this many candidate tokens for each row, `logits_of` gathers their weights. With more, a product is faster.
+_FEW_FOR_A_ROW = 8
 
 
 @dataclass(frozen=True)
 class Anchor:
-    """All that KL(p ‖ q) needs of p: the tangent of the log-partition function at p's features.
+    """All that KL(p ‖ q) needs of the clean prediction p.
 
-    With a linear head that is d numbers for each example, where p itself has V.
+    Let A(f) be the logsumexp of the logits, as a function of the head's features f. Then KL(p ‖ q) is A at q's
+    features, less the tangent of A at p's features: `A(f) - f · slope - level`. With a linear head that takes d + 1
+    numbers for each example, where p itself takes V.
     """
 
-    slope: Tensor  # (n, 1, features): p's mean row of the unembedding
-    level: Tensor  # (n, 1)
+    slope: Tensor  # (n, 1, features): the mean of the unembedding's rows, weighted by p
+    level: Tensor  # (n, 1): the tangent's value at f = 0
 
     def __getitem__(self, rows: slice | Tensor) -> "Anchor":
         return Anchor(self.slope[rows], self.level[rows])
@@ -38,10 +41,13 @@ class Anchor:
 
 @dataclass(frozen=True)
 class Head:
-    """What follows the last block: the features, such as a final norm, and then the unembedding."""
+    """What follows the last block. `features` is everything before the unembedding, such as a final norm.
+
+    If the logits are not a linear layer's output, `features` gives the logits themselves, and `output` is None.
+    """
 
     features: Callable[[Tensor], Tensor]
-    output: Linear | None = None  # to (V,); None if the features are the logits
+    output: Linear | None = None  # the unembedding
 
     @property
     def size(self) -> int:
@@ -54,9 +60,9 @@ class Head:
         return self.logits(final).log_softmax(-1)
 
     def score(self, final: Tensor, gold: Tensor, foil: Tensor | None) -> Tensor:
-        """(n, m): the gold label's logit less the foil's or, without one, its log-probability.
+        """(n, m): the gold label's logit less the foil's or, without a foil, the gold label's log-probability.
 
-        A difference of two logits needs two rows of the unembedding, and none of the vocabulary's cost.
+        A logit difference needs only two rows of the unembedding, and not the whole vocabulary's logits.
         """
         features = self.features(final)
 
@@ -76,7 +82,7 @@ class Head:
             return features[rows, :, tokens]
         bias = 0 if self.output.bias is None else self.output.bias[tokens, None]
         if len(tokens) > _FEW_FOR_A_ROW * len(features):
-            # Lists of candidates mostly have the same tokens in every row.
+            # Long lists of candidates mostly have the same tokens in every row, so there are few distinct ones.
             distinct, place = tokens.unique(return_inverse=True)
             return (features @ self.output.rows(distinct).T)[rows, :, place] + bias
         return (features[rows] * self.output.rows(tokens)[:, None]).sum(-1) + bias
@@ -109,6 +115,7 @@ class Head:
         return torch.autograd.grad(features, copies, by_logit - self.anchor(final).slope)[0]
 
     def logit_slopes(self, feature_slopes: Tensor) -> Tensor:
+        """The change in the logits for a change in the features: the unembedding without its bias."""
         return feature_slopes if self.output is None else linear(feature_slopes, self.output.weight)
 
     @torch.no_grad()
@@ -135,9 +142,11 @@ class Head:
         return _WithSlope.apply(self.features(final), with_slope)
 
     def narrowed(self, spanning: Tensor, sample: Tensor, anchor: Anchor) -> tuple["Head", Anchor] | None:
-        """An equal head for outputs in the span of `spanning` (r, d), at about r / d of the cost.
+        """A head and anchors that give the same KLs at about r / d of the cost, for inputs in the span of `spanning` (r, d).
 
-        If the features are only a norm, they span r + 1 dimensions. None if those of `sample` lie outside these.
+        If `features` is only a norm, it maps that span into r + 1 dimensions, and the unembedding can be projected
+        onto those. Returns None if that would save little, or if the features of the inputs `sample` lie outside
+        them.
         """
         if self.output is None or 2 * len(spanning) > spanning.shape[1]:
             return None
@@ -212,7 +221,10 @@ def in_pieces(function: Callable[[slice, Tensor], Tensor], final: Tensor, pieces
 
 
 class _WithSlope(torch.autograd.Function):
-    """Takes the gradient while the logits are at hand, so that none are kept for the backward pass."""
+    """Autograd for a `function` that returns its value and its gradient together.
+
+    Only that gradient is saved for the backward pass, and not the logits, which are far larger.
+    """
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, function: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Tensor:
@@ -235,14 +247,18 @@ def linear_head(anatomy: Anatomy) -> Head:
         with bypassed(output, lambda entering: entering):
             return modules(final)
 
-    # Softmax ignores what all logits share, but rounding does not: Pythia's sit near 1,000.
+    # The weights are centred over the vocabulary. That leaves the softmax as it is, and reduces rounding: Pythia's
+    # logits would otherwise all lie near 1,000.
     weight = output.weight - output.weight.mean(0)
     bias = weight.new_zeros(len(weight)) if output.bias is None else output.bias - output.bias.mean()
     return Head(features, Linear(weight, bias))
 
 
 def whole_model_head(anatomy: Anatomy, skips_blocks: bool = False) -> Head:
-    """For any other head: run the model on one token each, and replace the last block's output."""
+    """For any other head: runs the whole model on a dummy token for each row, with the last block's output replaced.
+
+    With `skips_blocks` the blocks are bypassed, since their output is discarded anyway.
+    """
 
     def run(count: int) -> Tensor:
         ids = torch.zeros(count, 1, dtype=torch.long, device=anatomy.model.device)

@@ -13,11 +13,12 @@ class StopPass(Exception):
 
 
 def hidden(output: Any) -> Tensor:
-    """Some modules return their hidden states inside a tuple."""
+    """The hidden states in a module's output. Some modules return them as the first item of a tuple."""
     return output if isinstance(output, Tensor) else output[0]
 
 
 def with_hidden(output: Any, new: Tensor) -> Any:
+    """A module's output, with `new` in place of its hidden states."""
     return new if isinstance(output, Tensor) else (new, *output[1:])
 
 
@@ -28,7 +29,7 @@ def with_entering(entering: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any
 
 @contextmanager
 def edited(module: nn.Module, edit: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
-    """`edit` sees the module's output, and may return another."""
+    """Within the block, `edit` is called on the module's output. If it returns a tensor, that replaces the output."""
 
     def hook(_module: nn.Module, _inputs: Any, output: Any) -> Any:
         new = edit(hidden(output))
@@ -53,7 +54,8 @@ def bypassed(module: nn.Module, instead: Callable[..., Any]) -> Iterator[None]:
 
 def surround(module: nn.Module, context: Callable[[], AbstractContextManager[None]]) -> None:
     """From now on, each call of the module runs within a new `context()`."""
-    # With a closure, a copy of the module would go on calling the original. ALBERT's one layer is copied.
+    # A `partial` and not a closure, which `deepcopy` would leave calling the original module. ALBERT's layer is
+    # deep-copied.
     module.forward = update_wrapper(partial(_call_within, context, module.forward), module.forward)
 
 

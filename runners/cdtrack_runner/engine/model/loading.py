@@ -26,7 +26,7 @@ os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
 transformers.logging.disable_progress_bar()
 
 
-# Far from the seeds that people train with, so that a control is not the run's own start.
+# Far from the seeds that people train with, so that an untrained control never equals the run's own initial weights.
 _FIRST_UNTRAINED_SEED = 73_939_133
 
 
@@ -45,27 +45,30 @@ class Untrusted(EngineError):
 
 
 class SurplusTensors(EngineError):
-    """transformers would drop them, and run another model."""
+    """The checkpoint has tensors that its architecture lacks. transformers would drop them, and so run a different model."""
 
 
 def needs_own_code(config: Path) -> bool:
-    """Only if transformers lacks the architecture. Otherwise every worker uses transformers' code, and gets the same result."""
+    """Whether the model needs the Python code that came with it, which is so only if transformers lacks the architecture.
+
+    Otherwise every worker uses transformers' code, and gets the same result.
+    """
     settings = json.loads(config.read_bytes())
     return "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING
 
 
 def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | None = None) -> Any:
-    """On the device, in float32."""
+    """The folder's model on the device, in float32."""
     model = read_model(folder, kind, torch.float32, trust or Trust())
     placement.place(model, placement.Placement(device))
     return model
 
 
 def read_model(folder: Path, kind: str, dtype: torch.dtype, trust: Trust) -> Any:
-    """On the host. Weights that were saved in this type are not copied, but mapped from their files."""
+    """The folder's model on the CPU. Weights that were saved in `dtype` are not copied, but mapped from their files."""
     own_code = _may_run_own_code(folder, trust)
     config = json.loads((folder / "config.json").read_bytes())
-    # Its loader may also download kernels and run them.
+    # Refused before loading, since a quantised model's loader may also download kernels and run them.
     if config.get("quantization_config"):
         raise EngineError(
             "The checkpoint is quantised, and cdtrack measures in float32. Use the original weights."
@@ -76,7 +79,7 @@ def read_model(folder: Path, kind: str, dtype: torch.dtype, trust: Trust) -> Any
             dtype=dtype,
             use_kernels=False,
             **tensors.NO_KERNELS,
-            # In transformers 5.9, a config's private names for them win over the public ones.
+            # In transformers 5.9, a config's `_attn_implementation` and the like override the arguments above.
             **{f"_{name}": None for name in tensors.NO_KERNELS},
             **tensors.UNWRAPPED,
             trust_remote_code=own_code,
@@ -88,7 +91,8 @@ def read_model(folder: Path, kind: str, dtype: torch.dtype, trust: Trust) -> Any
         if not trust.pickles:
             reason = "The weights are a pickle that holds more than tensors, and could run code."
             raise Untrusted("pickles", reason) from error
-        # transformers takes weights_only=False, but does not pass it on.
+        # transformers accepts weights_only=False, but does not pass it on. So we unpickle the files, and load a
+        # copy that holds only tensors.
         with tempfile.TemporaryDirectory() as scratch:
             _copy_tensors(folder, Path(scratch))
             return read_model(Path(scratch), kind, dtype, replace(trust, pickles=False))
@@ -131,7 +135,10 @@ def _may_run_own_code(folder: Path, trust: Trust) -> bool:
 
 
 def _restore_buffers(model: Any) -> None:
-    """Buffers that no file holds, such as Gemma's embedding scale, were computed in the weights' type. Makes them in float32."""
+    """Recomputes in float32 the buffers that are not saved, such as Gemma's embedding scale.
+
+    Loading made them in the weights' dtype.
+    """
     config = copy.deepcopy(model.config)
     for part in (config, *filter(None, (getattr(config, name) for name in config.sub_configs))):
         part.dtype = torch.float32
@@ -156,10 +163,10 @@ def _copy_tensors(folder: Path, into: Path) -> None:
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """With the very pipeline that tokenizer.json holds.
+    """The folder's tokenizer, with exactly the normaliser, pre-tokenizer and post-processor that tokenizer.json holds.
 
-    The tokenizer class of a model's family would keep only that file's vocabulary, and bring a pipeline of its own.
-    So that class is asked only which tokens are special.
+    The tokenizer class of a model's family would keep only that file's vocabulary, and bring its own version of
+    those steps. So that class is asked only which tokens are special.
     """
     try:
         of_class = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -191,13 +198,13 @@ def tokenizer_of_files(files: Mapping[str, bytes]) -> Any:
 
 
 def special_tokens(folder: Path) -> dict[str, str | None]:
-    """As the files name them, or else as the tokenizer class of the model's family does."""
+    """The special tokens as the folder's files name them, or else as the tokenizer class of the model's family does."""
     of_class = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     return {name: getattr(of_class, name) for name in ("unk_token", "mask_token", "bos_token", "eos_token")}
 
 
 def fingerprint(model: Any) -> str:
-    """Equal for equal weights, however their files were written."""
+    """A hash of the weights, which does not depend on the format of their files."""
     digest = hashlib.sha256()
     named = {
         re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name): weight

@@ -17,9 +17,12 @@ _PACKAGES = ("fla", "mamba_ssm", "causal_conv1d")
 
 
 def avoid(model: nn.Module) -> None:
-    """Only this model is affected, so one that is being trained in the same process keeps its kernels."""
+    """Keeps this model from using those packages.
+
+    Another model in the process, such as one in training, still uses them.
+    """
     if any(package in sys.modules for package in _PACKAGES):
-        # The engine also calls parts of the model by themselves.
+        # Every module with children is wrapped, and not just the model, since the engine also calls blocks directly.
         for module in model.modules():
             if next(module.children(), None) is not None:
                 surround(module, _torch_code_only)
@@ -27,7 +30,10 @@ def avoid(model: nn.Module) -> None:
 
 @contextmanager
 def _torch_code_only() -> Iterator[None]:
-    """transformers picks the packages on import, and has no setting against them. But it avoids them during an export."""
+    """Pretends that an export is running, during which transformers avoids those packages.
+
+    It has no setting for that.
+    """
     is_exporting = hub_kernels.is_torchdynamo_exporting
     hub_kernels.is_torchdynamo_exporting = lambda: True
     try:

@@ -1,4 +1,10 @@
-"""Where a model's weights lie, and in which type. Whatever that is, one device computes with them in float32."""
+"""On which devices a model's weights are kept, and in which dtype.
+
+The activations are always float32, on the first device.
+
+By default all weights are float32 and on that device. To fit a larger model, its matrices may be rounded or kept on
+further devices. Each is then **fetched**, which is converted and copied back, whenever the model's code reads it.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +25,7 @@ _WEIGHTS_SHARE = 0.8
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
-    dtype: str = "float32"  # of the weight matrices, embeddings apart
+    dtype: str = "float32"  # of the weight matrices; embeddings stay in float32
     # Other devices that hold matrices, each with its bytes of memory.
     further: Mapping[torch.device, int] = field(default_factory=dict)
 
@@ -51,7 +57,7 @@ def _keeping_no_fetched_matrix() -> Iterator[None]:
         if fetch_again := getattr(whole, "fetch_again", None):
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
             return lambda: fetch_again().as_strided(*view)
-        # Detached, since an output that its own node holds would never be freed.
+        # Detached, since an output that its own autograd node refers to would never be freed.
         kept = tensor.detach()
         return lambda: kept
 
@@ -65,11 +71,14 @@ def place(model: Any, placement: Placement) -> None:
 
 
 def place_all_but_matrices(model: Any, placement: Placement) -> None:
-    """The model then runs as it was saved, since each matrix is fetched when it is used."""
+    """The first half of `place`.
+
+    The matrices stay as they were loaded, so the model can still be run without rounding.
+    """
     device, matrices = placement.device, set() if placement.is_plain else _matrices(model)
     for weight in model.parameters():
         if id(weight) not in matrices:
-            # It may still be mapped from its file, which a training run could overwrite.
+            # Copied, since the weight may still be mapped from its file, which a training run could overwrite.
             weight.data = weight.data.to(device, _widened(weight), copy=True)
     for module in list(model.modules()):
         # A module may also multiply with its child's matrix itself, as Mamba's mixer does.
@@ -84,20 +93,23 @@ def place_all_but_matrices(model: Any, placement: Placement) -> None:
 
 
 def place_matrices(model: Any, placement: Placement) -> None:
-    """One at a time, so that there never is a second copy of all. The further devices fill first, since the first holds the recordings."""
+    """The second half of `place`: rounds and moves the matrices, one at a time, so that the model is never in memory twice.
+
+    The further devices are filled first, since the first device also has to hold the recordings.
+    """
     dtype = getattr(torch, placement.dtype)
     room = {device: int(_WEIGHTS_SHARE * memory) for device, memory in placement.further.items()}
     holders: dict[int, list[Any]] = {}
     for module in model.modules():
         if isinstance(module, parametrize.ParametrizationList):
             holders.setdefault(id(module.original), []).append(module)
-    for sharing in holders.values():
-        size = sharing[0].original.numel() * dtype.itemsize
+    for tied in holders.values():
+        size = tied[0].original.numel() * dtype.itemsize
         device = next((other for other, free in room.items() if size <= free), placement.device)
         if device in room:
             room[device] -= size
-        placed = nn.Parameter(sharing[0].original.detach().to(device, dtype, copy=True), requires_grad=False)
-        for holder in sharing:
+        placed = nn.Parameter(tied[0].original.detach().to(device, dtype, copy=True), requires_grad=False)
+        for holder in tied:
             holder.original = placed
 
 
@@ -110,7 +122,8 @@ def bytes_of_copies(model: Any) -> int:
     matrices = _matrices(model)
     largest = max((weight.numel() for weight in model.parameters() if id(weight) in matrices), default=0)
     is_placed = any(map(parametrize.is_parametrized, model.modules()))
-    # transformers' experts hold both of their stacks at once. A rounded copy has 2 bytes for each weight.
+    # A mixture of experts fetches two stacks of matrices at once, at 4 bytes a weight. A copy in bfloat16 takes 2
+    # bytes.
     return largest * (2 * 4 if is_placed else 2)
 
 

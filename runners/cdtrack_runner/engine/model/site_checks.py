@@ -1,6 +1,7 @@
-"""Checking, on a real pass, that a model's sites mean what the method says.
+"""Checking, on a real pass, that the modules which we take for a model's sites really are those sites.
 
-The checks read autograd's graph, and not the numbers. So they hold whatever norms and scales lie between the parts, and for weights of zero.
+The checks follow the edges of autograd's graph, and do not compare numbers. So they work whatever norms and scales
+lie between the parts, and also if some weights are zero.
 """
 
 import re
@@ -25,7 +26,7 @@ class _TracedPass:
     """One forward pass, with a separate autograd graph for each block."""
 
     def __init__(self, anatomy: Anatomy, input_ids: Tensor) -> None:
-        self.outputs: dict[nn.Module, list[Node]] = defaultdict(list)  # the hidden states come first
+        self.outputs: dict[nn.Module, list[Node]] = defaultdict(list)  # autograd nodes, hidden states first
         self.shapes: dict[nn.Module, list[torch.Size]] = defaultdict(list)  # of each call's hidden states
         self.tensors_given: dict[nn.Module, int] = {}
         self.entering: dict[nn.Module, Node] = {}
@@ -54,7 +55,10 @@ class _TracedPass:
 
 
 def require_meaning(anatomy: Anatomy, input_ids: Tensor) -> None:
-    """A block's output must follow from its input and its attention's and MLP's outputs, with no branch beside them."""
+    """Raises unless each site's module gives one vector for each token, and is the whole of what its kind stands for.
+
+    An MLP site, for one, must be the block's only feed-forward branch, and must not include the residual sum.
+    """
     traced, width = _TracedPass(anatomy, input_ids), anatomy.config.hidden_size
     by_token, flat = (*input_ids.shape, width), (input_ids.numel(), width)
     for site in anatomy.sites:
@@ -77,7 +81,7 @@ def require_meaning(anatomy: Anatomy, input_ids: Tensor) -> None:
 
 
 def require_whole_blocks(anatomy: Anatomy, input_ids: Tensor) -> None:
-    """A circuit's components must be all that a block adds to the residual stream."""
+    """Raises unless attention and the MLP are all that each block adds to the residual stream, as circuits assume."""
     traced = _TracedPass(anatomy, input_ids)
     for layer, block in enumerate(anatomy.blocks):
         parts = [*anatomy.mixers(layer), *anatomy.mlps(layer)]

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors against those of the model that its config describes."""
+"""Comparing the tensors in a checkpoint's files with those of the model that its config describes."""
 
 import math
 import re
@@ -18,10 +18,10 @@ AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedL
 # Passed to every loader, since a config may name kernels that transformers would download and run.
 NO_KERNELS = {"attn_implementation": None, "experts_implementation": None}
 
-# A state dict that was taken from torch.compile's or DistributedDataParallel's wrapper has their names in front.
+# Strips the prefixes that torch.compile and DistributedDataParallel put before the names in a state dict.
 UNWRAPPED = {"key_mapping": {r"^(?:_orig_mod\.|module\.)+": ""}}
 
-# No language model's logits depend on these.
+# Surplus tensors with these names are ignored, since no language model's logits depend on them.
 _HARMLESS = re.compile(
     # Buffers that the model computes for itself.
     r"(^|\.)(inv_freq|cos_cached|sin_cached|position_ids|token_type_ids|masked_bias|causal_mask|_extra_state)$"
@@ -37,7 +37,10 @@ _HALVES = {"F16": torch.float16, "BF16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Mismatch:
-    """Each is the rest of a sentence about the checkpoint, or empty."""
+    """What is wrong with a checkpoint's tensors.
+
+    Each field continues the sentence "The checkpoint ...", or is empty.
+    """
 
     absent: str
     surplus: str
@@ -63,7 +66,10 @@ def without_weights(config: dict[str, Any], kind: str) -> Any:
 
 
 def mismatch(loading_info: Mapping[str, Any], model_type: str, kind: str) -> Mismatch:
-    """transformers fills absent weights with random numbers, drops surplus ones, and goes on."""
+    """Reads transformers' report of a load.
+
+    Left alone, it fills absent weights with random numbers and drops surplus ones.
+    """
     absent = sorted(loading_info["missing_keys"])
     surplus = sorted(name for name in loading_info["unexpected_keys"] if not _HARMLESS.search(name))
     # A tensor that every block has is named once, for the first block.
@@ -99,7 +105,10 @@ def _of_other_shape(mismatched: Collection[tuple[str, Sequence[int], Sequence[in
 def dry_load(
     config: dict[str, Any], kind: str, shapes: Mapping[str, Sequence[int]], pickles: Sequence[str]
 ) -> Mismatch:
-    """Loads tensors that have shapes and no values: those given, and those of the pickled files."""
+    """Finds a mismatch without reading any weights, by loading on the meta device.
+
+    The tensors are those in `shapes`, and those in the files `pickles`.
+    """
     state = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
     for file in pickles:
         loaded = torch.load(file, map_location="meta", weights_only=True)

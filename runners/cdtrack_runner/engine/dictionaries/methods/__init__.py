@@ -1,8 +1,12 @@
-"""One module for each method that is fitted on a table, named as in `cdtrack.domain.catalogue.METHODS`.
+"""One module for each method that is fitted on a table of activations, named as in `cdtrack.domain.catalogue.METHODS`.
 
-A module has `fit(train, k, generator)`, which gives a `Fit` or an `Autoencoder`. A `Fit` without an encoder needs one of
-- `encode(atoms, values)`: the codes (n, rank) of activations less the offset, for unit atoms in any order;
-- `encoded_part(values)`: the part of them that non-negative least squares is to describe.
+`pca` is the simplest example. A module has `fit(train, k, generator)`, which returns a `Fit` or an `Autoencoder`.
+If its `Fit` has no linear encoder, the module also needs one of these functions, whose `values` are activations
+less the offset:
 
-Another package's method is the same.
+- `encode(atoms, values)` returns the codes (n, rank). The atoms have unit length, and may come in any order.
+- `encoded_part(values)` returns what the codes are to reconstruct, such as the positive part. Non-negative least
+  squares then finds the codes.
+
+A plug-in method from another package has the same interface.
 """

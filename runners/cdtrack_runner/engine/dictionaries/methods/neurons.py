@@ -1,4 +1,4 @@
-"""The site's own coordinates."""
+"""No decomposition: each coordinate of the site's activation is a concept."""
 
 import torch
 from torch import Tensor

@@ -25,13 +25,14 @@ def fit(train: Tensor, k: int, generator: torch.Generator) -> Fit:
     codes = data.new_zeros(len(data), len(atoms))
     codes_dual, atoms_dual = torch.zeros_like(codes), torch.zeros_like(atoms.T)
 
-    ahead = atoms
+    atoms_ahead = atoms
 
     def step() -> None:
-        nonlocal codes, codes_dual, atoms, atoms_dual, ahead
-        # Each factor is solved against the other at unit length, where ADMM's one step size suits all concepts.
+        nonlocal codes, codes_dual, atoms, atoms_dual, atoms_ahead
+        # Solves for the codes with the atoms fixed, and then the reverse. The fixed factor is scaled to unit length
+        # for each concept, so that ADMM's single step size suits them all.
         codes, codes_dual = nnls.improve(
-            ahead @ ahead.T, linear(data, ahead), codes, codes_dual, _INNER_STEPS
+            atoms_ahead @ atoms_ahead.T, linear(data, atoms_ahead), codes, codes_dual, _INNER_STEPS
         )
         scale = codes.norm(dim=0).clamp_min(1e-12)
         unit = codes / scale
@@ -41,7 +42,7 @@ def fit(train: Tensor, k: int, generator: torch.Generator) -> Fit:
         lengths = scaled.norm(dim=0)
         # An atom that vanishes keeps its direction, and may be taken up again.
         before, atoms = atoms, torch.where(lengths > 0, scaled / lengths, atoms.T).T.contiguous()
-        ahead = extrapolated(before, atoms)
+        atoms_ahead = extrapolated(before, atoms)
         codes = unit * lengths
 
     iterations, converged = iterate(step, lambda: torch.addmm(data, codes, atoms, alpha=-1).square().sum())

@@ -24,7 +24,7 @@ def fit(train: Tensor, k: int, generator: torch.Generator) -> Fit:
         return Fit(directions, offset)
     data = (train / train.norm()).float()
     columns = data.T.contiguous()
-    # The paper's start: cluster memberships, plus 0.2.
+    # The start that Ding et al. use: k-means cluster memberships, plus 0.2.
     codes = _memberships(data, len(singular), generator) + 0.2
     atoms, dual = directions.float(), torch.zeros_like(codes)
 
@@ -32,13 +32,16 @@ def fit(train: Tensor, k: int, generator: torch.Generator) -> Fit:
         nonlocal codes, dual, atoms
         unit = normalize(codes, dim=0)
         gram = (unit.T @ unit).double()
-        # The small pull keeps an unused atom where it was, and the system solvable.
-        pull = 1e-7 * torch.eye(len(gram)).to(gram)
-        scaled = torch.linalg.solve(gram + pull, linear(columns, unit.T).T.double() + 1e-12 * atoms).float()
+        # Least squares for the atoms. A small ridge keeps the system solvable, and a small pull towards the old
+        # atoms keeps the direction of one that no code uses.
+        ridge = 1e-7 * torch.eye(len(gram)).to(gram)
+        scaled = torch.linalg.solve(gram + ridge, linear(columns, unit.T).T.double() + 1e-12 * atoms).float()
         lengths = scaled.norm(dim=1)
         before, atoms = atoms, (scaled / lengths[:, None]).contiguous()
-        ahead = extrapolated(before, atoms)
-        codes, dual = nnls.improve(ahead @ ahead.T, linear(data, ahead), unit * lengths, dual, _INNER_STEPS)
+        atoms_ahead = extrapolated(before, atoms)
+        codes, dual = nnls.improve(
+            atoms_ahead @ atoms_ahead.T, linear(data, atoms_ahead), unit * lengths, dual, _INNER_STEPS
+        )
 
     iterations, converged = iterate(step, lambda: torch.addmm(data, codes, atoms, alpha=-1).square().sum())
     return Fit(atoms.double(), offset, None, iterations, converged)

@@ -25,15 +25,17 @@ from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.subject import Subject
 from cdtrack_runner.engine.tables import sent
 
-# Labels drawn at each measured position. At all positions, each label's gradients are as large as the activations.
+# The number of labels that are drawn at each measured position. At all positions it is smaller, since each label's
+# gradients take as much space as the activations.
 _LABELS, _LABELS_AT_ALL = 16, 4
 _NOISE_WINDOWS = 2**20
 
 # The approximation is checked on this many calibration examples, which cost as much as four steps of `downstream`.
 _CHECKED_EXAMPLES = 128
-# It fails if it misses the real KL by more than this factor, or the number of kept concepts by more than this share.
+# The approximation fails if it misses the real KL by more than this factor, or the number of kept concepts by more
+# than this share.
 _KL_FACTOR, _KEPT_SHARE = 1.25, 0.1
-# An error is ignored if it is worth fewer concepts than this, or is within float32's rounding of a KL.
+# An error is ignored if it is below this many concepts, or the penalty for that many, or float32's rounding of a KL.
 _NEGLIGIBLE_CONCEPTS, _NEGLIGIBLE_KL = 0.5, 1e-6
 
 
@@ -66,9 +68,11 @@ def loss(subject: Subject, decoder: Decoder) -> Loss:
 def refine(
     subject: Subject, problems: Sequence[MaskProblem], masks: Sequence[FittedMask], settings: MaskSettings
 ) -> list[FittedMask]:
-    """The masks, with `downstream`'s in place of each for which the approximation fails on calibration.
+    """Checks the approximation on calibration.
 
-    That fit starts afresh: a gate that has closed has too small a gradient to open again.
+    A mask for which it fails is replaced by one that is fitted to the real KL.
+
+    The new fit starts afresh, since a gate that has closed has too small a gradient to open again.
     """
     real = [replace(problem, loss=downstream.loss(subject, problem.decoder)) for problem in problems]
     failed = _failures(subject, problems, real, masks, settings)
@@ -88,11 +92,12 @@ def _failures(
     masks: Sequence[FittedMask],
     settings: MaskSettings,
 ) -> list[int]:
-    """The indices of the masks at which the quadratic misjudges the real KL, or its slope.
+    """The indices of the masks at which the quadratic gets the real KL wrong, or its gradient with respect to the gates.
 
-    Agreeing on the KL is not enough: most of a KL may come from what the dictionary misses, whereas the gates are set
-    by the slope. So each mask is fitted once more with the slope's error added to its gates' prices, which needs no
-    pass through the model, and must then keep about as many concepts.
+    Comparing the KLs is not enough: most of a KL may come from the dictionary's own error, whereas the gradient
+    decides which gates close. So each mask is fitted again on the quadratic, with the gradient's error added to
+    each gate's penalty. That needs no pass through the model. The mask passes if it then keeps about as many
+    concepts.
     """
     gates = torch.stack([mask.gates for mask in masks])
     examples = min(_CHECKED_EXAMPLES, len(subject.splits["calibration"]))
@@ -118,8 +123,9 @@ def _label_gradients(subject: Subject) -> dict[Site, Tensor]:
     """g at each of the subject's sites, for each label that is drawn on calibration."""
     head, split, device = subject.head, subject.splits["calibration"], subject.device
     final, count = subject.clean.final("calibration"), _LABELS_AT_ALL if subject.all_positions else _LABELS
-    # Gumbel noise picks each label, since rounding moves an arg max far more rarely than a place in a cumulative sum.
-    # Each draw reads its own window of one sequence, so that it does not depend on the chunks or on the device.
+    # Labels are sampled by the Gumbel-max trick, since rounding changes an arg max far more rarely than it changes
+    # a lookup in cumulative probabilities. Each draw takes its noise from a random window of one long sequence that
+    # is made on the CPU, so the labels depend neither on the chunks nor on the device.
     generator, vocabulary = torch.Generator().manual_seed(0), head.logits(final[:1].to(device)).shape[-1]
     exponential = torch.empty(_NOISE_WINDOWS + vocabulary, dtype=torch.float64).exponential_(
         generator=generator

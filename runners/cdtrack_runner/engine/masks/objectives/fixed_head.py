@@ -1,4 +1,8 @@
-"""Keep what the model's head reads straight from the activation, once an affine translator has mapped it to the last block."""
+"""Keep the model's prediction as a tuned lens reads it, without running the later blocks.
+
+An affine **translator** maps the site's activation to an estimate of the last block's output, and the model's own
+head turns that into a prediction.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,10 +49,11 @@ def loss(subject: Subject, decoder: Decoder) -> Loss:
 
 
 def _can_narrow_head(subject: Subject, decoder: Decoder) -> bool:
-    """Whether to give this decoder a head of its own, for just the directions that its dictionary reaches.
+    """Whether to give this decoder a smaller head, for just the subspace that its atoms span (see `Head.narrowed`).
 
-    That pays only for a large head, if memory is not short, and on a CPU: a GPU would wait for the many small
-    operations. With the error kept, or a task's ablation, the activations leave those directions.
+    That saves time only if the head is large, memory is not short, and the device is a CPU: a GPU would be slowed
+    by the many small operations. It cannot be used with the error kept or under a task's ablation, where the
+    activations leave that subspace.
     """
     pays = subject.head.size >= _LARGE_HEAD and subject.keeps_recordings and subject.device.type == "cpu"
     return pays and decoder.is_plain and not isinstance(decoder, SparseDecoder)
@@ -57,7 +62,8 @@ def _can_narrow_head(subject: Subject, decoder: Decoder) -> bool:
 def _kl_through(
     subject: Subject, translate: Callable[[Tensor], Tensor], head: Head, anchor_at: Callable[[slice], Anchor]
 ) -> Loss:
-    # In a lower precision the narrowed head and the whole one would differ, and a mask would depend on the worker's memory.
+    # Always in float32. In a lower precision the narrowed and the whole head would round differently, and which of
+    # them is used depends on the worker's memory.
     @kernels.precision("float32")
     def kl(variants: Tensor, chunk: Chunk) -> Tensor:
         final = chunk.at_measured(translate(variants), subject.clean.final_of(chunk))

@@ -17,7 +17,7 @@ _SMALLEST_VARIANCE = 1e-12
 
 @dataclass(frozen=True, eq=False)
 class _SquaredError(SiteLoss):
-    """As a share of the site's total variance on calibration."""
+    """The squared distance from the clean activation, as a share of the site's total variance on calibration."""
 
     variance: Tensor
 

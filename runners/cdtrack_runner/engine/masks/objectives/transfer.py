@@ -1,6 +1,11 @@
-"""Keep the last checkpoint's prediction, from an earlier checkpoint's concepts aligned to the last one's.
+"""Keep the last checkpoint's prediction, using only an earlier checkpoint's concepts.
 
-Under a task's ablation it keeps the task's score instead, and aligns the codes' differences from the ablation's.
+The earlier checkpoint is the **source** and the last is the **target**. An `Alignment` maps the source's codes to
+the target's. It is fitted on train in two stages: by ridge regression, and then through the target model. The mask
+then gates the source's codes.
+
+Under a task's ablation the task's score is kept instead, and the alignment maps c - c', the codes less the
+ablation's.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -33,7 +38,7 @@ _RATE = 0.001
 class Alignment:
     """An affine map from the source's codes to the target's, learned between standardised codes.
 
-    For sparse dictionaries that would be K x K, so there it maps one's reconstruction to the other's.
+    For sparse dictionaries a K x K map would be too large, so it maps the source's reconstruction to the target's.
     """
 
     def __init__(self, source: Tensor, target: Tensor, ridge: float = _RIDGE, has_bias: bool = True) -> None:
@@ -46,10 +51,12 @@ class Alignment:
         self.bias = torch.zeros_like(self._target_mean, requires_grad=has_bias)
 
     def on_train(self, rows: slice) -> Tensor:
+        """The target's codes as the map predicts them, at these rows of train."""
         return (self._source[rows] @ self.weight + self.bias) * self._target_scale + self._target_mean
 
     @torch.no_grad()
     def in_raw_units(self) -> tuple[Tensor, Tensor]:
+        """The weight and the bias of the same map, between codes that are not standardised."""
         weight = self.weight * self._target_scale / self._source_scale[:, None]
         return weight, self.bias * self._target_scale + self._target_mean - self._source_mean @ weight
 
@@ -80,7 +87,7 @@ def decoders(subject: Subject, cells: Sequence[CellRequest], precision: str) -> 
 
 
 def _fit_to_predictions(subject: Subject, alignments: Mapping[CellRequest, Alignment]) -> None:
-    """The second stage: Adam on the change in the score, or else on KL(q ‖ p), the reverse of the mask's direction."""
+    """The second stage: Adam on the change in a task's score or, under the paper's rule, on the reverse KL, KL(q ‖ p)."""
     parameters = [part for alignment in alignments.values() for part in (alignment.weight, alignment.bias)]
     optimizer = torch.optim.Adam(parameters, lr=_RATE)
     chunks = subject.chunker.chunks(subject.splits["train"], first=ALIGNMENT_EXAMPLES)
