@@ -1,4 +1,7 @@
-"""Cells of the kind `behaviour`: each scores all of a task's rows in the untouched model, for one point of its curve."""
+"""Cells of the kind `behaviour`. Each scores all of a task's rows in one unchanged checkpoint.
+
+That gives one point of the task's curve over training.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,15 +18,16 @@ from cdtrack_runner.pipeline.inputs import TokenizedInput
 from cdtrack_runner.pipeline.model_cache import ModelCache
 from cdtrack_runner.pipeline.store import ResultStore
 
-# The curve belongs to no seed of the study.
+# The bootstrap's seed. It is fixed, since a curve uses all of a task's rows, whatever seeds the study has.
 _SEED = 0
 
 
 class BehaviourCells:
-    """A group has a cell for each task, all at one checkpoint."""
+    """Computes a group of these cells. They are all at one checkpoint, and each is for another task."""
 
     def __init__(self, group: Group, store: ResultStore, model_cache: ModelCache) -> None:
         self._group, self._inputs, self._model_cache = group, store.inputs.store, model_cache
+        # A few rows of the first task, on which loading measures what rounding the weights does.
         self._probe: TokenizedInput | None = None
 
     def run(self) -> None:
@@ -34,7 +38,7 @@ class BehaviourCells:
             self._group.finish([Finished(cell, self._result(cell), {})])
 
     def _result(self, cell: CellDefinition) -> TableResult:
-        """Only one page of rows is in memory at a time. Of the others, just a few numbers each are kept."""
+        """Scores the task a page of rows at a time, so that only a few numbers for each row stay in memory."""
         pages = [self._score(cell, rows) for rows in self._inputs.task_pages(cell.input_id)]
         columns = {name: torch.cat([page[name] for page in pages]) for name in pages[0]}
         return TableResult({"behaviour_results": [_summary(**columns)]})
@@ -57,6 +61,7 @@ class BehaviourCells:
 
 
 def _chance(row: Any) -> float:
+    """The probability that a random candidate is an answer. 0 without foils, where any token may be predicted."""
     return 0 if row.foil_id is None else row.answers / (len(row.candidates) if row.candidates else 2)
 
 
@@ -68,7 +73,8 @@ def _summary(
     chance: Tensor,
     probability_diff: Tensor | None = None,
 ) -> dict[str, Any]:
-    # A task of one group may lie in test as a whole.
+    # The search for the step at which a behaviour forms leaves out the test rows. It uses them only if there are no
+    # others, as can happen in a task whose rows are all one group.
     searched = ~is_test if not is_test.all() else is_test
     return {
         "n": len(score),

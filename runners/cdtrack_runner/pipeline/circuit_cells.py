@@ -24,6 +24,7 @@ class CircuitCells:
             self._group.finish([Finished(cell, self._result(cell), {})])
 
     def _result(self, cell: CellDefinition) -> TableResult:
+        """A cell finds its checkpoint's circuit, unless its objective asks for `HALVES` or the `LAST_CIRCUIT`."""
         tokenized = self._inputs.get(cell.input_id)
         tokenizer = self._inputs.tokenizer(tokenized.definition)
         settings = MaskSettings(*(cell.settings[name] for name in ("steps", "batch_size", "learning_rate")))
@@ -34,6 +35,7 @@ class CircuitCells:
                 return circuits.fit_halves(settings)
             if cell.objective == LAST_CIRCUIT:
                 return circuits.measure(cell.settings["components"])
+            # Induction scores are measured on random tokens, which are drawn from all but the special ones.
             added = tokenizer.added_tokens_decoder
             special = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
             return circuits.find(

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 class ConceptCells:
+    """Computes a group of these cells. They have the same input, target checkpoint, budget and settings."""
+
     def __init__(self, group: Group, store: ResultStore, model_cache: ModelCache) -> None:
         self._group, self._store, self._model_cache = group, store, model_cache
         self._shared = SharedResults(store, model_cache, {cell.layer for cell in group.open})
@@ -30,24 +32,26 @@ class ConceptCells:
         self._dictionaries: dict[DictionaryKey, StoredDictionary] = {}
 
     def run(self) -> None:
-        """K, then the dictionaries, then the masks."""
+        """Chooses K, then gets each dictionary that the cells need, and then fits and measures the masks."""
         group = self._group
         try:
             self._k = self._choose_k()
         except Exception as error:
             group.fail(group.open, error)
             return
-        # One checkpoint is in memory at a time, and the masks need the target. So the target comes last.
+        # Only one checkpoint is in memory at a time, and the masks need the target. So the target's dictionaries
+        # come last, after those of transfer's sources.
         sources = [cell.checkpoint_id for cell in group.open if cell.checkpoint_id != self._target_id]
         for checkpoint_id in dict.fromkeys([*sources, self._target_id]):
-            # Each step is done for all dictionaries before the next, so that each input is read only once.
+            # Each step is done for all dictionaries before the next step. The model cache holds only one input's
+            # activations, and the first step reads the plain text where the others read the task.
             shared = self._shared
             for step in (
                 shared.prepare_text_dictionary,
                 self._fetch,
                 shared.require_fit,
                 self._describe,
-                self._effects,
+                self._measure_effects,
             ):
                 self._for_each_dictionary(checkpoint_id, step)
         group.attempt(self._compute_masks, group.open)
@@ -55,13 +59,17 @@ class ConceptCells:
     def _choose_k(self) -> int:
         first = self._group.first
         if first.checkpoint_id == first.target_id and self._store.budget(first.budget_id).k is None:
-            # K is measured on the model's last checkpoint. While this worker reads its own, which it must do
-            # anyway, the worker that has the last may store K, and so spare this one a second checkpoint.
+            # K is measured on the model's last checkpoint, and is not stored yet. This worker first reads its own
+            # checkpoint's activations, which it needs anyway. Meanwhile a worker that has the last checkpoint may
+            # store K, and then this one need not load a second checkpoint.
             self._shared.with_subject(_target_site(first), lambda subject: subject.clean.read("train"))
         return self._shared.k(first.budget_id)
 
     def _keys(self, cell: CellDefinition) -> tuple[DictionaryKey, DictionaryKey]:
-        """The cell's dictionaries in its source and in its target checkpoint. They differ only for transfer."""
+        """The keys of the cell's dictionaries in its source and in its target checkpoint.
+
+        They differ only for transfer.
+        """
         source_method, target_method = methods.sides(cell.method)
         return (
             DictionaryKey(cell.input_id, cell.checkpoint_id, cell.where, source_method, self._k),
@@ -69,7 +77,10 @@ class ConceptCells:
         )
 
     def _for_each_dictionary(self, checkpoint_id: str, step: Callable[[DictionaryKey], None]) -> None:
-        """Those of the open cells in this checkpoint. An error fails the cells that need the dictionary."""
+        """Calls `step` for each dictionary of this checkpoint that an open cell needs.
+
+        An error fails the cells that need that dictionary, and the other cells go on.
+        """
         needed = dict.fromkeys(key for cell in self._group.open for key in self._keys(cell))
         keys = [key for key in needed if key.checkpoint_id == checkpoint_id]
         for index, key in enumerate(keys):
@@ -96,22 +107,27 @@ class ConceptCells:
                 # No measure depends on the promoted tokens, so the cells go on.
                 log.warning("The concepts of layer %d get no promoted tokens. %s", key.where.layer, error)
 
-    def _effects(self, key: DictionaryKey) -> None:
+    def _measure_effects(self, key: DictionaryKey) -> None:
         if self._is_worth_describing(key.checkpoint_id) and self._wants_effects:
             self._shared.measure_effects(self._dictionaries[key])
 
     def _is_worth_describing(self, checkpoint_id: str) -> bool:
-        """If it is loaded anyway, and is no control. Transfer needs only the stored dictionary of its source."""
+        """Whether to store the profiles, tokens and effects of this checkpoint's concepts now.
+
+        That needs the model. The target is loaded anyway, but a source of transfer is not loaded for this alone. An
+        untrained control is never described.
+        """
         controls = {cell.checkpoint_id for cell in self._group.open if UNTRAINED in cell.settings}
         return checkpoint_id in {self._target_id, self._model_cache.loaded} - controls
 
     @cached_property
     def _wants_effects(self) -> bool:
+        """Whether to measure each concept's own effect: always for a task, and on plain text if a study asks for it."""
         is_task = self._shared.input(_target_site(self._group.first)).examples["test"].is_task
         return is_task or self._store.wants_effects([cell.id for cell in self._group.open])
 
     def _compute_masks(self, cells: Sequence[CellDefinition]) -> None:
-        # When memory runs out this is called again, and by then some of the cells may have finished.
+        # If memory runs out, `in_portions` is called again. By then some of the cells may have finished.
         def in_portions(subject: Subject) -> None:
             for portion in self._portions(subject, self._group.still_open(cells)):
                 self._run_engine(subject, portion)
@@ -119,7 +135,7 @@ class ConceptCells:
         self._shared.with_subject(_target_site(cells[0]), in_portions)
 
     def _portions(self, subject: Subject, cells: Sequence[CellDefinition]) -> Iterator[list[CellDefinition]]:
-        """As many cells at a time as the plan has room for their dictionaries on the device."""
+        """Splits the cells into portions whose dictionaries fit on the GPU together. On a CPU there is one portion."""
         if subject.device.type == "cpu":
             yield from [list(cells)] if cells else ()
             return
@@ -127,21 +143,26 @@ class ConceptCells:
         portion: list[CellDefinition] = []
         sizes: dict[Hashable, int] = {}
         for cell in sorted(cells, key=lambda cell: (cell.layer, cell.method)):
-            own = {
+            sizes_of_cell = {
                 _weights_of(key): self._dictionaries[key].dictionary.bytes_moved(subject.all_positions)
                 for key in self._keys(cell)
             }
-            if portion and own.keys() - sizes.keys() and sum((sizes | own).values()) > room:
+            if (
+                portion
+                and sizes_of_cell.keys() - sizes.keys()
+                and sum((sizes | sizes_of_cell).values()) > room
+            ):
                 yield portion
                 portion, sizes = [], {}
             portion.append(cell)
-            sizes |= own
+            sizes |= sizes_of_cell
         if portion:
             yield portion
 
     def _on_device(
         self, subject: Subject, cells: Sequence[CellDefinition]
     ) -> dict[DictionaryKey, AnyDictionary]:
+        """The cells' dictionaries on the device. An autoencoder that several of them share is copied there once."""
         autoencoders: dict[Hashable, Autoencoder] = {}
         moved = {}
         for key in {key for cell in cells for key in self._keys(cell)}:
@@ -194,7 +215,7 @@ class ConceptCells:
 
 
 def _weights_of(key: DictionaryKey) -> Hashable:
-    """Equal for dictionaries that share their weights, as those of a saved autoencoder do at all checkpoints."""
+    """A key that is equal for dictionaries with the same weights, such as one saved autoencoder at several checkpoints."""
     return key.method if methods.saved_digests(key.method) else key
 
 
@@ -203,6 +224,6 @@ def _target_site(cell: CellDefinition) -> SiteKey:
 
 
 def _mask_settings(cell: CellDefinition) -> MaskSettings:
-    """A cell's other settings say where it looks, and in which dtype the model is loaded."""
+    """The cell's settings that concern the fit. Its others name the site, the positions and the model's dtype."""
     names = {setting.name for setting in fields(MaskSettings)}
     return MaskSettings(**{name: value for name, value in cell.settings.items() if name in names})

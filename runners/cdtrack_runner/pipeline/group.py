@@ -11,24 +11,30 @@ C = TypeVar("C", bound=CellDefinition)
 
 
 class Finished(NamedTuple, Generic[C]):
+    """A cell with its result, ready to be stored."""
+
     cell: C
     result: Any  # a `CellResult` for a cell of concepts, and otherwise a `TableResult`
     tensors: Mapping[str, Tensor]  # for the cell's own file
 
 
 class Group(Generic[C]):
-    """Its cells have the same kind and target checkpoint and, but for curves, the same input, budget and settings.
+    """Cells of the same kind and target checkpoint, each of which ends by `finish` or by `fail`.
 
-    Here the first error ends the whole computation, as `analyze` wants. A worker's `Claim` fails only the cells
-    that an error concerns.
+    They also have the same input, budget and settings, except that `behaviour` cells of different tasks are
+    grouped.
+
+    In this class the first error ends the whole computation, as `analyze` wants. A worker uses the subclass
+    `Claim`, which fails only the cells that an error concerns.
     """
 
     def __init__(self, cells: Sequence[C], commit: Callable[[Sequence[Finished[C]]], None]) -> None:
-        self.first = cells[0]  # stands for all, in what they have in common
-        self.open = list(cells)  # those that have neither finished nor failed
+        self.first = cells[0]  # for reading what all the cells have in common
+        self.open = list(cells)  # the cells that have neither finished nor failed
         self._commit = commit
 
     def finish(self, finished: Sequence[Finished[C]]) -> None:
+        """Stores these cells' results, and takes the cells out of `open`."""
         if finished:
             self._commit(finished)
         self._close([cell for cell, _, _ in finished])

@@ -19,23 +19,23 @@ log = logging.getLogger(__name__)
 
 
 class InputStore(Protocol):
-    """Where the text and the tokenizers are kept, and the token ids that are made of them."""
+    """Where the text, the tokenizers and the resulting token ids are kept."""
 
     def definition(self, input_id: str) -> Input: ...
 
     def tokenizer_files(self, tokenizer_id: str) -> dict[str, bytes]: ...
 
     def passages(self, dataset_id: str, split: str) -> Sequence[Any]:
-        """In order, each with its `text` and the number of its `document`."""
+        """The split's passages in order, each with its `text` and the number of its `document`."""
 
     def task_examples(self, input_id: str, split: str) -> Sequence[Any]:
-        """A task's rows that are not left out: each an `task_examples.TaskExample`, with its passage's `position`."""
+        """A task's usable rows in this split. Each is a `task_examples.TaskExample`, with its passage's `position`."""
 
     def task_pages(self, input_id: str) -> Iterator[Sequence[Any]]:
-        """The same of all splits, each with its `split`, some at a time: in the order of their split's name and position."""
+        """The task's usable rows of all splits, a page at a time, sorted by `split` and then by `position`."""
 
     def token_ids(self, input_id: str, tokenize: Callable[[], Examples]) -> Examples:
-        """The stored ones. If there are none, it first stores `examples.held_out(tokenize())`."""
+        """The input's stored examples. If there are none, it first stores `examples.held_out(tokenize())`."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,10 @@ class TokenizedInput:
     train_spans: Tensor | None = None  # at all positions: each token's characters in its passage
 
     def changed_positions(self) -> dict[str, Tensor]:
-        """At all positions, the tokens that a dictionary's rows of codes belong to. They go into its file."""
+        """For each split, (n, T): the tokens that the rows of codes belong to. They go into a dictionary's file.
+
+        Empty if only the target is changed.
+        """
         return {
             f"changed.{split}": batch.changed
             for split, batch in self.examples.items()
@@ -57,12 +60,12 @@ class TokenizedInput:
 
 
 class Inputs:
-    """Keeps the few inputs that were used last."""
+    """Gives inputs as `TokenizedInput`s, and caches the few that were used last."""
 
     def __init__(self, store: InputStore, progress: Progress) -> None:
         self.store, self._progress = store, progress
         self._at_target = lru_cache(4)(self._read)
-        self._at_all_positions = lru_cache(2)(self._spread)
+        self._at_all_positions = lru_cache(2)(self._read_at_all_positions)
         self.token_texts = lru_cache(4)(self._token_texts)
 
     def get(self, input_id: str, positions: str = "target") -> TokenizedInput:
@@ -73,11 +76,12 @@ class Inputs:
         self._at_all_positions.cache_clear()
 
     def token_ids(self, input_id: str) -> Examples:
-        """Always from the store, which tokenizes the text if it lacks them."""
+        """The input's examples, read from the store and not from the cache. Missing ones are made and stored first."""
         return self.store.token_ids(input_id, partial(self._tokenize, input_id))
 
     def _read(self, input_id: str) -> TokenizedInput:
         definition, splits = self.store.definition(input_id), self.token_ids(input_id)
+        # Only a task has a `reading`, which is the hash of its token ids.
         if definition.reading:
             train_passages = [row.position for row in self.store.task_examples(input_id, "train")]
         elif (kept := splits["train"].passage) is not None:
@@ -86,7 +90,7 @@ class Inputs:
             train_passages = list(range(len(splits["train"])))
         return TokenizedInput(input_id, definition, splits, train_passages)
 
-    def _spread(self, input_id: str) -> TokenizedInput:
+    def _read_at_all_positions(self, input_id: str) -> TokenizedInput:
         """The same examples, with the activation changed at every token rather than at the target alone."""
         at_target = self._at_target(input_id)
         definition, tokenizer = at_target.definition, self.tokenizer(at_target.definition)
@@ -109,7 +113,7 @@ class Inputs:
     def _tokenize(self, input_id: str) -> Examples:
         definition = self.store.definition(input_id)
         if definition.reading:
-            # A task's rows were tokenized when they were planned.
+            # A task's rows were already tokenized when the study was planned.
             rows = {split: self.store.task_examples(input_id, split) for split in SPLITS}
             return task_examples.batches(rows, definition.kind, definition.tokens)
         self._progress("tokenizing", 0, 1)

@@ -29,13 +29,21 @@ def site_of(where: Where) -> Site:
 
 class CheckpointSource(Protocol):
     def load(self, checkpoint_id: str, tokenized: TokenizedInput) -> tuple[Any, float | None]:
-        """The model on its device and, if its weights were rounded, the KL that this causes on the test examples."""
+        """The model on its device, and the KL that rounding its weights causes on test examples.
+
+        None if not rounded.
+        """
 
     def later_layers(self, checkpoint_id: str, input_id: str) -> Collection[int]:
-        """The layers that later groups will need. One pass over the input reads them too."""
+        """The layers that waiting cells will need, so that one pass over the input can read their activations too."""
 
 
 class ModelCache:
+    """Has a method for each kind of cell: `run` for concepts, `score` for behaviours, and `circuits`.
+
+    Each loads the checkpoint unless it is in memory, prepares it for the engine, and calls the given `work`.
+    """
+
     def __init__(
         self, source: CheckpointSource, device: torch.device, memory: int, progress: Progress
     ) -> None:
@@ -46,7 +54,7 @@ class ModelCache:
         self.kl_rounding: float | None = None
         self._model: Any = None
         self._subject: Subject | Behaviours | CircuitSubject | None = None
-        # What the model and the subject were made for.
+        # What the model and the subject were made for. Each is reused for as long as its key stays the same.
         self._model_key: tuple[str | None, ...] = ()
         self._subject_key: tuple[str, ...] = ()
 
@@ -66,7 +74,7 @@ class ModelCache:
         )
 
     def score(self, checkpoint_id: str, probe: TokenizedInput, work: Callable[[Behaviours], T]) -> T:
-        """The same with the checkpoint made ready to score tasks. `probe` has a few examples, as `load` needs them."""
+        """Like `run`, with the checkpoint prepared to score tasks. `probe` has a few examples, which `load` needs."""
 
         def prepared() -> Behaviours:
             self.load(checkpoint_id, probe)
@@ -81,7 +89,7 @@ class ModelCache:
     def circuits(
         self, checkpoint_id: str, tokenized: TokenizedInput, work: Callable[[CircuitSubject], T]
     ) -> T:
-        """The same with the checkpoint made ready for circuits of this task."""
+        """Like `run`, with the checkpoint prepared for circuits of this task."""
 
         def prepared() -> CircuitSubject:
             if not isinstance(self._subject, CircuitSubject) or self._subject_key != (
@@ -91,9 +99,14 @@ class ModelCache:
                 self._subject = None  # frees it before the next is made
                 self.load(checkpoint_id, tokenized)
                 self._progress("checking replay", 0, 1)
-                given = tokenized.definition
+                definition = tokenized.definition
                 self._subject = CircuitSubject(
-                    self._model, given.kind, tokenized.examples, given.ablation, self._memory, self._progress
+                    self._model,
+                    definition.kind,
+                    tokenized.examples,
+                    definition.ablation,
+                    self._memory,
+                    self._progress,
                 )
                 self._subject_key = checkpoint_id, tokenized.id
             return self._subject
@@ -101,6 +114,10 @@ class ModelCache:
         return self._retrying(checkpoint_id, lambda: work(prepared()))
 
     def _retrying(self, checkpoint_id: str, compute: Callable[[], T]) -> T:
+        """Calls `compute` until it does not run out of memory, with smaller chunks each time.
+
+        If they cannot get smaller, the checkpoint is unloaded and `CannotRunHere` is raised.
+        """
         while True:
             try:
                 return compute()
@@ -115,6 +132,7 @@ class ModelCache:
             self._free_memory()
 
     def load(self, checkpoint_id: str, tokenized: TokenizedInput) -> None:
+        """Loads the checkpoint in place of the one in memory, unless it is that one already."""
         # A rounded model is loaded anew for each input, since `kl_rounding` needs the weights before rounding.
         is_rounded = tokenized.definition.dtype != "float32"
         model_key = checkpoint_id, tokenized.definition.kind, tokenized.id if is_rounded else None

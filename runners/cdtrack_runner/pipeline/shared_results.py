@@ -33,13 +33,13 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# A saved autoencoder's error, over the variance of this many tokens' activations, may be at most this.
+# A saved autoencoder is checked on this many tokens. Its squared error over their variance may be at most WORST_FIT.
 _FIT_TOKENS, WORST_FIT = 4096, 1.0
 
 
 class SharedResults:
     def __init__(self, store: ResultStore, model_cache: ModelCache, layers: Collection[int]) -> None:
-        """`layers` are all that will be asked for, so that one pass over a checkpoint reads them together."""
+        """`layers` are all the layers that will be asked for, so that one pass over a checkpoint reads them together."""
         self._store, self._model_cache, self._layers = store, model_cache, layers
 
     def input(self, key: SiteKey) -> TokenizedInput:
@@ -48,11 +48,14 @@ class SharedResults:
     def with_subject(
         self, key: SiteKey, work: Callable[[Subject], T], more_layers: Collection[int] = ()
     ) -> T:
-        """Loads the checkpoint if need be, and calls `work` with it, reading the input."""
+        """Calls `work` with the engine's `Subject` for the key's checkpoint and input.
+
+        Loads the checkpoint if need be.
+        """
         return self._model_cache.run(key, self.input(key), {*self._layers, *more_layers}, work)
 
     def k(self, budget_id: str) -> int:
-        """The number of concepts: the study's own choice, or else from the dimension of the budget's sites."""
+        """The number of concepts: the study's own choice, or else from the intrinsic dimension at the budget's layers."""
         rule = self._store.budget(budget_id)
         if rule.k is not None:
             return rule.k
@@ -67,7 +70,7 @@ class SharedResults:
             width, train_size = subject.network.anatomy.rank(site), len(subject.clean.at(site, "train"))
             return asdict(budget.choose(dimensions, width, train_size))
 
-        # Read outside the `try`, since an error in the text is not the checkpoint's fault.
+        # The input is read outside the `try`, so that an error in the text is not blamed on the checkpoint.
         self.input(keys[0])
         try:
             chosen = self.with_subject(keys[0], measure, rule.layers)
@@ -78,18 +81,21 @@ class SharedResults:
         return self._store.settle_budget(budget_id, **chosen)
 
     def dictionary(self, key: DictionaryKey) -> StoredDictionary:
+        """The stored dictionary. If there is none, it is fitted and stored first."""
         return self._store.dictionary(key, partial(self._fit, key))
 
     def prepare_text_dictionary(self, key: DictionaryKey) -> None:
-        """If the dictionary at `key` is still to be made, and borrows the plain text's atoms, fits those."""
+        """For a task that borrows its atoms from plain text: fits the plain text's dictionary, if it will be needed."""
         if (text_key := self._text_key(key)) and not self._store.has_dictionary(key):
             self.dictionary(text_key)
 
     def require_fit(self, key: DictionaryKey) -> None:
-        """Raises if a saved autoencoder is worse than the mean here, and at both ends of the run.
+        """Raises if a saved autoencoder does not seem to belong to this site.
 
-        One that was trained on a run's last checkpoint may rightly fit its early ones badly. It is judged on all
-        tokens, since at a task's target alone the activations may hardly vary.
+        It passes if it reconstructs the activations better than their mean does: in this checkpoint, or in the last
+        or the first at which the study uses it. One that was trained on a run's last checkpoint may rightly fit the
+        early ones badly. It is judged on all tokens, since at a task's target alone the activations may hardly
+        vary.
         """
         autoencoder = self._store.saved_autoencoder(key.method)
         if autoencoder is None or self._store.fits_somewhere(key):
@@ -111,7 +117,7 @@ class SharedResults:
         )
 
     def describe(self, stored: StoredDictionary) -> None:
-        """Stores each concept's profile, and then the tokens that it promotes. Only those need the checkpoint."""
+        """Stores each concept's profile, and then the tokens that it promotes. Only the tokens need the checkpoint."""
         if self._store.has_tokens(stored.id):
             return
         tokenized = self.input(stored.key)
@@ -148,7 +154,8 @@ class SharedResults:
 
     def _fit(self, key: DictionaryKey) -> FittedDictionary:
         tokenized, layer = self.input(key), key.where.layer
-        # A saved autoencoder, and the plain text's dictionary in a task, are not fitted here: they only encode.
+        # A saved autoencoder is not fitted here, and neither is a dictionary that a task borrows from plain text.
+        # Both only encode this input.
         given: Given | None = self._store.saved_autoencoder(key.method)
         text_id = None
         if text_key := self._text_key(key):
@@ -156,6 +163,7 @@ class SharedResults:
             given, text_id = (of_text.dictionary, of_text.quality), of_text.id
 
         def fit(subject: Subject) -> FittedDictionary:
+            # The site's row must be stored before a dictionary of that site is.
             self._site(subject, key.site_key)
             seed = tokenized.definition.seed
             dictionary, quality = decompose(subject, site_of(key.where), key.method, key.k, seed, given)
@@ -177,6 +185,11 @@ class SharedResults:
         return replace(key, input_id=text_input_id)
 
     def _site(self, subject: Subject, key: SiteKey) -> MeasuredSite:
+        """The site's stored module path and intrinsic dimension.
+
+        If there are none, they are measured and stored first.
+        """
+
         def measure() -> MeasuredSite:
             train = subject.clean.at(site_of(key.where), "train")
             subject.progress("estimating the dimension", 0, 1)
@@ -187,5 +200,5 @@ class SharedResults:
 
 
 def _by_passage(rows: Sequence[concepts.Strong | concepts.Extreme], tokenized: TokenizedInput) -> TableRows:
-    """The engine's `position` counts the train examples, and that of the tables counts the train passages."""
+    """The rows for the database. Their `position` changes from an index of train examples to one of train passages."""
     return [row._asdict() | {"position": tokenized.train_passages[row.position]} for row in rows]

@@ -1,4 +1,4 @@
-"""What the pipeline asks of the place that keeps what cells share."""
+"""The interface through which the pipeline reads and stores the results that cells share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ TableRows = Sequence[dict[str, Any]]
 
 @dataclass(frozen=True)
 class MeasuredSite:
-    module: str  # its dotted path in the model
+    module: str  # the dotted path of the site's module in the model
     twonn: float | None  # the intrinsic dimension of its train activations
 
 
@@ -25,7 +25,7 @@ class FittedDictionary:
     dictionary: AnyDictionary
     quality: Quality
     strongest: TableRows  # each concept's train passages with the largest codes
-    text_id: int | None  # if a task borrows its atoms from the plain text's dictionary: that dictionary
+    text_id: int | None  # the id of the plain text's dictionary, if a task borrows its atoms
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,17 +37,20 @@ class StoredDictionary:
 
 
 class ResultStore(Protocol):
-    """Several workers may compute the same thing at once. The first to store it wins, and all go on with the
-    winner's copy. So a method that is given a function calls it only if nothing is stored, and returns what is stored.
+    """Keeps K, dictionaries and the descriptions of their concepts.
+
+    Several workers may compute the same thing at once. The first to store it wins, and all go on with the winner's
+    copy. So a method that is given a function calls it only if nothing is stored, and always returns what is
+    stored.
     """
 
     inputs: Inputs
 
     def budget(self, budget_id: str) -> Budget:
-        """Its `k` is None until K has been measured."""
+        """The rule for K. Its `k` is None until K has been measured."""
 
     def settle_budget(self, budget_id: str, k: int, low: int, high: int) -> int:
-        """Stores K, with the bounds that the dimension was kept within. Returns the K that won."""
+        """Stores K and the bounds to which the dimension was clamped, unless a K is stored. Returns the stored K."""
 
     def site(self, key: SiteKey, measure: Callable[[], MeasuredSite]) -> MeasuredSite: ...
 
@@ -55,7 +58,7 @@ class ResultStore(Protocol):
         """The autoencoder that a study brought along, if `method` names one."""
 
     def fits_somewhere(self, key: DictionaryKey) -> bool:
-        """Whether a stored dictionary of this autoencoder, input and place has a `train_nmse` of at most 1."""
+        """Whether this saved autoencoder has a `train_nmse` of at most 1 at this input and site, in any checkpoint."""
 
     def checkpoints_served(self, key: DictionaryKey) -> list[str]:
         """The checkpoints at which the study uses this autoencoder, in training order."""
