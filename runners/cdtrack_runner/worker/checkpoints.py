@@ -25,7 +25,8 @@ class EnqueuedCheckpoints:
 
     @spent_on("loading")
     def load(self, checkpoint_id: str, tokenized: TokenizedInput) -> tuple[Any, float | None]:
-        # The first worker to load a checkpoint hashes its weights, which shows up equal ones in different files.
+        # The first worker to load a checkpoint stores a hash of its weights. That reveals checkpoints whose files
+        # differ but whose weights are the same.
         needs_fingerprint = shared.row(self.database, tables.checkpoints, checkpoint_id).fingerprint is None
         loaded = weights.load(
             self.database,

@@ -1,4 +1,4 @@
-"""The cells that a worker has claimed, and what each error means for them. A cell that fails takes no other with it."""
+"""The cells that a worker has claimed, and what each error means for them. One cell's failure does not fail others."""
 
 import logging
 import traceback
@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class LeaseLost(BaseException):
-    """No cell of the claim is still this worker's. It is no failure, so `except Exception` must not catch it."""
+    """Other workers have taken back every open cell of the claim, so this worker stops computing them.
+
+    That is not a failure of the cells. It is a `BaseException` so that `except Exception` does not treat it as one.
+    """
 
 
 class Superseded(LeaseLost):
@@ -36,6 +39,11 @@ class DeviceFailed(CdtrackError):
 
 
 class Claim(Group[ClaimedCell]):
+    """A `Group` of cells that this worker holds leases on.
+
+    It records failures in the queue, and goes on with the rest.
+    """
+
     def __init__(
         self,
         cells: Sequence[ClaimedCell],
@@ -56,7 +64,11 @@ class Claim(Group[ClaimedCell]):
             pipeline_run.run(self, self._store, self._store.model_cache)
 
     def attempt(self, compute: Callable[[Sequence[ClaimedCell]], None], cells: Sequence[ClaimedCell]) -> None:
-        """After an error, each half of the cells is tried apart, down to the one cell that causes it."""
+        """Calls `compute` on the cells. After an error each half is tried separately, down to the cells that cause it.
+
+        There is no such bisection for an error that would hit every cell, such as a checkpoint that cannot be
+        loaded.
+        """
         if not (cells := self.still_open(cells)):
             return
         try:
@@ -74,7 +86,15 @@ class Claim(Group[ClaimedCell]):
         self.attempt(compute, cells[half:])
 
     def fail(self, cells: Sequence[ClaimedCell], error: Exception) -> None:
-        """Records the error as these cells' failure, unless they are not to blame for it."""
+        """Records the error as these cells' failure, unless they are not to blame for it.
+
+        - A stop signal, or a service that refuses this worker, ends the worker and fails no cell.
+        - If a row that the cells use was deleted, the claim ends, and they go back to the queue.
+        - If this machine cannot run the checkpoint, the cells are left to other workers.
+        - A failure of the GPU ends the worker. The cells then run one at a time, to find any that causes it.
+        - An error that another attempt would repeat fails the cells for good. After any other, they are tried
+          again.
+        """
         self._signals.check()
         if isinstance(error, REFUSALS):
             raise error

@@ -19,7 +19,7 @@ from cdtrack_runner.engine import kernels
 log = logging.getLogger(__name__)
 
 _THREADS = torch.get_num_threads()
-# The variables through which a scheduler or a user gives a process GPUs, and their values that mean none.
+# The environment variables through which a scheduler or a user gives a process GPUs, and the values that mean "none".
 _GPU_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES")
 _NO_GPUS = ("", "-1", "NoDevFiles")
 _CPU_BUILD = "this build of torch has no CUDA"
@@ -134,7 +134,7 @@ def _slurm_limits() -> Iterator[int]:
 
 @cache
 def matmul_rate(device: torch.device) -> float:
-    """Float32 operations a second, in the quickest of a few products."""
+    """The device's speed in float32 operations a second, from the quickest of a few matrix products."""
     square, times = torch.ones((768 if device.type == "cpu" else 4096,) * 2, device=device), []
     for _ in range(6):
         start = time.perf_counter()
@@ -145,14 +145,15 @@ def matmul_rate(device: torch.device) -> float:
 
 
 def side_by_side(device: torch.device) -> int:
-    """How many workers can share the device with a core each."""
+    """How many workers can share the device: on a CPU one for each core, unless OMP_NUM_THREADS is set, and otherwise 1."""
     return _THREADS if device.type == "cpu" and "OMP_NUM_THREADS" not in os.environ else 1
 
 
 def share_cores(neighbours: float) -> None:
-    """Divides the cores among the busy workers. With more threads than cores, each would be several times slower.
+    """Sets torch's threads to this worker's share of the cores.
 
-    `neighbours` is the mean number of other workers on each of this one's cores.
+    With more threads than cores, all workers would be several times slower.
+    `neighbours` is the mean number of other busy workers on each of this worker's cores.
     """
     threads = max(1, int(_THREADS / (neighbours + 1)))
     if "OMP_NUM_THREADS" not in os.environ and threads != torch.get_num_threads():

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 # In a log file, a line this often shows that the worker is alive.
 _QUIET_SECONDS = 60
+# How often `StageLines` asks the database for its counts.
 _COUNT_SECONDS = 2
 _LOADING_LOG = logging.getLogger("cdtrack_runner.worker.weights")
 
@@ -50,16 +51,17 @@ class Display:
         self._last_line = time.monotonic()
 
     def finished(self, cells: int) -> None:
-        """Called after each commit. Only `CellBar` counts cells: here the log's lines do."""
+        """Called after each commit, with its number of cells. Only `CellBar` needs that."""
 
     def stage(self, name: str, done: int, total: int) -> None:
+        """Shows the step that the engine is at, such as "fitting masks", and how much of it is done."""
         self._bar.update(self._task, description=name, completed=done, total=total)
         if not self._live and total and time.monotonic() - self._last_line > _QUIET_SECONDS:
             self.line(f"  {name}: {done} of {total}")
 
 
 class StageLines(Display):
-    """For a whole study: how far each of its stages is, in place of a line for each group of cells."""
+    """For a whole study: shows how many cells of each kind are done, in place of a line for each group of cells."""
 
     def __init__(self, database: sa.Engine, study: str) -> None:
         super().__init__()
@@ -67,7 +69,7 @@ class StageLines(Display):
         self._counted_at = -math.inf
 
     def __enter__(self) -> Self:
-        # It has a line for each checkpoint that is loaded.
+        # Silences the line that `weights` logs for each checkpoint that it loads.
         self._level = _LOADING_LOG.level
         _LOADING_LOG.setLevel(logging.WARNING)
         return super().__enter__()
@@ -82,7 +84,7 @@ class StageLines(Display):
     def stage(self, name: str, done: int, total: int) -> None:
         if time.monotonic() - self._counted_at > _COUNT_SECONDS:
             self._counted_at = time.monotonic()
-            # The worker waits out an outage by itself.
+            # If the database is down, the old counts stay. The worker's own statements wait for it.
             with suppress(sa.exc.OperationalError):
                 stages = status.of_stages(self._database, self._study)
                 self._counts = ", ".join(f"{row.kind} {row.done}/{row.cells}" for row in stages)

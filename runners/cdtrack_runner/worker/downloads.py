@@ -1,7 +1,8 @@
-"""Checkpoints from the hub, in a folder of cdtrack's own that keeps to a size limit and that workers can share.
+"""Checkpoints from the Hugging Face hub, in a folder of cdtrack's own that has a size limit and that workers can share.
 
-Each commit has a subfolder. A worker that needs one holds a shared lock on the file `size` in it, and the others
-are deleted, least recently used first. The user's Hugging Face cache is only read.
+Each commit has a subfolder, with a marker file named `size` that holds its number of bytes. A worker that is using
+a commit holds a shared lock on that file. To keep within the limit, commits that nobody has locked are deleted,
+least recently used first. The user's own Hugging Face cache is only read.
 """
 
 import fcntl
@@ -29,7 +30,7 @@ _STALL_SECONDS = 120
 
 
 class NoRoom(Exception):
-    pass
+    """A download in the background would exceed the disk limit."""
 
 
 class _NoBar(tqdm):
@@ -42,6 +43,7 @@ class _NoBar(tqdm):
 class Downloads:
     def __init__(self, limit: int = DEFAULT_DISK) -> None:
         self._limit = limit
+        # The commit that is being fetched in the background, and the event that releases its files.
         self._ahead: tuple[str, threading.Event] | None = None
         self._thread: threading.Thread | None = None
 
@@ -49,19 +51,23 @@ class Downloads:
     def fetched(
         self, repo: str, commit: str, names: Collection[str], may_exceed: bool = True
     ) -> Iterator[dict[str, Path]]:
-        """The files stay in place within the block. What is needed now may exceed the limit for that long."""
+        """The files' paths by name, downloaded if need be. No worker deletes them within the block.
+
+        With `may_exceed`, the folder may be over its limit until the block ends. Without, a download that does not
+        fit raises `NoRoom`.
+        """
         cached = {name: huggingface_hub.try_to_load_from_cache(repo, name, revision=commit) for name in names}
         paths = {name: Path(path) for name, path in cached.items() if isinstance(path, str)}
-        others = [name for name in names if name not in paths]
-        if not others:
+        uncached = [name for name in names if name not in paths]
+        if not uncached:
             yield paths
             return
-        place = folder("checkpoints") / commit
+        subfolder = folder("checkpoints") / commit
         try:
-            with self._kept(place):
-                with _sole_download(place):
-                    self._download(repo, place, others, may_exceed)
-                yield paths | {name: place / "files" / name for name in others}
+            with self._kept(subfolder):
+                with _sole_download(subfolder):
+                    self._download(repo, subfolder, uncached, may_exceed)
+                yield paths | {name: subfolder / "files" / name for name in uncached}
         finally:
             with _folder_lock():
                 self._trim(self._limit)
@@ -72,12 +78,12 @@ class Downloads:
             return
         self.let_go()
         unwanted = threading.Event()
-        self._ahead, before = (commit, unwanted), self._thread
+        self._ahead, previous_thread = (commit, unwanted), self._thread
 
         def fetch() -> None:
             # The previous checkpoint cannot be deleted to make room until its thread has ended.
-            if before:
-                before.join()
+            if previous_thread:
+                previous_thread.join()
             try:
                 with self.fetched(repo, commit, names, may_exceed=False):
                     unwanted.wait()
@@ -89,46 +95,48 @@ class Downloads:
         self._thread.start()
 
     def let_go(self) -> None:
+        """Releases the files of `fetch_ahead`, so that they may be deleted."""
         if self._ahead:
             self._ahead[1].set()
             self._ahead = None
 
-    def _download(self, repo: str, place: Path, names: list[str], may_exceed: bool) -> None:
-        files = place / "files"
+    def _download(self, repo: str, subfolder: Path, names: list[str], may_exceed: bool) -> None:
+        files = subfolder / "files"
         if not (absent := [name for name in names if not (files / name).exists()]):
             return
-        # These are the files that a killed worker left half downloaded.
+        # Removes any files that a killed worker left half downloaded.
         shutil.rmtree(files / ".cache", ignore_errors=True)
         needed = _bytes_in(files)
         for name in absent:
-            url = huggingface_hub.hf_hub_url(repo, name, revision=place.name)
+            url = huggingface_hub.hf_hub_url(repo, name, revision=subfolder.name)
             needed += huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
         with _folder_lock():
-            growth = needed - _size(place / "size")
+            growth = needed - _size(subfolder / "size")
             if not may_exceed and needed > self._limit:
                 raise NoRoom("it is larger than the disk limit")
             if not self._trim(self._limit - growth) and not may_exceed:
                 raise NoRoom("the disk limit is taken")
-            (place / "size").write_text(str(needed))
-        log.info("Downloading %s at %s (%.2g GB).", repo, place.name[:12], needed / 1e9)
+            (subfolder / "size").write_text(str(needed))
+        log.info("Downloading %s at %s (%.2g GB).", repo, subfolder.name[:12], needed / 1e9)
         for name in absent:
             huggingface_hub.hf_hub_download(
-                repo, name, revision=place.name, local_dir=files, tqdm_class=_NoBar
+                repo, name, revision=subfolder.name, local_dir=files, tqdm_class=_NoBar
             )
         with _folder_lock():
-            # A mirror may not tell sizes beforehand.
-            (place / "size").write_text(str(_bytes_in(files)))
+            # The size is counted again, since a mirror of the hub may not report sizes before a download.
+            (subfolder / "size").write_text(str(_bytes_in(files)))
 
     @contextmanager
-    def _kept(self, place: Path) -> Iterator[None]:
+    def _kept(self, subfolder: Path) -> Iterator[None]:
         """Within the block, no worker deletes this commit's subfolder."""
         with ExitStack() as stack:
             with _folder_lock():
-                place.mkdir(exist_ok=True)
-                size = stack.enter_context((place / "size").open("a+"))
+                subfolder.mkdir(exist_ok=True)
+                size = stack.enter_context((subfolder / "size").open("a+"))
                 fcntl.flock(size, fcntl.LOCK_SH)
             yield
-            # Marks it as used last. The file system's own clock is too coarse to keep that order.
+            # The marker's time records when the commit was last used. It is set explicitly, since the file system's
+            # own clock is too coarse to keep the order.
             os.utime(size.fileno(), ns=(time.time_ns(),) * 2)
 
     def _trim(self, room: int) -> bool:
@@ -151,13 +159,16 @@ class Downloads:
         return taken <= room
 
 
-def _sole_download(place: Path) -> AbstractContextManager:
-    """Waits for another worker's download for as long as that grows: a frozen worker keeps its locks."""
-    lock, seen = FileLock(place / "download.lock", timeout=_STALL_SECONDS), None
+def _sole_download(subfolder: Path) -> AbstractContextManager:
+    """Takes the lock that lets one worker at a time download this commit.
+
+    It waits only for as long as the other worker's download grows, since a frozen worker never releases its lock.
+    """
+    lock, seen = FileLock(subfolder / "download.lock", timeout=_STALL_SECONDS), None
     while True:
         with suppress(Timeout):
             return lock.acquire()
-        before, seen = seen, sum(path.stat().st_blocks for path in place.rglob("*"))
+        before, seen = seen, sum(path.stat().st_blocks for path in subfolder.rglob("*"))
         if seen == before:
             raise TimeoutError("another worker on this disk has stalled while downloading it")
 

@@ -41,9 +41,10 @@ class Files:
         return retry.mlflow(self._store.put_shared, name, serialised(tensors))
 
     def download(self, file: Artifact, mapped: bool = False) -> dict[str, Tensor]:
-        """`mapped` tensors stay in a temporary file, so that together they may be larger than memory.
+        """The file's tensors. If `mapped`, they are memory-mapped from a temporary file, and so may outgrow memory.
 
-        A lost file raises `Lost`. The loss is recorded first, so that some worker makes the file again.
+        A file that MLflow no longer has intact raises `Lost`. The loss is recorded first, so that some worker makes
+        the file again.
         """
         try:
             data = retry.mlflow(self._archive.get, file)
@@ -65,9 +66,9 @@ class Files:
         return True
 
     def recover(self, file: Artifact, remade: Artifact | None = None) -> bool:
-        """Records that a lost file is back, if `remade` has the very same bytes or the file is there after all.
+        """Takes a file off the list of lost files if it is back, and returns whether it is.
 
-        Returns whether it did.
+        It is back if the newly uploaded `remade` has exactly the same bytes, or if the original can be read again.
         """
         # A path contains its file's SHA-256, so equal paths mean equal bytes.
         if remade and remade.path == file.path:
@@ -80,7 +81,7 @@ class Files:
         return True
 
     def start_runs(self, runs: Sequence[CellRun]) -> list[Artifact]:
-        """Writes each cell's run with its file, and leaves it RUNNING."""
+        """Makes an MLflow run for each cell, uploads its file, and leaves the run RUNNING. Returns the files."""
         return retry.mlflow(self._store.open_cells, runs)
 
     def end_runs(self, statuses: Mapping[str, str]) -> None:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def default_settings() -> Iterator[None]:
     """Gives torch its defaults within the block, so that the user's settings reach no result, and then restores them."""
     with ExitStack() as stack:
-        # Each change of checkpoint collects garbage, which would otherwise search all of the libraries' objects.
+        # The garbage collector runs at each change of checkpoint. Frozen, the objects that exist now are not searched.
         gc.freeze()
         stack.callback(gc.unfreeze)
         stack.callback(torch.set_num_threads, torch.get_num_threads())

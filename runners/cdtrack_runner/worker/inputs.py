@@ -49,13 +49,18 @@ class DatabaseInputs:
         return splits
 
     def _download_or_make(self, input_id: str, tokenize: Callable[[], Examples]) -> dict[str, Tensor]:
-        """Lost ids are made again. Stored dictionaries rest on them, so they must come out the very same."""
+        """The stored token ids. If there are none, or their file is lost, they are made and stored first.
+
+        Stored dictionaries were fitted on the lost ids, so the new ones must be exactly the same. Otherwise this
+        raises.
+        """
         while True:
             if file := shared.token_ids(self._database, input_id):
                 with suppress(Lost):
                     return self._files.download(file)
             splits = tokenize()
-            # A lost file of an earlier release still had its leaked examples, and must come back with them.
+            # Leaked examples are dropped, unless the lost file had them too. Earlier releases kept them, and the
+            # file must come back byte for byte.
             if not (file and file.holds(serialised(examples.pack(splits)))):
                 splits = examples.held_out(splits)
             uploaded = self._files.upload("token-ids", examples.pack(splits))

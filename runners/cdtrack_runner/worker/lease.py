@@ -18,17 +18,19 @@ _LONGEST_INTERVAL_SECONDS = 5
 
 
 class Heartbeat:
+    """Within its `with` block, a thread renews the leases and reports the worker as alive every few seconds."""
+
     def __init__(self, database: sa.Engine, worker_id: int, lease: float) -> None:
         self._database, self._worker_id, self._lease = database, worker_id, lease
         self._interval = min(lease / 4, _LONGEST_INTERVAL_SECONDS)
         self._connected_since = self._last_beat = time.monotonic()
-        # When the latest renewal began, and the (cell, attempt) pairs that it renewed.
-        # They are one value, so that the worker's thread never sees one without the other.
+        # When the latest renewal began, and the (cell, attempt) pairs that it renewed. They are assigned as one
+        # tuple, so that the worker's thread never sees a new time with an old set.
         self._last_renewal: tuple[float, set[tuple[int, int]]] = (0, set())
         self._worker_thread = threading.get_ident()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
-        self.neighbours = 0.0  # other workers that are computing on the same device and cores
+        self.neighbours = 0.0  # the mean number of other busy workers on each of this worker's cores
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -39,12 +41,19 @@ class Heartbeat:
         self._thread.join(1)
 
     def connected_for(self) -> float:
-        """Seconds for which the beats have reached the database without a gap, such as an outage or a freeze."""
+        """Seconds for which the heartbeats have reached the database without a gap, such as an outage or a freeze.
+
+        `queue.reap` needs this: after an outage, living workers must have time to renew their leases before they
+        lose cells.
+        """
         now = time.monotonic()
         return 0 if now - self._last_beat > 3 * self._interval else now - self._connected_since
 
     def has_lost(self, cells: Sequence[queue.ClaimedCell], claimed_at: float) -> bool:
-        """Whether all these cells have been taken back. This only saves work: each commit checks for itself."""
+        """Whether all these cells have been taken from this worker, which a renewal after `claimed_at` would show.
+
+        This only saves wasted work. Each commit checks for itself that the cell is still this worker's.
+        """
         began_at, renewed = self._last_renewal
         return began_at > claimed_at and not any((cell.id, cell.attempt) in renewed for cell in cells)
 

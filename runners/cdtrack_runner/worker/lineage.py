@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def match_missing(
     store: DatabaseStore, study_id: int | None, signals: StopSignals, progress: Progress
 ) -> None:
-    """Matches every pair of dictionaries that is waiting, since its cells have finished or its study has changed."""
+    """Matches the concepts of each pair of dictionaries that is due, because its cells finished or its study changed."""
     database, download = store.database, lru_cache(8)(store.dictionary_by_id)
     while due := matchings.due(database, study_id):
         missing = matchings.missing(database, due)
@@ -33,13 +33,14 @@ def match_missing(
                 pairs = matching.match(download(earlier_id).dictionary, download(later_id).dictionary)
                 matchings.add(database, earlier_id, later_id, [pair._asdict() for pair in pairs])
             except (Lost, shared.Gone, sa.exc.IntegrityError):
-                # A dictionary is lost or deleted. The pair is listed again when it is back, or is replaced.
+                # A dictionary is lost or deleted. The pair becomes due again once that dictionary is back, or is
+                # replaced.
                 continue
             except REFUSALS:
                 raise
             except Exception as error:
                 signals.check()
-                # The pair still leaves the waiting list. If it stayed, every worker would meet this error in turn.
+                # The pair is marked as done all the same. Otherwise every worker would meet this error in turn.
                 log.warning(
                     "Two checkpoints' concepts stay unmatched until their study is enqueued again. %s.",
                     first_line(error),

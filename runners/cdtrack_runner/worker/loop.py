@@ -1,4 +1,4 @@
-"""The worker's loop: claim cells, compute them, and again."""
+"""The worker's main loop: claim a group of cells, compute it, and repeat. Start reading at `_Worker._loop`."""
 
 import gc
 import logging
@@ -69,7 +69,7 @@ class WorkSummary:
     done: int  # cells
     drained: bool  # whether it ran out of cells, rather than being stopped by a signal or by `max_cells`
     signal: int | None
-    seconds: Mapping[str, float]  # for each of timings.ACTIVITIES; they add up to the whole
+    seconds: Mapping[str, float]  # for each of timings.ACTIVITIES; they add up to the worker's whole time
     stages: Mapping[str, float]  # the seconds of computing, by the stage that the progress bar showed
     loads: Sequence[str]  # the checkpoints that it loaded, in order
 
@@ -107,6 +107,7 @@ class _Worker:
         self._store_history: list[Address] = []
         self._declined: dict[str, _Pause] = {}  # by checkpoint
         self._tidying_due = self._idle_work_due = -float("inf")
+        # The lost files that this worker could not make again, and the dictionaries whose effects it could not measure.
         self._files_given_up: set[int] = set()
         self._effects_given_up: set[int] = set()
 
@@ -131,7 +132,8 @@ class _Worker:
             stack.enter_context(self._timings.counting())
             stack.enter_context(self._signals.on_signals())
             self._connect_to_store()
-            # Searching the imported libraries' objects would make each garbage collection take a third of a second.
+            # Hides the imported libraries' objects from the garbage collector. Searching them would take a third of
+            # a second in each collection.
             gc.freeze()
             stack.callback(gc.unfreeze)
             name, lease, rate = (
@@ -159,10 +161,14 @@ class _Worker:
         )
 
     def _loop(self) -> bool:
-        """Returns True if `--drain` finds nothing left to do, and False after `--max-cells`."""
+        """Works until it is stopped.
+
+        Returns True if `--drain` finds nothing left to do, and False after `--max-cells`.
+        """
         had_cells = False
         while self._most_to_claim():
             self._signals.check()
+            # A search picks its next cells from earlier results. This enqueues them once those results are in.
             advance(self._database, self._study_id)
             if cells := retry.database(self._claim_cells):
                 self._compute(cells)
@@ -172,6 +178,7 @@ class _Worker:
                 if not self._do_idle_work():
                     return True
             elif self._options.drain or time.monotonic() < self._idle_work_due or not self._do_idle_work():
+                # There is no cell to claim. Without `--drain`, idle work has just been tried if it was due.
                 self._tidy_up(now=had_cells)
                 self._display.stage("waiting for cells", 0, 0)
                 retry.wait(min(_POLL_SECONDS, self._options.lease / 4))
@@ -181,7 +188,11 @@ class _Worker:
         return False
 
     def _has_work(self) -> bool:
-        """The queue is asked both before and after, since a search adds cells just as it stops being due."""
+        """Whether any cell in scope is unfinished, or a search is about to add some.
+
+        The queue is asked again after the searches, since another worker may have advanced a search in between: the
+        search is then no longer due, and its cells are new.
+        """
         database, scope = self._database, self._scope()
         return bool(
             queue.has_work(database, scope)
@@ -194,6 +205,7 @@ class _Worker:
         return group_size if max_cells is None else min(group_size, max_cells - self._cells_taken)
 
     def _scope(self) -> queue.Scope:
+        """The cells that this worker would take: those of its study that it can compute, less any declined checkpoints'."""
         # With `--drain`, a declined checkpoint is never tried again, or the worker would never exit.
         avoided = [
             checkpoint_id
@@ -203,10 +215,11 @@ class _Worker:
         return queue.Scope(self._study_id, avoided, capabilities=self._capabilities)
 
     def _claim_cells(self) -> list[ClaimedCell]:
-        """After an outage this is repeated as a whole, and not statement by statement.
+        """Takes back dead workers' cells, and then claims a group. Empty if there is none to claim now.
 
-        The answer to a claim may have been lost on its way, and left this worker with cells that it does not know of.
-        So it begins by handing back all that it has.
+        It first hands back any cells that this worker still holds. An outage may have swallowed the database's
+        answer to an earlier claim, and left the worker with cells that it does not know of. For the same reason the
+        caller repeats this whole method after an outage, and not just the statement that failed.
         """
         database = self._impatient_database
         queue.release(database, self._id, "preempted")
@@ -236,7 +249,9 @@ class _Worker:
         return bool(self._store_history)
 
     def _compute(self, cells: list[ClaimedCell]) -> None:
+        """Computes the claimed cells. Any that are still open afterwards are handed back by the next `_claim_cells`."""
         self._connect_to_store()
+        # Each cell's model, checkpoint and other coordinates by name, for the log and for MLflow.
         places = cell_rows.places(self._database, [cell.id for cell in cells])
         self._display.line(f"{_group_name(places[cells[0].id])}: took {len(cells)} cells.")
         self._cells_taken += len(cells)
@@ -252,6 +267,8 @@ class _Worker:
         except LeaseLost:
             log.warning("The lease on %d cells ended, and they went back to the queue.", len(claim.open))
         self._claim = None
+        # If the lease on some cells ended meanwhile, that was not because they killed this worker. So it is not
+        # their failure.
         queue.forgive(self._database, cells)
 
     def _after_loading(self, checkpoint_id: str) -> None:
@@ -276,6 +293,7 @@ class _Worker:
     def _publish(
         self, places: Mapping[int, dict[str, Any]], finished: Sequence[Finished[ClaimedCell]]
     ) -> None:
+        """Stores finished cells' results. A stop signal waits a few seconds for this, so that they are not lost."""
         with self._signals.shielded():
             done_before = self._cells_done
             for count in self._publisher.publish(finished, places):
@@ -312,7 +330,7 @@ class _Worker:
         return False
 
     def _tidy_up(self, now: bool = False) -> None:
-        """Closes dead workers' MLflow runs, and matches the concepts of finished cells: `now`, or once it is due."""
+        """Closes dead workers' MLflow runs, and matches finished cells' concepts: if `now`, or else about once a minute."""
         if not now and time.monotonic() < self._tidying_due:
             return
         if self._connect_to_store():
@@ -321,7 +339,10 @@ class _Worker:
         self._tidying_due = time.monotonic() + _CHORE_SECONDS
 
     def _leave(self) -> None:
-        """Hands back the worker's cells. If the database is down it does not wait: they return when their lease ends."""
+        """Hands back the worker's cells as it exits.
+
+        If the database is down, they return when their lease ends instead.
+        """
         self._downloads.let_go()
         with suppress(Stopped, *retry.OUTAGES), self._signals.shielded(), spent_on("database"):
             if returned := queue.release(self._impatient_database, self._id, "preempted"):

@@ -1,4 +1,8 @@
-"""Making lost files again while the worker is idle. One that a claimed cell needs is made again on the spot."""
+"""Making lost files again while the worker is idle.
+
+A file is **lost** if the database refers to it, and MLflow no longer has it intact. A lost file that a claimed cell
+needs does not wait for this: `store` and `inputs` make it again at once.
+"""
 
 import logging
 
@@ -16,9 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def remake_some(store: DatabaseStore, study_id: int | None, signals: StopSignals, given_up: set[int]) -> bool:
-    """Remakes the lost files of one kind and checkpoint. It stops there, so that new cells need not wait long.
+    """Remakes the lost files of one kind and checkpoint, and no more, so that new cells need not wait long.
 
-    The ids of those that this worker cannot make are added to `given_up`. Returns whether there was any to try.
+    The ids of files that this worker cannot make are added to `given_up`. Returns whether there was any file to
+    try.
     """
     files = [file for file in lost.to_mend(store.database, study_id) if file.id not in given_up]
     for file in files:
@@ -45,4 +50,5 @@ def _remake(store: DatabaseStore, file: sa.Row) -> None:
     elif file.kind == "dictionary":
         SharedResults(store, store.model_cache, layers=()).dictionary(store.key_of(file.owner_id))
     else:
+        # A cell's own file can be made only by computing the cell again.
         store.supersede(file.id)

@@ -1,6 +1,7 @@
 """Measuring, while the worker is idle, the concepts' effects that finished cells lack.
 
-A study may set `effects = true` after its cells are done, and transfer may never load its source checkpoint.
+They may be missing because a study set `effects = true` after its cells were done, or because a transfer cell used
+its source's stored dictionary without loading that checkpoint.
 """
 
 import logging
@@ -18,9 +19,10 @@ log = logging.getLogger(__name__)
 def measure_some(
     store: DatabaseStore, study_id: int | None, signals: StopSignals, given_up: set[int]
 ) -> bool:
-    """Measures the dictionaries of one checkpoint. It stops there, so that new cells need not wait long.
+    """Measures the effects in one checkpoint's dictionaries, and no more, so that new cells need not wait long.
 
-    The ids of those that this worker cannot measure are added to `given_up`. Returns whether there was any to try.
+    The ids of dictionaries that this worker cannot measure are added to `given_up`. Returns whether there was any
+    to try.
     """
     missing = [row for row in effects.missing(store.database, study_id) if row.id not in given_up]
     dictionaries = [row for row in missing if row.checkpoint_id == missing[0].checkpoint_id]

@@ -1,4 +1,4 @@
-"""Other packages' methods that this worker can run."""
+"""Plug-ins: dictionary methods that other installed packages provide."""
 
 import logging
 

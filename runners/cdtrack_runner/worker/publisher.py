@@ -15,25 +15,27 @@ from cdtrack_runner.pipeline.group import Finished
 from cdtrack_runner.worker.files import Files, serialised
 from cdtrack_runner.worker.timings import spent_on
 
-# A cell's file has every step of its curves. MLflow's charts get this many, since each is a row in its database.
+# A cell's file has every step of its loss and occupancy curves. MLflow's charts get only this many points of each,
+# since every point is a row in MLflow's database.
 _CURVE_POINTS = 16
-# Cells are committed in batches so small that a stopping worker gets one through a slow server in time.
+# Small enough that a worker which is being stopped can still upload and commit a batch, even to a slow server.
 _CELLS_PER_COMMIT = 16
 
 
 class Publisher:
     def __init__(self, database: sa.Engine, files: Files, database_mark: str) -> None:
         self._database, self._files = database, files
-        # Another database may write to the same MLflow store. This tag tells our runs from its runs.
+        # Another database may write to the same MLflow store. This tag marks the runs that belong to this database.
         self._database_tag = {"cdtrack.database": database_mark}
 
     def publish(
         self, finished: Sequence[Finished[ClaimedCell]], places: Mapping[int, dict[str, Any]]
     ) -> Iterator[int]:
-        """Uploads the files and then commits, so that no result ever lacks its file.
+        """Uploads the cells' files and then commits their results, so that no result ever lacks its file.
 
-        `places` has each cell's names, by its id. Yields the number of cells in each commit. A cell whose lease has
-        ended is not committed.
+        Cells of the kinds `behaviour` and `circuit` have no file, and are only committed. A cell that has been
+        taken from this worker is not committed. `places` has each cell's coordinates by name, under its id. Yields
+        the number of cells in each commit.
         """
         for cell, result, _ in finished:
             if isinstance(result, TableResult):
@@ -53,7 +55,7 @@ class Publisher:
 
     def close_abandoned_runs(self) -> None:
         """Ends the MLflow runs that dead workers left RUNNING, with the outcome that the database has for their attempts."""
-        # Runs of shared files compute nothing, so none has a reason to be RUNNING.
+        # A run that holds a shared file only stores it, so it can be ended whichever worker started it.
         statuses = dict.fromkeys(self._files.running_runs(SHARED, {}), "FINISHED")
         for run_id, tags in self._files.running_runs(CELLS, self._database_tag).items():
             cell_id, attempt = int(tags["cdtrack.cell_id"]), int(tags["cdtrack.attempt"])
@@ -75,7 +77,7 @@ class Publisher:
 
 
 def _metrics(finished: Finished) -> Iterator[tuple[str, float, int]]:
-    """Name, value and step: of each measure, and of evenly spaced points of each curve."""
+    """MLflow's metrics for a cell, as (name, value, step): each measure, and evenly spaced points of each curve."""
     yield from ((name, value, 0) for name, value in finished.result.measures.items() if value is not None)
     for name, tensor in finished.tensors.items():
         if name.endswith("_curve"):

@@ -21,16 +21,16 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, StoreDown)
-# These end the worker: rights that are missing, or a schema that has been upgraded. No cell is to blame for them.
+# Errors that end the worker, such as missing rights or a schema that has been upgraded. No cell is to blame for them.
 REFUSALS = (sa.exc.ProgrammingError, StoreRefuses)
 _LONGEST_PAUSE_SECONDS = 5
 # A call that fails while its service answers others is given up after this many tries in a row.
 _FEWEST_TRIES = 5
-# With MLflow those tries must also span this many seconds. A server whose own disk or bucket is away fails only
-# uploads, and that may pass.
+# For MLflow, those tries must also span this many seconds. A server that has lost its own disk or bucket fails only
+# uploads, and may recover.
 LONGEST_REFUSAL = 1800
 
-# By thread: the service that it waits for, and why. The heartbeat passes this on to `cdtrack status`.
+# For each waiting thread's id: the service that it waits for, and why. The heartbeat reports this for `cdtrack status`.
 waiting_for: dict[int, str] = {}
 
 
@@ -40,11 +40,13 @@ def patient(engine: sa.Engine) -> sa.Engine:
 
 
 def database(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls `call` until PostgreSQL answers it."""
     with spent_on("database"):
         return _until_it_works(partial(call, *args, **kwargs))
 
 
 def mlflow(call: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls `call` until MLflow answers it."""
     with spent_on("MLflow"):
         return _until_it_works(partial(call, *args, **kwargs))
 
@@ -55,7 +57,8 @@ def wait(seconds: float) -> None:
 
 
 def _until_it_works(call: Callable[[], T]) -> T:
-    failed_alone_at: list[float] = []  # when this call failed while its service was up, without a break
+    # The times of the latest unbroken series of tries in which this call failed although its service was up.
+    failed_alone_at: list[float] = []
 
     def before_sleep(state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
@@ -91,7 +94,11 @@ def _until_it_works(call: Callable[[], T]) -> T:
 
 
 def _service_is_up(error: BaseException) -> bool:
-    """PostgreSQL is up if it cancelled the statement, as after `statement_timeout`. MLflow is asked something else."""
+    """Whether the service works, although this call failed.
+
+    PostgreSQL is up if it cancelled the statement itself, as after `statement_timeout`. MLflow is up if it answers
+    another request.
+    """
     if isinstance(error, StoreDown):
         return bool(error.store_answers and error.store_answers())
     return isinstance(getattr(error, "orig", None), psycopg.errors.QueryCanceled)

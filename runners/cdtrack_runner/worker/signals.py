@@ -1,7 +1,7 @@
 """Stopping on SIGTERM or Ctrl-C.
 
-The signal raises `Stopped` wherever the worker is, except in a `shielded` block, such as a commit. An alarm raises it
-a few seconds later in any case, so that a service that hangs cannot keep the worker from stopping.
+The signal raises `Stopped` wherever the worker is, except in a `shielded` block, such as a commit. A few seconds
+later an alarm raises it even there, so that a service that hangs cannot keep the worker from stopping.
 """
 
 import os
@@ -13,18 +13,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-# Seconds that a stopping worker has to commit what it has finished, and again to hand back the rest.
+# Seconds that a stopping worker gets to commit what it has finished. It gets as many again to hand back the rest.
 _GRACE_SECONDS = 8
 # Seconds that Python gets to end by itself, before `exit_after` ends the process.
 _EXIT_SECONDS = 5
 
 
 class Stopped(KeyboardInterrupt):
-    """A KeyboardInterrupt, since libraries let that through and clean up after it."""
+    """The worker was told to stop.
+
+    It is a `KeyboardInterrupt`, since libraries let that through and clean up after it.
+    """
 
 
 def exit_after(number: int) -> NoReturn:
-    """Ends the process with the status of this signal.
+    """Ends the process with the exit status for the signal `number`, by force if Python does not end by itself.
 
     A signal may leave a library's thread half started, and Python would wait for that thread for ever.
     """
@@ -72,7 +75,7 @@ class StopSignals:
 
     def _on_alarm(self, _number: int, _frame: object) -> None:
         if self.signal:
-            # Again every second, in case a library swallows `Stopped`.
+            # The alarm repeats every second, in case a library swallows `Stopped`.
             signal.alarm(1)
             raise Stopped
 

@@ -1,6 +1,7 @@
 """The pipeline's `ResultStore` for a worker: rows in PostgreSQL, and tensors in MLflow.
 
-It waits for either service while that is down, and makes a lost dictionary again.
+`pipeline/store.py` says what the methods do. This store also waits while either service is down, and makes a
+dictionary again if its file is lost.
 """
 
 import logging
@@ -41,13 +42,16 @@ class DatabaseStore:
     def __init__(
         self, database: sa.Engine, files: Files, model_cache: ModelCache, progress: Progress
     ) -> None:
-        """`database` comes from `retry.patient`."""
+        """`database` must come from `retry.patient`, so that its statements wait out an outage."""
         self.database, self.files, self.model_cache = database, files, model_cache
         self.inputs = Inputs(DatabaseInputs(database, files), progress)
         self._recent_weights = lru_cache(8)(self._download_saved_weights)
 
     def forget_deleted_inputs(self, input_id: str) -> None:
-        """After `db gc` and a new enqueue, token ids that are still in memory here have to be stored again."""
+        """Empties the cache of inputs if the database no longer has this input's token ids, so that they are stored again.
+
+        That happens if `db gc` has deleted the input, and a study has then enqueued it anew.
+        """
         text_input_id = shared.row(self.database, tables.inputs, input_id).fit_input_id
         needed = {input_id, text_input_id or input_id}
         if not all(shared.token_ids(self.database, needed_id) for needed_id in needed):
@@ -78,8 +82,14 @@ class DatabaseStore:
         return shared.dictionary(self.database, key) is not None
 
     def dictionary(self, key: DictionaryKey, fit: Callable[[], FittedDictionary]) -> StoredDictionary:
-        # A saved autoencoder's weights are read first: if they are lost, no fitting could bring them back.
+        """Downloads the stored dictionary. If there is none, or its file is lost, it calls `fit` and stores the result.
+
+        A new fit that equals the lost file byte for byte restores it. Any other replaces it, and the cells that
+        used the lost dictionary are computed again.
+        """
+        # Raises now if a saved autoencoder's weights are lost, since no fit could bring those back.
         self._saved_weights(key.method)
+        # Each round ends by reading what is stored, since another worker's dictionary may have been stored first.
         while True:
             if row := shared.dictionary(self.database, key):
                 with suppress(Lost):
@@ -121,10 +131,10 @@ class DatabaseStore:
         effects.add(self.database, dictionary_id, rows, prompts)
 
     def supersede(self, artifact_id: int) -> None:
-        """Sends the cells whose results rest on a lost file back to the queue.
+        """Sends the cells whose results depend on a lost file back to the queue, to be computed again.
 
-        An old number is better than none. So this worker first reads all that it would take to compute those cells
-        again, and raises if it cannot.
+        Their old results should not be withdrawn unless new ones can replace them. So this first loads every input
+        and checkpoint that those cells need, and raises if one cannot be loaded.
         """
         used = lost.dictionaries_used(self.database, artifact_id)
         for input_id in {row.input_id for row in used}:
@@ -132,7 +142,7 @@ class DatabaseStore:
         to_load = set()
         for row in used:
             self._saved_weights(row.method)
-            # Transfer does not load its source checkpoint as long as that one's dictionary is intact.
+            # Transfer needs its source checkpoint only if that checkpoint's dictionary is lost too.
             if row.is_target or not self.files.is_intact(_file_of(row)):
                 to_load.add((row.checkpoint_id, row.input_id))
         for checkpoint_id, input_id in sorted(to_load):
@@ -145,7 +155,7 @@ class DatabaseStore:
             )
 
     def _discard_dictionary(self, row: sa.Row) -> None:
-        """Deletes a lost dictionary whose refit differs from it, and its results, so that two dictionaries never mix."""
+        """Deletes a lost dictionary that the new fit does not equal. Its cells are computed again, so the two never mix."""
         cause = "A dictionary is lost, and the results that rest on it cannot be computed again."
         try:
             self.supersede(row.artifact_id)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-# A worker waits for cells, or for a service that is down.
+# "waiting" is for new cells, or for a service that is down.
 ACTIVITIES = ("computing", "loading", "database", "MLflow", "waiting")
 
 # Other threads do not see this variable, so the heartbeat and background downloads are not counted.
@@ -47,6 +47,7 @@ class Timings:
 
 @contextmanager
 def spent_on(activity: str) -> Iterator[None]:
+    """Counts the block's time for this activity. Outside `Timings.counting`, the time is not kept."""
     timings = _current.get(None) or Timings()
     outer = timings.switch_to(activity)
     try:

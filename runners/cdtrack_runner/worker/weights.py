@@ -1,4 +1,9 @@
-"""Loading exactly the checkpoint that was enqueued."""
+"""Loading exactly the checkpoint that was enqueued.
+
+`_Finder` gets the files, from the hub or from a folder whose hashes it checks, and `_Loader` makes a model of them.
+If the files have changed, `Changed` fails the cells. If only this machine cannot get or run them, `CannotRunHere`
+leaves the cells to other workers.
+"""
 
 import importlib.util
 import logging
@@ -31,13 +36,13 @@ from cdtrack_runner.worker.downloads import Downloads
 
 log = logging.getLogger(__name__)
 
-# To tell whether a missing checkpoint's disk is mounted here, this many checkpoints beside it are hashed at most.
-# Hashing one reads all its weights.
+# To tell whether a missing checkpoint's disk is mounted here, at most this many checkpoints in the same parent
+# folder are hashed. Hashing one reads all its weights.
 _MOST_NEIGHBOURS_HASHED = 3
 
 
 class Changed(CdtrackError):
-    """A folder no longer holds the checkpoint that it held."""
+    """A folder no longer holds the checkpoint that it held when the study was enqueued."""
 
     def __init__(self, path: Path, what: str) -> None:
         super().__init__(
@@ -47,20 +52,19 @@ class Changed(CdtrackError):
 
 @dataclass(frozen=True)
 class Allowance:
-    """What the worker's options allow a checkpoint: its own code, disk space and memory."""
+    """What the worker's options allow a checkpoint: which code it may run, and how much disk and memory it may take."""
 
     trust: loading.Trust = field(default_factory=loading.Trust)
     downloads: Downloads = field(default_factory=Downloads)
     memory: int = sys.maxsize  # bytes
-    further: Mapping[torch.device, int] = field(
-        default_factory=dict
-    )  # other devices that may hold weights, with their bytes
+    # Other devices that may hold weights, each with its bytes of memory.
+    further: Mapping[torch.device, int] = field(default_factory=dict)
 
 
 class Loaded(NamedTuple):
     model: Any
-    kl_rounding: float | None
-    fingerprint: str | None  # of the weights as they were saved
+    kl_rounding: float | None  # the KL that rounding the weights causes; None if that was not measured
+    fingerprint: str | None  # a hash of the weights before any rounding, if it was asked for
 
 
 def load(
@@ -73,7 +77,10 @@ def load(
     probe: Batch | None = None,
     with_fingerprint: bool = False,
 ) -> Loaded:
-    """Loads the checkpoint, with its adapter merged if it is one. What `dtype` does to its predictions is measured on `probe`."""
+    """Loads the checkpoint. A LoRA adapter is merged into its base model.
+
+    If `dtype` rounds the weights, the KL that this causes is measured on the examples `probe`.
+    """
     allowance = allowance or Allowance()
     where = placement.Placement(device, dtype, allowance.further)
     stored = shared.row(database, tables.checkpoints, checkpoint_id)
@@ -87,11 +94,15 @@ def load(
 
 
 def fetch_ahead(database: sa.Engine, checkpoint_id: str, downloads: Downloads) -> None:
-    """Starts to download or read the next checkpoint. Of an adapter, that is its base, which is far larger."""
+    """Starts to download or read the next checkpoint in the background.
+
+    For an adapter it fetches the far larger base.
+    """
     stored = shared.row(database, tables.checkpoints, checkpoint_id)
     if stored.base_id:
         stored = shared.row(database, tables.checkpoints, stored.base_id)
     place = shared.locations(database, stored.id)[0]
+    # A location without a host is a repository on the hub. Any other is a folder on that host.
     if not place.host:
         downloads.fetch_ahead(place.location, _commit(stored.id), list(stored.files))
     else:
@@ -120,10 +131,10 @@ _Load = Callable[[_Paths], Loaded]
 
 @dataclass(frozen=True)
 class _Finder:
-    """Gets at the files of a checkpoint, and of its base if it is an adapter."""
+    """Finds the files of a checkpoint, or of an adapter's base, in the locations that the database knows."""
 
     database: sa.Engine
-    wanted_id: str  # the checkpoint of the cells, which this worker declines if it cannot get the files
+    wanted_id: str  # the cells' own checkpoint, which is declined even if it is the base that is missing
     allowance: Allowance
 
     def with_files(self, checkpoint_id: str, load_from: _Load) -> Loaded:
@@ -143,7 +154,8 @@ class _Finder:
                 "Loaded %s.", place.location if place.host else f"{place.location} at {checkpoint_id[:12]}"
             )
             return loaded
-        # `Changed` fails the cells, so it is raised only if no other machine could have the files either.
+        # `Changed` fails the cells, so it is raised only if every location gave it. After a `CannotRunHere`,
+        # another machine may still have the files.
         raise max(errors, key=lambda error: isinstance(error, CannotRunHere))
 
     def _from_hub(self, repo: str, commit: str, names: list[str], load_from: _Load) -> Loaded:
@@ -166,6 +178,7 @@ class _Finder:
             return load_from(paths)
 
     def _from_folder(self, folder: Path, host: str, files: Mapping[str, str], load_from: _Load) -> Loaded:
+        """Checks the files' hashes, loads from them, and then checks that they were not written to meanwhile."""
         paths = {name: folder / name for name in files}
 
         def stamps() -> list[tuple[int, int]]:
@@ -195,7 +208,10 @@ class _Finder:
             raise CannotRunHere(self.wanted_id, reason) from error
 
     def _is_shared_disk(self, folder: Path, host: str) -> bool:
-        """Whether this path is the same folder here as on that host, as an intact checkpoint beside it shows."""
+        """Whether this machine sees the same folder as `host` does.
+
+        An intact checkpoint in the same parent folder shows that.
+        """
         beside = shared.neighbours(self.database, host, str(folder.parent))
         present = [
             (Path(location), files)
@@ -226,12 +242,13 @@ class _Loader:
         where, memory, kl = self.where, self.allowance.memory, None
         with _linked(paths) as folder:
             saved = sum(map(_saved_numbers, folder.iterdir()), Counter())
-            # Checked before loading too, since on a CPU the kernel would kill the worker rather than raise.
+            # Checked before loading as well as after, since on a CPU a model that is too large gets the process killed.
             self._require_room(
                 saved.total() * getattr(torch, where.dtype).itemsize, memory + sum(where.further.values())
             )
-            # Read in their saved type, weights stay mapped from their files until each is rounded.
-            # An adapter is merged in float32, since its changes may be smaller than a half precision's steps.
+            # Weights that are to be rounded are read in their saved dtype, so that they stay memory-mapped until
+            # then. A base is read in float32 if it has an adapter, whose changes may be too small for half
+            # precision.
             stays_mapped = len(saved) == 1 and where.dtype != "float32" and not adapter
             dtype = next(iter(saved)) if stays_mapped else torch.float32
             try:
@@ -275,7 +292,7 @@ class _Loader:
 
 @contextmanager
 def _linked(paths: _Paths) -> Iterator[Path]:
-    """A folder of links, in which transformers and peft can see no file but these."""
+    """A temporary folder of links to these files, so that transformers and peft can see no others."""
     with tempfile.TemporaryDirectory() as scratch:
         for name, path in paths.items():
             Path(scratch, Path(name).name).symlink_to(path)
@@ -283,7 +300,10 @@ def _linked(paths: _Paths) -> Iterator[Path]:
 
 
 def _saved_numbers(path: Path) -> Counter[torch.dtype]:
-    """A file that cannot be read counts by its size, and is left to the loader, which says what is wrong."""
+    """How many weights the file has of each dtype.
+
+    For a file that cannot be read this is estimated from its size. Loading it will then say what is wrong.
+    """
     with suppress(Exception):
         return tensors.saved_numbers(path)
     return Counter({torch.float32: path.stat().st_size // 4})
