@@ -33,11 +33,6 @@ _RESULTS = sa.text("""
             FROM cdtrack.circuit_results WHERE cell_id = c.id))
     FROM cdtrack.cells c WHERE identity = ANY(:identities) AND state = 'done'""")
 
-_DUE = """
-    FROM cdtrack.searches
-    WHERE waits_for IS NOT NULL AND study_id = coalesce(:study_id, study_id) AND plan ->> 'release' = :release
-      AND (SELECT bool_or(state = 'done') AND bool_and(state IN ('done', 'failed')) FROM cdtrack.cells WHERE identity = ANY(waits_for))"""
-
 
 def results(database: sa.Engine | sa.Connection, identities: Sequence[str]) -> dict[str, Any]:
     """Of the finished ones among these cells."""
@@ -51,7 +46,10 @@ def due(database: sa.Engine, study_id: int | None) -> Sequence[sa.Row]:
 
     Only the release that planned a search knows its rules.
     """
-    query = f"SELECT study_id, model, plan, updated_at {_DUE}"
+    query = """
+        SELECT study_id, model, plan, updated_at FROM cdtrack.searches
+        WHERE waits_for IS NOT NULL AND study_id = coalesce(:study_id, study_id) AND plan ->> 'release' = :release
+          AND (SELECT bool_or(state = 'done') AND bool_and(state IN ('done', 'failed')) FROM cdtrack.cells WHERE identity = ANY(waits_for))"""
     return execute(database, query, study_id=study_id, release=version("cdtrack"))
 
 
@@ -102,18 +100,20 @@ def advance(
     )
 
 
-def checkpoint_use(connection: sa.Connection, study_id: int) -> tuple[set[str], set[str]]:
-    """The ids of the study's checkpoints that are in a curve, and of those that have no cell at all."""
-    rows = connection.execute(
-        sa.text("""
-            SELECT checkpoint_id, bool_or(series.kind = 'behaviour') AS is_scored
-            FROM cdtrack.study_checkpoints
-            LEFT JOIN (SELECT DISTINCT model, checkpoint, series_id FROM cdtrack.study_cells WHERE study_id = :id) AS g
-                 USING (model, checkpoint)
-            LEFT JOIN cdtrack.series ON series.id = g.series_id
-            WHERE study_checkpoints.study_id = :id GROUP BY checkpoint_id"""),
-        {"id": study_id},
-    ).all()
-    return {id_ for id_, is_scored in rows if is_scored}, {
-        id_ for id_, is_scored in rows if is_scored is None
-    }
+def scored_checkpoints(connection: sa.Connection, study_id: int) -> set[str]:
+    """The ids of the study's checkpoints that are in a curve."""
+    query = sa.text("""
+        SELECT DISTINCT checkpoint_id
+        FROM cdtrack.study_checkpoints JOIN cdtrack.study_cells USING (study_id, model, checkpoint)
+        WHERE study_id = :id AND series_id IN (SELECT id FROM cdtrack.series WHERE kind = 'behaviour')""")
+    return set(connection.scalars(query, {"id": study_id}))
+
+
+def passed_over(connection: sa.Connection, study_id: int, checkpoint_ids: Sequence[str]) -> set[str]:
+    """Those of these checkpoints that the study has, with no cell at all."""
+    query = sa.text("""
+        SELECT checkpoint_id
+        FROM cdtrack.study_checkpoints LEFT JOIN cdtrack.study_cells USING (study_id, model, checkpoint)
+        WHERE study_id = :id AND checkpoint_id = ANY(:checkpoint_ids)
+        GROUP BY checkpoint_id HAVING count(series_id) = 0""")
+    return set(connection.scalars(query, {"id": study_id, "checkpoint_ids": list(checkpoint_ids)}))

@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from cdtrack.db import control, estimates, retractions, searches, stores, studies
+from cdtrack.db import control, estimates, retractions, searches, stores, studies, study_writing
 from cdtrack.domain.catalogue import TRANSFER
 from cdtrack.domain.cells import CONCEPTS
 from cdtrack.domain.errors import CdtrackError
@@ -189,7 +189,8 @@ def write(
 
         histories, planned, cells, readings, started = [], [], [], [], []
         retracted, former_budgets = retractions.inputs(connection), before.former_budgets if before else []
-        scored, never_wanted = searches.checkpoint_use(connection, before.id) if before else (set(), set())
+        has_search = any(study.has_search(model.name) for model in pinned)
+        scored = searches.scored_checkpoints(connection, before.id) if before and has_search else set()
         for model in pinned:
             history = run_history.of_model(
                 model, _free_for(model, study, known), following.watched if following else (), warn
@@ -204,6 +205,8 @@ def write(
             series, read = plan.series(texts.sample, texts.tasks, warn)
             readings += read
             patterns, fixed = [s for s in series if s.is_searched], [s for s in series if not s.is_searched]
+            gone = [checkpoint.id for checkpoint in whole.checkpoints if not checkpoint.files]
+            never_wanted = searches.passed_over(connection, before.id, gone) if before and gone else ()
             series, own = deleted.settle(
                 study, fixed, partial(studies.remains, connection), warn, never_wanted
             )
@@ -250,7 +253,7 @@ def write(
                 study.has_first_defaults,
                 [s.search for s in started],
             )
-            study_id = studies.save(connection, whole_study, keep_pause=following is not None)
+            study_id = study_writing.save(connection, whole_study, keep_pause=following is not None)
 
     def count(state: str) -> int:
         return sum(of_model[state] for of_model in states.values())
@@ -300,7 +303,7 @@ def _foresee(
 def _bound(
     connection: sa.Connection, study: str, started: Sequence[Started]
 ) -> tuple[int, estimates.Estimate]:
-    most = sum((each.most for each in started), Counter())
+    most = sum((each.most() for each in started), Counter())
     return most.total(), estimates.of_cost(connection, estimates.total(most.items()), study)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from cdtrack.db import queue, studies
+from cdtrack.db import queue, study_writing
 from cdtrack.domain.capabilities import OWN
 from cdtrack.domain.plan import (
     Axes,
@@ -107,7 +107,7 @@ def test_two_series_of_a_model_have_cells_of_their_own_which_keep_their_ids_and_
         series = [planned(axes=one) for one in chosen]
         cells = [cell for one in series for cell in grid.cells(STUDY, one)]
         with database.begin() as connection:
-            studies.save(connection, PlannedStudy("s", "owner", 0, {}, [], SAMPLE, series, cells))
+            study_writing.save(connection, PlannedStudy("s", "owner", 0, {}, [], SAMPLE, series, cells))
         return sql(
             "SELECT series_id, site, positions, dtype, count(DISTINCT cell_id) FROM cell_status GROUP BY 1, 2, 3, 4 ORDER BY 1"
         )

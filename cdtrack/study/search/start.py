@@ -1,8 +1,9 @@
 """`enqueue`'s part in the search: its plan, and the cells that it has reached."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cdtrack.domain.catalogue import ALL, TRANSFER
 from cdtrack.domain.cells import BEHAVIOUR, CIRCUIT, CONCEPTS
@@ -21,8 +22,8 @@ class Started:
     search: PlannedSearch
     series: list[PlannedSeries]  # of concepts, as far as they are chosen
     cells: list[PlannedCell]  # those of the whole model too
-    # The most cells of each cost that the search could come to.
-    most: Counter[Cost]
+    # Counts the most cells of each cost that the search could come to. Only a dry run asks.
+    most: Callable[[], Counter[Cost]]
 
 
 def start(
@@ -56,7 +57,7 @@ def start(
     stage = CIRCUIT if is_live and has_circuits else rounds.stage
     awaited = list(rounds.awaited) if rounds.awaited else None
     search = PlannedSearch(plan.model, plan.as_json(), stage, awaited, list(patterns))
-    return Started(search, chosen, list(rounds.cells.values()), _most(plan, series))
+    return Started(search, chosen, list(rounds.cells.values()), partial(_most, plan, series))
 
 
 def _plan(

@@ -1,4 +1,7 @@
-"""The study file. `tables.py` has its keys, `values.py` their types, and `reading.py` turns a file or a dict into a `Study`."""
+"""The study file.
+
+`study.py` and `tables.py` have its keys, `values.py` their types, and `reading.py` turns a file or a dict into a `Study`.
+"""
 
 from cdtrack.domain.errors import suggestion
 from cdtrack.study.spec.limits import (
@@ -11,6 +14,7 @@ from cdtrack.study.spec.limits import (
     MOST_TOKENS_IN_ALL,
 )
 from cdtrack.study.spec.reading import UNSAVED, checked_name, load, of_keys, read
+from cdtrack.study.spec.study import Study
 from cdtrack.study.spec.tables import (
     CheckpointEntry,
     Data,
@@ -19,7 +23,6 @@ from cdtrack.study.spec.tables import (
     Origin,
     SavedDictionary,
     Source,
-    Study,
     Task,
     TopK,
 )

@@ -12,8 +12,9 @@ from typing import Any
 import pydantic
 
 from cdtrack.domain.errors import CdtrackError
+from cdtrack.study.spec import tables
 from cdtrack.study.spec.limits import MOST_STUDY_BYTES, MOST_STUDY_LEVELS, MOST_STUDY_VALUES
-from cdtrack.study.spec.tables import Study
+from cdtrack.study.spec.study import Study
 from cdtrack.study.spec.values import Name
 
 # Stands for the file of a study that was given as a dict. Its folder is the working directory.
@@ -24,6 +25,16 @@ _MOST_MISTAKES_SHOWN = 20
 _LONG_DOTTED_KEY = re.compile(
     rf"""(?:\.[ \t]*+(?:[\w-]++|'[^'\n]*+'|"(?:[^"\\\n]|\\.)*+")[ \t]*+){{{MOST_STUDY_LEVELS}}}"""
 )
+_TABLES_BY_PLACE: dict[str, type[tables.Table]] = {
+    "above the first [table]": Study,
+    "under [data]": tables.Data,
+    "under [mask]": tables.MaskOptions,
+    "under [[models]]": tables.ModelEntry,
+    "under [[data.sources]]": tables.Source,
+    "under [[tasks]]": tables.Task,
+    "under [topk]": tables.TopK,
+    "under [[dictionaries]]": tables.SavedDictionary,
+}
 _WHAT_TO_ADD = {
     "data.sources": "a [[data.sources]] table, or remove [data]: tasks have keys of their own",
     "models": "a [[models]] table",
@@ -122,7 +133,7 @@ def _mistake(detail: Any) -> str:
     )
     place = "".join(parts).lstrip(".") or "the study"
     if detail["type"] == "value_error":
-        return f"{place} {detail['ctx']['error']}"
+        return f"{place} {_misplaced(detail['ctx']['error']) or detail['ctx']['error']}"
     if detail["type"] == "missing":
         return f"{place} is missing. Add {_WHAT_TO_ADD.get(place, 'it')}."
     if detail["type"] == "too_short":
@@ -132,3 +143,11 @@ def _mistake(detail: Any) -> str:
         return f"{place} is {written}, but should be a table of keys."
     # pydantic's message reads "Input should be ...".
     return f"{place} is {written}, but {detail['msg'].split(' ', 1)[1]}."
+
+
+def _misplaced(error: ValueError) -> str | None:
+    """Where a key belongs, if it is unknown in its own table but known in another."""
+    for place, table in _TABLES_BY_PLACE.items():
+        if isinstance(error, tables.UnknownKey) and error.key in table.model_fields:
+            return f"has the key {error.key!r}, which belongs {place}."
+    return None

@@ -1,24 +1,22 @@
 """The study file's tables: their keys, their defaults, and the rules between keys."""
 
+from collections.abc import Collection
 from itertools import product
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, ValidationInfo
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 
-from cdtrack.domain import catalogue, cells, methods
+from cdtrack.domain import catalogue
 from cdtrack.domain.errors import suggestion
-from cdtrack.domain.identity import hashed_keys
 from cdtrack.domain.plan import Condition
 from cdtrack.study.spec import limits
 from cdtrack.study.spec.values import (
-    LARGEST_INTEGER,
     Count,
     Location,
     Name,
     Several,
     Text,
-    as_list,
     folder_or_repository,
     head_name,
     known_encoding,
@@ -27,7 +25,13 @@ from cdtrack.study.spec.values import (
 )
 
 
-class _Table(pydantic.BaseModel):
+class UnknownKey(ValueError):
+    def __init__(self, key: str, known: Collection[str]) -> None:
+        super().__init__(f"has the unknown key {key!r}. {suggestion(key, known)}")
+        self.key = key
+
+
+class Table(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
 
     @pydantic.model_validator(mode="before")
@@ -35,10 +39,7 @@ class _Table(pydantic.BaseModel):
     def _known_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                for place, table in _TABLES_BY_PLACE.items():
-                    if key in table.model_fields:
-                        raise ValueError(f"has the key {key!r}, which belongs {place}.")
-                raise ValueError(f"has the unknown key {key!r}. {suggestion(key, cls.model_fields)}")
+                raise UnknownKey(key, cls.model_fields)
         return given
 
 
@@ -47,7 +48,7 @@ _DATASET_KEYS = {"config", "split", "revision"}
 _FILE_KEYS = {"format", "encoding", "delimiter", "quoted", "skip_rows", "document"}
 
 
-class Origin(_Table):
+class Origin(Table):
     """Where rows come from, and how they are read: the keys that sources and tasks have in common."""
 
     path: Location | None = None
@@ -148,7 +149,7 @@ class Task(Origin):
         return self
 
 
-class Data(_Table):
+class Data(Table):
     tokens: Annotated[int, Field(ge=4, le=limits.MOST_TOKENS)] = 256
     train: Annotated[int, Field(ge=4, le=limits.MOST_EXAMPLES)] = 2048
     calibration: Annotated[int, Field(ge=2, le=limits.MOST_EXAMPLES)] = 512
@@ -160,7 +161,7 @@ class Data(_Table):
         return {split: getattr(self, split) for split in catalogue.SPLITS}
 
 
-class MaskOptions(_Table):
+class MaskOptions(Table):
     steps: Annotated[int, Field(ge=1, le=100_000)] = 128
     batch_size: Annotated[int, Field(ge=1, le=limits.MOST_EXAMPLES)] = 32
     learning_rate: Annotated[float, Field(gt=0, le=100)] = 0.1
@@ -171,7 +172,7 @@ class MaskOptions(_Table):
 _Weights = Annotated[str, one_of("safetensors", "bin")]
 
 
-class CheckpointEntry(_Table):
+class CheckpointEntry(Table):
     label: Name | None = None
     repo: Text | None = None
     revision: Text | None = None
@@ -206,7 +207,7 @@ _Concepts = Annotated[
 ALL_CHECKPOINTS = "all"
 
 
-class ModelEntry(_Table):
+class ModelEntry(Table):
     name: Name
     repo: Text | None = None
     path: Location | None = None
@@ -283,14 +284,14 @@ class ModelEntry(_Table):
         ]
 
 
-class TopK(_Table):
+class TopK(Table):
     concepts: _K | None = None
     active: Annotated[int, Field(ge=1, le=limits.MOST_CONCEPTS)] = 32
     tokens: Annotated[int, Field(ge=1, le=limits.MOST_TOPK_TOKENS)] = 2_000_000
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
-class SavedDictionary(_Table):
+class SavedDictionary(Table):
     name: Name
     format: Annotated[str, one_of("saelens", "sparsify")]
     path: Location | None = None
@@ -312,191 +313,3 @@ class SavedDictionary(_Table):
         if normalised(self.name) in catalogue.METHODS:
             raise ValueError(f"has the name {self.name!r}, which is a method's. Rename it.")
         return self
-
-
-def _method(value: Any, info: ValidationInfo) -> Any:
-    """A built-in method may be spelt loosely. A plug-in or a saved dictionary must be named exactly."""
-    if "dictionaries" not in info.data:
-        # A [[dictionaries]] table failed its own checks, so its name is unknown. That error is reported.
-        return value
-    others = [
-        *(entry.name for entry in info.data["dictionaries"]),
-        *(plug_in.name for plug_in in methods.plug_ins().values()),
-    ]
-    if value in others:
-        return value
-    if normalised(value) not in catalogue.METHODS:
-        raise ValueError(
-            f"is {value!r}, which is unknown. {suggestion(str(normalised(value)), [*catalogue.METHODS, *others])} "
-            "Another package's method must be installed here, and a saved autoencoder needs a [[dictionaries]] table."
-        )
-    return normalised(value)
-
-
-def _stage(value: Any) -> Any:
-    return {"behavior": cells.BEHAVIOUR}.get(normalised(value), value) if isinstance(value, str) else value
-
-
-class Study(_Table):
-    name: Name
-    dictionaries: Annotated[list[SavedDictionary], BeforeValidator(as_list)] = []
-    methods: Several[Annotated[str, BeforeValidator(_method)]] = list(catalogue.DEFAULT_METHODS)
-    objectives: Several[Annotated[str, one_of(*catalogue.OBJECTIVES)]] = list(catalogue.DEFAULT_OBJECTIVES)
-    penalties: Several[Annotated[float, Field(ge=0, le=1e6), AfterValidator(abs)]] = [0.001]
-    seeds: Several[Count] = [0]
-    priority: Annotated[int, Field(ge=-LARGEST_INTEGER, le=LARGEST_INTEGER)] = 0
-    generation: Count = 0
-    effects: bool = False
-    stages: Several[Annotated[str, one_of(*cells.KINDS), BeforeValidator(_stage)]] | None = None
-    search: bool = True
-    controls: Annotated[int, Field(ge=0, le=16)] = 3
-    data: Data | None = None
-    tasks: Annotated[list[Task], BeforeValidator(as_list)] = []
-    mask: MaskOptions = MaskOptions()
-    topk: TopK = TopK()
-    models: Several[ModelEntry]
-    _has_first_defaults: bool = False
-
-    def with_first_defaults(self) -> "Study":
-        """As a study that 0.3.0 or an earlier release enqueued: it keeps that release's defaults, and so its cells."""
-        tasks = [task.model_copy(update={"ablation": task.ablation or catalogue.ZERO}) for task in self.tasks]
-        controls = self.controls if "controls" in self.model_fields_set else 0
-        study = self.model_copy(update={"tasks": tasks, "controls": controls})
-        study._has_first_defaults = True
-        return study
-
-    @property
-    def has_first_defaults(self) -> bool:
-        return self._has_first_defaults
-
-    def _has_grid(self, model: str) -> bool:
-        has_dictionaries = any(entry.model == model for entry in self.dictionaries)
-        return self.has_first_defaults or has_dictionaries or self.model(model).names_its_sites
-
-    def stages_of(self, model: str) -> list[str]:
-        """The kinds of cell that the model's tasks get."""
-        default = [cells.BEHAVIOUR, cells.CONCEPTS] if self._has_grid(model) else cells.KINDS
-        wanted = self.stages or ([cells.CONCEPTS] if self.has_first_defaults or not self.tasks else default)
-        return [kind for kind in cells.KINDS if kind in wanted]
-
-    @property
-    def task_stages(self) -> list[str]:
-        """Those of any model."""
-        return [
-            kind for kind in cells.KINDS if any(kind in self.stages_of(model.name) for model in self.models)
-        ]
-
-    def searches_sites(self, model: str) -> bool:
-        """Whether its tasks get concepts at the components of their last circuits, and not on a grid."""
-        return not self._has_grid(model) and {cells.CIRCUIT, cells.CONCEPTS} <= set(self.stages_of(model))
-
-    def chooses_checkpoints(self, model: str) -> bool:
-        has_task_grid = cells.CONCEPTS in self.stages_of(model) and not self.searches_sites(model)
-        return self.search and not (has_task_grid or self._has_grid(model))
-
-    def has_search(self, model: str) -> bool:
-        """Whether some of its cells follow from finished ones."""
-        return self.chooses_checkpoints(model) or cells.CIRCUIT in self.stages_of(model)
-
-    @property
-    def searched_methods(self) -> list[str]:
-        return self.methods if "methods" in self.model_fields_set else ["svd"]
-
-    @property
-    def searched_objectives(self) -> list[str]:
-        return self.objectives if "objectives" in self.model_fields_set else ["task", catalogue.TRANSFER]
-
-    @property
-    def mask_settings(self) -> dict[str, Any]:
-        return hashed_keys("mask", self.mask.model_dump(), MaskOptions().model_dump())
-
-    @property
-    def unpooled_methods(self) -> list[str]:
-        """The methods that statistics over all methods leave out.
-
-        Those statistics pool only like with like: the study's factorisations; without any, its autoencoders;
-        without either, its baselines.
-        """
-        sparse = {catalogue.TOPK, *(entry.name for entry in self.dictionaries)}
-        kinds = {name: 2 if name in catalogue.BASELINES else int(name in sparse) for name in self.methods}
-        return [name for name, kind in kinds.items() if kind > min(kinds.values())]
-
-    def objectives_of(self, task: str | None) -> list[str]:
-        """The objectives of a task's cells or, with None, of the plain text's."""
-        if cells.CONCEPTS not in self.task_stages:
-            return []
-        if task is None:
-            return [
-                name for name in self.objectives if name not in catalogue.TASK_ONLY_OBJECTIVES and self.data
-            ]
-        return (
-            self.objectives if "objectives" in self.model_fields_set else [*catalogue.DEFAULT_TASK_OBJECTIVES]
-        )
-
-    def model(self, name: str) -> ModelEntry:
-        return next(model for model in self.models if model.name == name)
-
-    @property
-    def fitted_methods(self) -> set[str]:
-        """The methods whose K is the model's `concepts`."""
-        own_k = {
-            catalogue.NEURONS,
-            *[catalogue.TOPK] * bool(self.topk.concepts),
-            *(entry.name for entry in self.dictionaries),
-        }
-        return set(self.methods) - own_k
-
-    @property
-    def measured(self) -> list[str | None]:
-        """What has cells of concepts: None for the plain text, and then each task's name."""
-        return [name for name in (None, *(task.name for task in self.tasks)) if self.objectives_of(name)]
-
-    @pydantic.model_validator(mode="after")
-    def _has_something_to_measure(self) -> Self:
-        if not self.data and not self.tasks:
-            raise ValueError("has nothing to measure. Add a [[data.sources]] table or a [[tasks]] table.")
-        for objective in self.objectives:
-            if objective in catalogue.TASK_ONLY_OBJECTIVES and not self.tasks:
-                raise ValueError(f"has the objective {objective!r}, and no task. Add a [[tasks]] table.")
-        if not self.tasks and set(self.stages or ()) - {cells.CONCEPTS}:
-            raise ValueError(
-                "has `stages` that need a task, and no task. Add a [[tasks]] table, or remove `stages`."
-            )
-        if len({task.name for task in self.tasks}) < len(self.tasks):
-            raise ValueError("has two tasks with one name. Rename one.")
-        if not self.data and (shared := [task.name for task in self.tasks if task.fit_on == "data"]):
-            raise ValueError(
-                f"fits the task {shared[0]!r} on data, and has none. Add a [[data.sources]] table."
-            )
-        return self
-
-    @pydantic.model_validator(mode="after")
-    def _consistent(self) -> Self:
-        originals = {model.name: model.replicate_of for model in self.models}
-        if len(originals) < len(self.models):
-            raise ValueError("has two models with one name. Rename one.")
-        for name, original in originals.items():
-            if original and originals.get(original, "absent") is not None:
-                raise ValueError(
-                    f"says that {name} is a replicate of {original!r}. "
-                    "Name another model of this study, which is no replicate itself."
-                )
-        total = sum(self.data.sizes.values()) * self.data.tokens * len(self.seeds) if self.data else 0
-        if total > limits.MOST_TOKENS_IN_ALL:
-            raise ValueError(
-                f"asks for {total:,} tokens over all examples and seeds; the limit is {limits.MOST_TOKENS_IN_ALL:,}. "
-                "Lower one of the three."
-            )
-        return self
-
-
-_TABLES_BY_PLACE: dict[str, type[_Table]] = {
-    "above the first [table]": Study,
-    "under [data]": Data,
-    "under [mask]": MaskOptions,
-    "under [[models]]": ModelEntry,
-    "under [[data.sources]]": Source,
-    "under [[tasks]]": Task,
-    "under [topk]": TopK,
-    "under [[dictionaries]]": SavedDictionary,
-}
