@@ -1,27 +1,44 @@
-"""Time every view and function on synthetic results: the paper's size, and ten times that as one study and as ten.
+"""Time every view and function on synthetic results, at a real study's size and at ten times that.
 
 Run from the repository's root as `python -m benchmarks.views`. It uses a private server with PostgreSQL's
-default settings, needs about 8 GB of disk and 4 GB of memory, and exits 1 if a target is missed.
+default settings, needs about 8 GB of disk, and exits 1 if a target is missed.
 """
 
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import click
+import psycopg
 import sqlalchemy as sa
+from psycopg import pq
 
-from cdtrack.db import connection, local, migrate, query, views
+from benchmarks import traced_studies
+from benchmarks.traced_studies import Traced
+from cdtrack.db import connection, local, migrate, query, remake, views
 from tests.support import synthetic
 
+# With `fisher` in place of `fixed_head`, and some sites without an effect, so that every view of plain text has rows.
+PAPER = replace(
+    synthetic.PAPER, objectives=("reconstruction", "fisher", "downstream", "transfer"), zero_kl=0.02
+)
+TRACED = Traced("traced", runs=5, tasks=1, checkpoints=24, layers=12)
+SUITE = Traced("suite", runs=1, tasks=67, checkpoints=20)
+# For each kind of study, the studies of each database. All but the first are ten times as large.
 DATABASES = {
-    "paper": (synthetic.PAPER,),
-    "tenfold": (synthetic.TENFOLD,),
-    "ten_studies": synthetic.TEN_STUDIES,
+    "paper": {
+        "alone": [PAPER],
+        "tenfold": [replace(PAPER, seeds=tuple(range(10)))],
+        "ten_studies": [replace(PAPER, name=f"study-{i}", generation=i + 1) for i in range(10)],
+    },
+    "traced": {"alone": [TRACED], "tenfold": [replace(TRACED, runs=50)]},
+    "suite": {"alone": [SUITE], "tenfold": [replace(SUITE, runs=10)]},
 }
 ARGUMENTS = {
     "objective": "'transfer'",
@@ -42,22 +59,40 @@ PATIENCE_SECONDS = 2
 NEIGHBOURS, LOOKUP_SECONDS = 1.5, 0.005
 
 
-def prepare(server: sa.URL, name: str) -> sa.Engine:
+def prepare(server: sa.URL, kind: str, size: str) -> sa.Engine:
+    name = f"{kind}_{size}"
     admin = connection.open_engine(server).execution_options(isolation_level="AUTOCOMMIT")
     if not query.run(admin, "SELECT 1 FROM pg_database WHERE datname = %s", [name]).rows:
         with admin.connect() as open_:
             open_.exec_driver_sql(f"CREATE DATABASE {name}")
     engine = connection.open_engine(server.set(database=name))
-    migrate.upgrade(engine)
+    if migrate.current(engine) is None:
+        migrate.upgrade(engine)
+    else:
+        remake_views(engine)
     loaded = {row[0] for row in query.run(engine, "SELECT name FROM studies").rows}
-    for study in DATABASES[name]:
-        if study.name not in loaded:
-            click.echo(f"Loading {study.name}", err=True)
+    missing = [study for study in DATABASES[kind][size] if study.name not in loaded]
+    for study in missing:
+        click.echo(f"Loading {study.name} into {name}", err=True)
+        if isinstance(study, Traced):
+            traced_studies.load(engine, study)
+        else:
             synthetic.load(engine, study, checked=False)
-    # Now, or autovacuum would do it during the timings.
-    with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as open_:
-        open_.exec_driver_sql("VACUUM ANALYZE")
+    if missing:
+        if kind == "paper":
+            synthetic.set_some_aside(engine)
+        # Now, or autovacuum would do it during the timings.
+        with engine.execution_options(isolation_level="AUTOCOMMIT").connect() as open_:
+            open_.exec_driver_sql("VACUUM ANALYZE")
     return engine
+
+
+def remake_views(engine: sa.Engine) -> None:
+    """For a database that was kept. A whole upgrade would take its synthetic results for old ones, and correct them."""
+    with engine.begin() as open_:
+        remake.empty(open_)
+        remake.make(open_, engine.url.username)
+    migrate.check(engine)
 
 
 def selection(view: views.ViewSchema, study: str | None) -> str:
@@ -69,13 +104,27 @@ def selection(view: views.ViewSchema, study: str | None) -> str:
     return f"FROM {source} WHERE {where}"
 
 
-def seconds(engine: sa.Engine, view: views.ViewSchema, study: str | None, cpu: bool) -> float:
-    """From sending the query to having received every row, before Python decodes them."""
+def read(engine: sa.Engine, view: views.ViewSchema, study: str | None, cpu: bool) -> tuple[float, int]:
+    """The seconds from sending the query to having received every row, and the number of rows."""
     with engine.connect() as open_:
         clock = server_clock(open_) if cpu else time.perf_counter
         start = clock()
-        open_.exec_driver_sql(f"SELECT * {selection(view, study)}", execution_options={"no_parameters": True})
-        return clock() - start
+        rows = received(open_.connection.driver_connection.pgconn, f"SELECT * {selection(view, study)}")
+        return clock() - start, rows
+
+
+def received(link: pq.abc.PGconn, sql: str) -> int:
+    """Counts the rows as they come. Python decodes none, and they need not all fit in memory."""
+    link.send_query(sql.encode())
+    link.set_chunked_rows_mode(10_000)
+    rows, error = 0, None
+    while (result := link.get_result()) is not None:
+        rows += result.ntuples
+        if result.status == pq.ExecStatus.FATAL_ERROR:
+            error = psycopg.errors.error_from_result(result)
+    if error:
+        raise error
+    return rows
 
 
 def server_clock(open_: sa.Connection) -> Callable[[], float]:
@@ -91,59 +140,100 @@ def server_clock(open_: sa.Connection) -> Callable[[], float]:
     return clock
 
 
-def measure(engines: dict[str, sa.Engine], view: views.ViewSchema, repeats: int, cpu: bool) -> list[float]:
-    cases = [
-        (engines["paper"], synthetic.PAPER.name),
-        (engines["tenfold"], synthetic.TENFOLD.name),
-        (engines["ten_studies"], None),
-        (engines["ten_studies"], synthetic.TEN_STUDIES[4].name),
-    ]
-    times: list[list[float]] = [[] for _ in cases]
+def cases(kind: str, engines: dict[str, sa.Engine]) -> Iterator[tuple[str, sa.Engine, str | None]]:
+    """Each way to read a view: its name, the database, and the study, or None for all."""
+    for size, engine in engines.items():
+        studies = DATABASES[kind][size]
+        yield size, engine, studies[0].name if len(studies) == 1 else None
+        if len(studies) > 1:
+            yield "among", engine, studies[4].name
+
+
+def measure(
+    kind: str, engines: dict[str, sa.Engine], view: views.ViewSchema, repeats: int, cpu: bool
+) -> dict[str, tuple[float, int]]:
+    """Each case's best reading. Nothing if this kind of study has no rows in the view."""
+    if kind == "suite" and "objective" in view.arguments:
+        # It has no masks, so these functions refuse it.
+        return {}
+    readings = defaultdict(list)
     # Interleaved, so that a busy moment on the machine does not fall on one case alone.
     for _ in range(repeats):
-        for taken, (engine, study) in zip(times, cases, strict=True):
-            if sum(taken) < PATIENCE_SECONDS:
-                taken.append(seconds(engine, view, study, cpu))
-    return [min(taken) for taken in times]
+        for case, engine, study in cases(kind, engines):
+            if sum(seconds for seconds, _ in readings[case]) < PATIENCE_SECONDS:
+                readings[case].append(read(engine, view, study, cpu))
+            if not readings["alone"][0][1]:
+                return {}
+    return {case: min(taken) for case, taken in readings.items()}
+
+
+def misses(best: dict[str, tuple[float, int]]) -> list[str]:
+    base, _ = best["alone"]
+    targets = {
+        "time": base > SECONDS,
+        "growth": any(seconds > GROWTH * base for seconds, _ in best.values()),
+        "neighbours": "among" in best and best["among"][0] > NEIGHBOURS * base + LOOKUP_SECONDS,
+    }
+    return [name for name, is_missed in targets.items() if is_missed]
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1)
+@click.option("--kind", "kinds", multiple=True, type=click.Choice(DATABASES), help="Only this kind of study.")
+@click.option(
+    "--skip",
+    multiple=True,
+    type=click.Choice(["tenfold", "ten_studies"]),
+    help="Leave out these large databases.",
+)
 @click.option("--repeats", default=5, type=click.IntRange(1), help="The best of this many runs counts.")
 @click.option("--keep", type=click.Path(path_type=Path), help="Keep the databases here, for the next run.")
 @click.option(
     "--cpu", is_flag=True, help="On a busy Linux machine: count the server's CPU time, on one core."
 )
-def main(names: tuple[str, ...], repeats: int, keep: Path | None, cpu: bool) -> None:
+def main(
+    names: tuple[str, ...],
+    kinds: tuple[str, ...],
+    skip: tuple[str, ...],
+    repeats: int,
+    keep: Path | None,
+    cpu: bool,
+) -> None:
     with ExitStack() as stack:
         os.environ["CDTRACK_HOME"] = str(keep or stack.enter_context(tempfile.TemporaryDirectory()))
         server = local.start()
         stack.callback(local.stop)
-        engines = {name: prepare(server, name) for name in DATABASES}
-        version = query.run(engines["paper"], "SHOW server_version").rows[0][0]
+        engines = {
+            kind: {size: prepare(server, kind, size) for size in DATABASES[kind] if size not in skip}
+            for kind in kinds or DATABASES
+        }
+        first = next(iter(engines.values()))["alone"]
+        known = views.catalogue(first)
+        names = names or tuple(name for name in known if "study" in known[name].schema.names)
         click.echo(
-            "| View | Rows | Paper's size, ms | 10× as one study | 10× as ten, all read | One of the ten | Missed |"
+            "| Study | View | Rows | ms | 10× as one study | 10× as ten, all read | One of the ten | Missed |"
         )
-        click.echo("|---|--:|--:|--:|--:|--:|---|")
-        missed = False
-        known = views.catalogue(engines["paper"])
-        everything = [name for name in known if "study" in known[name].schema.names]
-        for view in names or everything:
-            counted = f"SELECT count(*) {selection(known[view], synthetic.PAPER.name)}"
-            rows = query.run(engines["paper"], counted).rows[0][0]
-            base, one, ten, among = measure(engines, known[view], repeats, cpu)
-            misses = {
-                "finds nothing": view in SEARCHES and not rows,
-                "time": base > SECONDS,
-                "growth": max(one, ten) > GROWTH * base,
-                "neighbours": among > NEIGHBOURS * base + LOOKUP_SECONDS,
-            }
-            missed |= any(misses.values())
-            ratios = " | ".join(f"{other / base:.1f}×" for other in (one, ten, among))
-            which = ", ".join(name for name, miss in misses.items() if miss)
-            click.echo(f"| `{view}` | {rows:,} | {base * 1000:,.0f} | {ratios} | {which} |")
+        click.echo("|---|---|--:|--:|--:|--:|--:|---|")
+        has_missed, without_rows = False, set(names)
+        for kind, of_kind in engines.items():
+            for view in names:
+                if best := measure(kind, of_kind, known[view], repeats, cpu):
+                    without_rows.discard(view)
+                    has_missed |= bool(missed := misses(best))
+                    base, rows = best["alone"]
+                    ratios = " | ".join(
+                        f"{best[case][0] / base:.1f}×" if case in best else ""
+                        for case in ("tenfold", "ten_studies", "among")
+                    )
+                    click.echo(
+                        f"| {kind} | `{view}` | {rows:,} | {base * 1000:,.0f} | {ratios} | {', '.join(missed)} |"
+                    )
+        if without_rows and not kinds:
+            has_missed = True
+            click.echo(f"\nNo study has rows in: {', '.join(sorted(without_rows))}.")
+        version = query.run(first, "SHOW server_version").rows[0][0]
         click.echo(f"\nPostgreSQL {version}, {os.cpu_count()} cores, load {os.getloadavg()[1]:.1f}.")
-    sys.exit(int(missed))
+    sys.exit(int(has_missed))
 
 
 if __name__ == "__main__":

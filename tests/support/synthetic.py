@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import zlib
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -80,8 +80,6 @@ PAPER = Study(
     passages=(2048, 300),
     empty=0.05,
 )
-TENFOLD = replace(PAPER, name="tenfold", seeds=tuple(range(10)))
-TEN_STUDIES = tuple(replace(PAPER, name=f"study-{i}", generation=i + 1) for i in range(10))
 
 # A synthetic study has only a grid of concepts, and so no rows in these views.
 OF_WHOLE_MODEL = (
