@@ -1,7 +1,8 @@
 """The views and functions that a database has, and reading them with their types."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ _SQL |= {pa.list_(kind): f"{name}[]" for kind, name in _SQL.items()}
 _COLUMNS = """
     SELECT relname, obj_description(c.oid, 'pg_class'), array_agg(ARRAY[attname::text, typname::text] ORDER BY attnum), 0
     FROM pg_class c JOIN pg_attribute ON attrelid = c.oid JOIN pg_type t ON t.oid = atttypid
-    WHERE relnamespace = 'cdtrack'::regnamespace AND relkind = 'v'
+    WHERE relnamespace = 'cdtrack'::regnamespace AND relkind = 'v' AND relname = coalesce(%(name)s::text, relname)
     GROUP BY c.oid, relname
     ORDER BY relname
 """
@@ -37,6 +38,7 @@ _FUNCTIONS = """
     FROM pg_proc p, unnest(proargnames, proallargtypes) WITH ORDINALITY AS a (name, type, place)
     JOIN pg_type t ON t.oid = a.type
     WHERE pronamespace = 'cdtrack'::regnamespace AND proretset AND proargnames[1] = 'study'
+      AND proname = coalesce(%(name)s::text, proname)
     GROUP BY p.oid, proname, pronargs
     ORDER BY proname
 """
@@ -52,9 +54,39 @@ class ViewSchema:
     arguments: tuple[str, ...] = ()
 
 
-def catalogue(database: sa.Engine) -> dict[str, ViewSchema]:
+def catalogue(database: sa.Engine) -> Mapping[str, ViewSchema]:
     """The views, then the functions that give a table for a study."""
-    described = query.run(database, _COLUMNS).rows + query.run(database, _FUNCTIONS).rows
+    return _Catalogue(database)
+
+
+class _Catalogue(Mapping[str, ViewSchema]):
+    """Describes only what is asked for, since describing all takes longer than reading most views."""
+
+    def __init__(self, database: sa.Engine) -> None:
+        self._database = database
+        self._known: dict[str, ViewSchema] = {}
+
+    def __getitem__(self, name: str) -> ViewSchema:
+        if name not in self._known and isinstance(name, str) and name.isprintable():
+            self._known |= _described(self._database, name)
+        return self._known[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    @cached_property
+    def _all(self) -> dict[str, ViewSchema]:
+        self._known = _described(self._database, None)
+        return dict(self._known)
+
+
+def _described(database: sa.Engine, only: str | None) -> dict[str, ViewSchema]:
+    described = [
+        row for text in (_COLUMNS, _FUNCTIONS) for row in query.run(database, text, {"name": only}).rows
+    ]
     return {
         name: ViewSchema(
             name,

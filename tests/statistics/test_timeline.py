@@ -104,6 +104,14 @@ def test_each_thing_gets_the_verdict_and_the_step_of_its_true_curve(thing, key, 
     assert (row.verdict, row.step, row.step_low, row.step_high) == expected
 
 
+def test_each_points_resamples_lie_about_its_gain_whatever_its_sign(db):
+    points = db.view("timeline_points", "s", min_accuracy=0.75, model=["learns", "always"])
+    assert set(points.sign[points.what == "component"]) == {1, -1}
+    assert list(points.resamples.map(lambda drawn: drawn.mean())) == pytest.approx(
+        list(points.gain), abs=0.05
+    )
+
+
 def test_a_slow_rise_in_few_rows_has_an_interval_of_several_checkpoints(thing):
     row = thing("slowly")
     assert row.step_low < row.step <= row.step_high

@@ -1,3 +1,4 @@
+{% from "frontiers/best_masks.sql" import best_masks %}
 CREATE OR REPLACE FUNCTION cdtrack.onset(study text, objective text, min_recovered double precision, max_occupancy double precision)
 RETURNS TABLE (
     model text, layer integer, method text, seed integer, layer_rank integer, verdict text,
@@ -8,6 +9,7 @@ RETURNS TABLE (
     series_id bigint, {{ series_types }}, compared_occupancy double precision
 ) LANGUAGE sql STABLE SET jit = off AS $$
 SELECT cdtrack.require_share('min_recovered', min_recovered);
+SELECT cdtrack.require_objective(study, objective), cdtrack.require_share('max_occupancy', max_occupancy);
 
 WITH controls AS (
     SELECT series_id, layer, method, seed, bool_and(is_done) AS has_controls, greatest(max(kl_recovered), 0) AS control
@@ -22,7 +24,7 @@ WITH controls AS (
            lead(step) OVER backwards AS previous_step,
            lead(finished, 1, true) OVER backwards AS previous_finished,
            lead(kl_recovered >= needed) OVER backwards IS TRUE AS previous_holds
-    FROM cdtrack.best_masks(study, objective, max_occupancy)
+    FROM ({{ best_masks("onset") }}) AS masks
     LEFT JOIN controls USING (series_id, layer, method, seed),
     -- Transfer must recover that share of what untrained weights leave.
     LATERAL (SELECT coalesce(control, 0) + min_recovered * (1 - coalesce(control, 0)) AS needed) AS bar

@@ -6,8 +6,8 @@ CREATE OR REPLACE FUNCTION cdtrack.gate_sums(
     OUT all_omega double precision, OUT kept_omega double precision, OUT best_omega double precision
 ) LANGUAGE sql STABLE STRICT PARALLEL SAFE AS $$
     SELECT selected,
-           all_tau, kept_tau, (SELECT sum(tau) FROM unnest(taus[:selected]) AS tau),
-           all_omega, kept_omega, (SELECT sum(omega) FROM unnest(omegas[:selected]) AS omega)
+           all_tau, kept_tau, (SELECT sum(tau) FROM (SELECT unnest(taus[:selected]) AS tau) AS best),
+           all_omega, kept_omega, (SELECT sum(omega) FROM (SELECT unnest(omegas[:selected]) AS omega) AS best)
     FROM (
         SELECT count(*) FILTER (WHERE gate > 0.5)::int AS selected,
                sum(tau) AS all_tau,

@@ -1,10 +1,14 @@
 CREATE OR REPLACE VIEW cdtrack.concept_summaries AS
 SELECT d.study, d.model, d.checkpoint, d.layer, d.method, d.seed, p.concept, d.checkpoint_rank, d.layer_rank, d.dictionary_id,
        p.frequency, p.mean, p.lowest, p.highest, p.histogram,
-       t.promoted, t.promoted_logits, t.suppressed, t.suppressed_logits, d.series_id, {{ axes_of("d") }}
-FROM cdtrack.study_dictionaries d
-JOIN cdtrack.concept_profiles p ON p.dictionary_id = d.dictionary_id
-LEFT JOIN cdtrack.concept_tokens t ON (t.dictionary_id, t.concept) = (p.dictionary_id, p.concept);
+       p.promoted, p.promoted_logits, p.suppressed, p.suppressed_logits, d.series_id, {{ axes_of("d") }}
+FROM cdtrack.study_dictionaries d, LATERAL (
+    SELECT concept, frequency, mean, lowest, highest, histogram, promoted, promoted_logits, suppressed, suppressed_logits
+    FROM cdtrack.concept_profiles own LEFT JOIN cdtrack.concept_tokens USING (dictionary_id, concept)
+    WHERE own.dictionary_id = d.dictionary_id
+    -- A dictionary at a time, or each concept's tokens are looked up on their own.
+    OFFSET 0
+) AS p;
 
 COMMENT ON VIEW cdtrack.concept_summaries IS 'A row per dictionary and concept that fires on train: how often, how strongly, and which tokens it promotes and suppresses.';
 COMMENT ON COLUMN cdtrack.concept_summaries.concept IS 'The concept''s number in its dictionary.';

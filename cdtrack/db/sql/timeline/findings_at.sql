@@ -1,3 +1,4 @@
+{% from "timeline/timeline_runs_at.sql" import over_runs %}
 {# Such as "head 1.0" or "layer 2's MLP". #}
 {% macro named(alias) -%}
     CASE WHEN {{ alias }}.head IS NOT NULL THEN format('head %s.%s', {{ alias }}.layer, {{ alias }}.head)
@@ -37,11 +38,13 @@ WITH things AS MATERIALIZED (
         ORDER BY model, task, checkpoint_rank DESC
     ) AS last
     WHERE is_done AND (model, task) NOT IN (SELECT model, task FROM behaviours WHERE NOT has_formed OR is_enough)
+), roles AS MATERIALIZED (
+    SELECT * FROM cdtrack.head_roles r WHERE r.study = findings_at.study
 ), parts AS (
-    SELECT model, task, c.*, {{ named("c") }} AS name, logit_diff_clean - logit_diff_empty AS whole,
-           (SELECT string_agg(role, ' and ' ORDER BY role) FROM cdtrack.head_roles r
-            WHERE (r.study, r.model, r.task, r.layer, r.head) = (findings_at.study, last_circuits.model, last_circuits.task, c.layer, c.head)) AS roles
+    SELECT model, task, c.*, {{ named("c") }} AS name, logit_diff_clean - logit_diff_empty AS whole, roles
     FROM last_circuits JOIN cdtrack.circuit_components c USING (cell_id)
+    LEFT JOIN (SELECT model, task, layer, head, string_agg(role, ' and ' ORDER BY role) AS roles FROM roles GROUP BY 1, 2, 3, 4) AS of_heads
+         USING (model, task, layer, head)
     WHERE is_fitted
 ), leading_parts AS (
     SELECT *, row_number() OVER (PARTITION BY model, task, verdict ORDER BY abs(size) DESC, position) AS place,
@@ -183,10 +186,8 @@ WITH things AS MATERIALIZED (
         ELSE 'Whether concepts came first in %s is undecided: see timeline.' END AS outcome) AS worded
     WHERE t.what = 'transfer' AND t.checkpoints > 1 AND t.verdict <> 'incomplete'
     GROUP BY t.model, t.task, outcome
-), over_runs AS MATERIALIZED (
-    SELECT * FROM cdtrack.timeline_runs_at(study, min_accuracy)
-    WHERE runs > 1 AND EXISTS (SELECT FROM cdtrack.study_models m JOIN cdtrack.studies s ON s.id = m.study_id
-                               WHERE s.name = findings_at.study AND replicate_of IS NOT NULL)
+), over_runs (model, task, what, site, layer, role, method, runs, forms_in, unsure_in, step_earliest, step_median, step_latest, intervals_overlap) AS (
+    {{ over_runs("things", "roles", "findings_at") }}
 ), with_runs AS (
     TABLE sentences
     UNION ALL
@@ -195,11 +196,11 @@ WITH things AS MATERIALIZED (
              ELSE ', from ' || cdtrack.moment(step_earliest, NULL) || ' to ' || cdtrack.moment(step_latest, NULL) END,
         CASE WHEN unsure_in > 0 THEN format(', and is not settled in %s', unsure_in) END,
         CASE WHEN intervals_overlap THEN ' Their intervals overlap.' WHEN NOT intervals_overlap THEN ' Their intervals do not all overlap, so the step depends on the run.' END)
-    FROM over_runs WHERE what = 'behaviour'
+    FROM over_runs WHERE runs > 1 AND what = 'behaviour'
     UNION ALL
     SELECT model, task, 5, 1, 'runs', 'Matched by layer and role, ' || {{ listed("format('%s forms in %s of %s%s', CASE WHEN role IS NULL THEN " ~ "format('layer %s''s %s', layer, CASE site WHEN 'mlp' THEN 'MLP' ELSE site END)" ~ " ELSE format('layer %s''s best %s head', layer, role) END, forms_in, runs, ' (not settled in ' || nullif(unsure_in, 0) || ')')", "layer, site, role") }} || '.'
     FROM (SELECT *, row_number() OVER (PARTITION BY model, task ORDER BY role IS NULL, forms_in DESC, layer) AS place
-          FROM over_runs WHERE what = 'component' AND forms_in > 0) AS main
+          FROM over_runs WHERE runs > 1 AND what = 'component' AND forms_in > 0) AS main
     WHERE place <= 4 GROUP BY model, task
 )
 SELECT model, task, (row_number() OVER (PARTITION BY model, task ORDER BY part, place))::integer, question, replace(sentence, E'\x1f', ', ')

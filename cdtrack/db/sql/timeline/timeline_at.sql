@@ -1,3 +1,4 @@
+{% from "timeline/measure_points.sql" import component_resamples %}
 {% set thing = "model, task, what, site, layer, head, method, seed, series_id" %}
 CREATE OR REPLACE FUNCTION cdtrack.timeline_at(study text, min_accuracy double precision)
 RETURNS TABLE (
@@ -14,15 +15,16 @@ WITH points AS MATERIALIZED (
            cdtrack.critical_z(2 * count(*) OVER family) / 1.96 AS stretch,
            min(checkpoint_rank) OVER own = min(checkpoint_rank) OVER (PARTITION BY model, task) AS has_first,
            max(checkpoint_rank) OVER own = max(checkpoint_rank) OVER family AS has_last
-    FROM cdtrack.timeline_points(study, min_accuracy)
+    FROM cdtrack.measure_points(study, min_accuracy)
     WINDOW own AS (PARTITION BY {{ thing }}), family AS (PARTITION BY model, task, what)
 ), curves AS (
     SELECT thing, {{ thing }}, count(*)::integer AS checkpoints, bool_and(is_final) AS is_final,
            min(doubt) AS doubt, min(sign) AS sign, max(untrained) AS untrained, max(peak) AS peak, max(small) AS small,
-           bool_and(has_first) AS has_first, bool_and(has_last) AS has_last, bool_and(resamples IS NOT NULL) AS has_resamples,
+           bool_and(has_first) AS has_first, bool_and(has_last) AS has_last, bool_and(resamples IS NOT NULL OR component_position IS NOT NULL) AS has_resamples,
            array_agg(resamples ORDER BY place) FILTER (WHERE resamples IS NOT NULL) AS gains,
+           array_agg(cell_id ORDER BY place) AS cell_ids, array_agg(component_position ORDER BY place) AS component_positions,
            array_agg(checkpoint ORDER BY place) AS labels, array_agg(step ORDER BY place) AS steps,
-           array_agg(checkpoint_rank ORDER BY place) AS ranks, (array_agg(cell_id ORDER BY place DESC))[1] AS cell_id,
+           array_agg(checkpoint_rank ORDER BY place) AS ranks,
            -- The one rule. Places count from 1, so a thing that is under half in the end "forms" one beyond the last.
            coalesce(max(place) FILTER (WHERE gain < peak / 2), 0) + 1 AS forms_at,
            max(place) FILTER (WHERE gain >= peak / 2) + 1 AS lost_at,
@@ -57,7 +59,10 @@ WITH points AS MATERIALIZED (
     SELECT judged.*, CASE WHEN verdict = 'lost' THEN drawn.lost_at ELSE drawn.forms_at END AS places,
            max(drawn.begins_at_rank) FILTER (WHERE what = 'behaviour' AND verdict <> 'lost') OVER (PARTITION BY model, task) AS behaviour_begins
     FROM judged, cdtrack.resampled_rises(
-        CASE WHEN verdict IN ('forms', 'from_start', 'lost') AND has_resamples AND checkpoints > 1 THEN gains END, ranks) AS drawn
+        CASE WHEN verdict IN ('forms', 'from_start', 'lost') AND has_resamples AND checkpoints > 1 THEN coalesce(gains, ARRAY(
+            SELECT {{ component_resamples("points") }}
+            FROM (SELECT unnest(cell_ids) AS cell_id, unnest(component_positions) AS component_position) AS points
+        )) END, ranks) AS drawn
 ), bounded AS (
     SELECT *, (SELECT percentile_disc(ARRAY[0.025, 0.975]) WITHIN GROUP (ORDER BY place) FROM unnest(places) AS place) AS ends,
            CASE WHEN what = 'transfer' AND verdict <> 'lost' AND places IS NOT NULL AND behaviour_begins IS NOT NULL THEN (
@@ -69,7 +74,7 @@ SELECT model, task, what, site, layer, head, verdict, steps[at], steps[low], ste
        CASE WHEN share >= 1 - 0.05 / greatest(count(share) OVER (PARTITION BY model, task), 1) THEN true WHEN share <= 0.05 THEN false END, reason,
        labels[at], labels[low], labels[high], ranks[at], labels[at - 1],
        checkpoints, sign, untrained, peak, labels[peak_at], steps[peak_at], untrained + dip, labels[dip_at], steps[dip_at],
-       method, seed, series_id, cell_id
+       method, seed, series_id, cell_ids[checkpoints]
 FROM bounded,
 LATERAL (
     SELECT CASE WHEN checkpoints = 1 THEN NULL WHEN verdict = 'lost' THEN lost_at WHEN verdict IN ('forms', 'from_start') THEN forms_at END AS at
