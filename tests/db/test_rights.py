@@ -11,29 +11,51 @@ from tests.support import logins, studies, synthetic, tiny
 SMALL = synthetic.Study("small", (synthetic.Model("lm"),), methods=("svd",), pending=0.3)
 
 
-@pytest.fixture
-def team(server, monkeypatch, cdtrack):
-    """A hardened database whose owner is no superuser. `team(kinds)` makes a member; `team.be(url)` logs in."""
+def hand_over(server, database, owner):
+    execute(server.admin, f"ALTER DATABASE {database.database} OWNER TO {owner.username}")
+    execute(server.admin, f"REVOKE ALL ON DATABASE {database.database} FROM PUBLIC")
+
+
+@pytest.fixture(scope="module")
+def owned(server, cdtrack):
+    """The URL of a hardened database's owner, who is no superuser and has made its schema."""
     empty = server.create("template0")
     owner = logins.create(empty, "owner")
-    execute(server.admin, f"ALTER DATABASE {empty.database} OWNER TO {owner.username}")
-    execute(server.admin, f"REVOKE ALL ON DATABASE {empty.database} FROM PUBLIC")
+    hand_over(server, empty, owner)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CDTRACK_DATABASE_URL", logins.text(owner))
+        cdtrack("db", "upgrade")
+    # A database cannot be copied while it has connections, and the command has left one.
+    execute(
+        server.admin,
+        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = :name",
+        name=empty.database,
+    )
+    yield owner
+    server.drop(empty)
+
+
+@pytest.fixture
+def team(server, owned, monkeypatch, cdtrack):
+    """A copy of that database. `team(kinds)` makes a member; `team.be(url)` logs in."""
+    copy = server.create(owned.database)
+    owner = owned.set(database=copy.database)
+    hand_over(server, copy, owner)
 
     def be(url):
         monkeypatch.setenv("CDTRACK_DATABASE_URL", logins.text(url))
 
     def member(*kinds, name="member", options=""):
-        url = logins.create(empty, name, options)
+        url = logins.create(copy, name, options)
         be(owner)
         if kinds:
             cdtrack("db", "grant", url.username, *kinds)
         return url
 
-    member.be, member.owner, member.admin = be, owner, empty
+    member.be, member.owner, member.admin = be, owner, copy
     be(owner)
-    cdtrack("db", "upgrade")
     yield member
-    server.drop(empty)
+    server.drop(copy)
 
 
 def refused(engine, statement):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import cdtrack
-from cdtrack.db import connection, query
+from cdtrack.db import connection, query, views
 from cdtrack.db.statement import execute
 from cdtrack.domain.plan import Condition
 from cdtrack.report import overview
@@ -69,13 +69,9 @@ def written(rows):
 
 def of_views(db):
     shown = {}
-    for name, arguments in db.views()[["view", "arguments"]].itertuples(index=False):
-        given = (
-            {"study": "s"} | {argument: ARGUMENTS[argument] for argument in arguments[1:]}
-            if arguments
-            else {}
-        )
-        shown[name] = written(db.view(name, **given).itertuples(index=False))
+    for name, view in views.catalogue(db.engine).items():
+        given = {argument: (ARGUMENTS | {"study": "s"})[argument] for argument in view.arguments}
+        shown[name] = written(query.run(db.engine, views.select(view, given)).rows)
     of_cells = "SELECT id, svd_prefix(id, 0.9), selection(id), ARRAY(SELECT signal FROM batch_gate_signal(id, 8)) FROM cells"
     return shown | {"functions of a cell": written(query.run(db.engine, of_cells).rows)}
 

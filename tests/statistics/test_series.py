@@ -11,7 +11,6 @@ from cdtrack.domain.plan import Condition
 from cdtrack.report.sections import SECTIONS
 from cdtrack.report.snapshot import snapshot
 from tests.support import synthetic
-from tests.support.frames import comparable
 from tests.support.synthetic import ARGUMENTS, Model, Study
 
 MODELS = (
@@ -100,6 +99,12 @@ def of_all_series(db):
     return shown
 
 
+def in_order(frame):
+    """With arrays as text, so that its rows can be sorted."""
+    arrays = {name: frame[name].map(str) for name in frame if frame[name].dtype == object}
+    return frame.assign(**arrays).sort_values(list(frame), ignore_index=True)
+
+
 def test_each_series_has_the_rows_that_it_has_in_a_study_of_its_own(db, of_all_series):
     for name, (given, together) in of_all_series.items():
         alone = db.view(name, list(CONDITIONS), **given)
@@ -108,9 +113,7 @@ def test_each_series_has_the_rows_that_it_has_in_a_study_of_its_own(db, of_all_s
         expected = alone[columns]
         # The series of one task read the same passages.
         expected = expected.drop_duplicates() if name == "study_passages" else expected
-        pd.testing.assert_frame_equal(
-            comparable(together[columns], columns), comparable(expected, columns), rtol=1e-9, obj=name
-        )
+        pd.testing.assert_frame_equal(in_order(together[columns]), in_order(expected), rtol=1e-9, obj=name)
 
 
 def test_every_view_shows_the_axes_of_its_series_or_of_its_condition(db, of_all_series):
