@@ -3,13 +3,17 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import altair as alt
+from altair.utils.schemapi import debug_mode
 
 from cdtrack.domain import catalogue, objectives
 from cdtrack.report.snapshot import Result
+
+Channel = TypeVar("Channel", bound=alt.SchemaBase)
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 BLUE, ORANGE, GREEN, VERMILION, PINK, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
@@ -77,6 +81,23 @@ def occupancy(source: Result) -> Measure:
     if all(row["compared_occupancy"] == row["soft_occupancy"] for row in source.rows):
         return OCCUPANCY
     return Measure("compared_occupancy", "Occupancy (of live concepts)", ".1%")
+
+
+def unchecked() -> AbstractContextManager[None]:
+    """Within this, Altair does not check each new object against Vega-Lite's schema, which takes most of a chart's time."""
+    return debug_mode(False)
+
+
+def changed(channel: Channel, **properties: Any) -> Channel:
+    """A copy with these properties.
+
+    Use this in place of Altair's `channel.axis(...)` and the like. Those note their channel on the class, so two of the
+    dashboard's threads can get each other's.
+    """
+    copy = channel.copy(deep=False)
+    for name, value in properties.items():
+        copy[name] = value
+    return copy
 
 
 def base() -> alt.Chart:

@@ -81,9 +81,13 @@ def _map(components: Result, measure: Measure, panels: int) -> Any:
 def through_training(points: Result) -> list[View]:
     """`points` has the curve's rows, which name no component, and then the main components'."""
     width = min(charts.WIDTH - 160, 90 * max(2, points.most("checkpoint", per="model")))
-    x = charts.checkpoints(points, width=width).scale(type="band", paddingInner=0, paddingOuter=0)
+    x = charts.changed(
+        charts.checkpoints(points, width=width), scale=alt.Scale(type="band", paddingInner=0, paddingOuter=0)
+    )
     of_curve = (
-        alt.Chart().transform_filter("!isValid(datum.component)").encode(x=x.axis(None).bandPosition(0.5))
+        alt.Chart()
+        .transform_filter("!isValid(datum.component)")
+        .encode(x=charts.changed(x, axis=None, bandPosition=0.5))
     )
     y = alt.Y("accuracy:Q", title="Accuracy", scale=alt.Scale(domain=[0, 1]), axis=charts.PERCENT_AXIS)
     curve = alt.layer(
@@ -118,7 +122,7 @@ def through_training(points: Result) -> list[View]:
 
 def sites() -> View:
     site = alt.Chart().encode(
-        y=charts.rows("name").axis(title=None, labelLimit=240, **_BARE),
+        y=charts.changed(charts.rows("name"), axis=alt.Axis(title=None, labelLimit=240, **_BARE)),
         tooltip=charts.tips(
             "name",
             "checkpoint",

@@ -31,13 +31,19 @@ def axis(column: str, title: str, values: Sequence[float], is_log: bool) -> alt.
     }
     x = alt.X(f"{column}:Q", title=title)
     if not is_log:
-        return x.scale(zero=False, nice=False, padding=10).axis(tickMinStep=1, tickCount=8, **labels)
+        return charts.changed(
+            x,
+            scale=alt.Scale(zero=False, nice=False, padding=10),
+            axis=alt.Axis(tickMinStep=1, tickCount=8, **labels),
+        )
     least, most = min((value for value in values if value > 0), default=1), max(values, default=1)
     factors = (1,) if most > 1000 * least else (1, 3) if most > 30 * least else (1, 2, 3, 5)
     ticks = [factor * 10**power for power in range(16) for factor in factors]
     # Linear below the first step, so that step 0 has a place.
-    return x.scale(type="symlog", constant=least / 3, zero=False, nice=False, padding=10).axis(
-        values=[0, *(tick for tick in ticks if least <= tick <= most)], **labels
+    return charts.changed(
+        x,
+        scale=alt.Scale(type="symlog", constant=least / 3, zero=False, nice=False, padding=10),
+        axis=alt.Axis(values=[0, *(tick for tick in ticks if least <= tick <= most)], **labels),
     )
 
 
@@ -68,7 +74,9 @@ def _curves(
     x = axis("x", "Training step" if has_steps else "Checkpoint, in order", points.values("step"), is_log)
     y = alt.Y(f"{column}:Q", title=measure.title)
     if column == "accuracy":
-        y = y.scale(domain=[0, 1], padding=6, nice=False).axis(format=".0%", tickCount=5)
+        y = charts.changed(
+            y, scale=alt.Scale(domain=[0, 1], padding=6, nice=False), axis=alt.Axis(format=".0%", tickCount=5)
+        )
     legend = alt.Legend(
         orient="top", title=None, symbolOpacity=1, symbolType="stroke", symbolStrokeWidth=3, columnPadding=16
     )

@@ -13,8 +13,13 @@ from cdtrack.report.snapshot import Result
 ACCURACY = Measure("accuracy", "Accuracy", ".0%")
 LOGIT_DIFF = Measure("logit_diff", "Logit difference")
 EFFECT = Measure("effect", "Effect")
-LINKS = alt.Shape("link:N", legend=None).scale(
-    domain=["first", "linked", "broken", "missing"], range=["circle", "circle", "diamond", "triangle-left"]
+LINKS = alt.Shape(
+    "link:N",
+    legend=None,
+    scale=alt.Scale(
+        domain=["first", "linked", "broken", "missing"],
+        range=["circle", "circle", "diamond", "triangle-left"],
+    ),
 )
 LINK_SHAPES = "A diamond is a birth, where that chain breaks. At a triangle the checkpoint before is not done or not matched, so the concept may be older."
 _OF_PEAK = Measure("share_of_peak", "Share of its peak", ".0%")
@@ -30,7 +35,11 @@ def _width(source: Result) -> int:
 
 def _checkpoints(source: Result) -> alt.X:
     """Bands, so that the points of a curve stand over the middle of the tiles."""
-    return charts.checkpoints(source, width=_width(source)).scale(type="band", padding=0).bandPosition(0.5)
+    return charts.changed(
+        charts.checkpoints(source, width=_width(source)),
+        scale=alt.Scale(type="band", padding=0),
+        bandPosition=0.5,
+    )
 
 
 def tiles(points: Result) -> list[View]:
@@ -54,16 +63,16 @@ def tiles(points: Result) -> list[View]:
 
 
 def _curve(points: Result, measure: Measure) -> Any:
-    y = alt.Y(f"{measure.column}:Q", title=measure.title).axis(tickCount=3)
+    y = alt.Y(f"{measure.column}:Q", title=measure.title, axis=alt.Axis(tickCount=3))
     if measure == ACCURACY:
-        y = y.scale(domain=[0, 1], padding=6, nice=False).axis(charts.PERCENT_AXIS)
+        y = charts.changed(y, scale=alt.Scale(domain=[0, 1], padding=6, nice=False), axis=charts.PERCENT_AXIS)
     curve = (
         alt.Chart()
         .transform_aggregate(
             [alt.AggregatedFieldDef(op="max", field=measure.column, **{"as": measure.column})],
             groupby=["model", "checkpoint", "checkpoint_rank"],
         )
-        .encode(x=_checkpoints(points).axis(None), y=y)
+        .encode(x=charts.changed(_checkpoints(points), axis=None), y=y)
     )
     return alt.layer(
         curve.mark_line(color=charts.INK),
@@ -74,14 +83,18 @@ def _curve(points: Result, measure: Measure) -> Any:
 
 
 def _tiles(points: Result, what: str, is_lowest: bool) -> Any:
-    x = charts.checkpoints(points, width=_width(points)).scale(type="band", padding=0)
+    x = charts.changed(
+        charts.checkpoints(points, width=_width(points)), scale=alt.Scale(type="band", padding=0)
+    )
     order = alt.EncodingSortField("layer", op="min", order="descending")
     tile = (
         alt.Chart()
         .transform_filter(f"datum.what == '{what}'")
         .encode(
-            x=x if is_lowest else x.axis(None),
-            y=alt.Y("name:N", title=None, sort=order).axis(ticks=False, domain=False, labelLimit=200),
+            x=x if is_lowest else charts.changed(x, axis=None),
+            y=alt.Y(
+                "name:N", title=None, sort=order, axis=alt.Axis(ticks=False, domain=False, labelLimit=200)
+            ),
             tooltip=charts.tips(
                 "checkpoint", "name", _OF_PEAK, Measure("gain", "In nats"), "verdict", "cell_id"
             ),

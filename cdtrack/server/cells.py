@@ -236,7 +236,7 @@ def _task_controls(controls: Result) -> View:
         .mark_bar(color=charts.BLUE)
         .encode(
             x=alt.X("logit_diff:Q", title=LOGIT_DIFF.title),
-            y=charts.rows("replacement").sort(controls.values("replacement")),
+            y=charts.changed(charts.rows("replacement"), sort=controls.values("replacement")),
             tooltip=charts.tips("replacement", LOGIT_DIFF),
         )
     )
@@ -252,7 +252,7 @@ def _controls(controls: Result) -> View:
         alt.Chart()
         .transform_calculate(**log.lift(x="kl", low="kl_low", high="kl_high"))
         .encode(
-            y=charts.rows("replacement").sort(controls.values("replacement")),
+            y=charts.changed(charts.rows("replacement"), sort=controls.values("replacement")),
             tooltip=charts.tips("replacement", KL, *charts.interval(KL)),
         )
     )

@@ -243,9 +243,9 @@ def _histogram(unit: str) -> View:
         .transform_calculate(zero="0")
         .mark_rect(color=charts.BLUE, opacity=0.75, stroke="white", minBandSize=4)
         .encode(
-            x=alt.X("low:Q", title="Code").scale(zero=False),
+            x=alt.X("low:Q", title="Code", scale=alt.Scale(zero=False)),
             x2="high:Q",
-            y=alt.Y("n:Q", title=f"Train {unit}").scale(type="sqrt").axis(tickCount=4),
+            y=alt.Y("n:Q", title=f"Train {unit}", scale=alt.Scale(type="sqrt"), axis=alt.Axis(tickCount=4)),
             y2="zero:Q",
             tooltip=charts.tips(
                 Measure("low", "From"), Measure("high", "To"), charts.cases(unit.capitalize())
@@ -270,9 +270,9 @@ def _lineage(lineage: Result, thresholds: Thresholds) -> View:
     undone = lineage.where(is_done=False).values("checkpoint")
 
     def panel(measure: Measure) -> Any:
-        frame = alt.Chart().encode(x=x if measure is measures[-1] else x.axis(None))
+        frame = alt.Chart().encode(x=x if measure is measures[-1] else charts.changed(x, axis=None))
         line = frame.encode(
-            y=alt.Y(f"{measure.column}:Q", title=measure.title).axis(tickCount=3, format=".2~g")
+            y=alt.Y(f"{measure.column}:Q", title=measure.title, axis=alt.Axis(tickCount=3, format=".2~g"))
         )
         return alt.layer(
             frame.mark_rule(color="#f1f2f5", aria=False),

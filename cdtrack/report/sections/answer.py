@@ -111,7 +111,7 @@ def _tiles(tiles: Result) -> View:
     width = min(charts.WIDTH - 60, 150 * max(2, count))
     tile = alt.Chart().encode(
         x=charts.checkpoints(tiles, width=width),
-        y=alt.Y("layer:O", title="Layer", sort="descending").axis(ticks=False, domain=False),
+        y=alt.Y("layer:O", title="Layer", sort="descending", axis=alt.Axis(ticks=False, domain=False)),
         tooltip=charts.tips(
             "checkpoint", "layer", RECOVERED, charts.occupancy(tiles), CEILING, KL_MEAN, "penalty", "cell_id"
         ),

@@ -113,8 +113,9 @@ def _scatter(cells: Result) -> View:
         .transform_calculate(**across.lift(x="kl"), **up.lift(y="ratio"))
         .mark_circle(size=34, opacity=0.75)
         .encode(
-            x=alt.X(**across.position("x", KL.title)).axis(
-                format="~g", tickCount=3, grid=False, labelOverlap=True
+            x=charts.changed(
+                alt.X(**across.position("x", KL.title)),
+                axis=alt.Axis(format="~g", tickCount=3, grid=False, labelOverlap=True),
             ),
             y=alt.Y(**y),
             color=charts.depth(),

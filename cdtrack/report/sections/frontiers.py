@@ -85,11 +85,15 @@ def _matrix(pairs: Result, compared: str) -> View:
     rate = Measure("rate", "Row has the lower KL", ".0%")
     counts = charts.cases("Sites compared"), Measure("left_out", "Out of range or unfinished", ",d")
     tile = alt.Chart().encode(
-        x=alt.X("other:N", scale=alt.Scale(domain=names)).axis(
-            title=None, ticks=False, domain=False, labelAngle=-35
+        x=alt.X(
+            "other:N",
+            scale=alt.Scale(domain=names),
+            axis=alt.Axis(title=None, ticks=False, domain=False, labelAngle=-35),
         ),
-        y=alt.Y("this:N", scale=alt.Scale(domain=names)).axis(
-            title=None, ticks=False, domain=False, labelPadding=5
+        y=alt.Y(
+            "this:N",
+            scale=alt.Scale(domain=names),
+            axis=alt.Axis(title=None, ticks=False, domain=False, labelPadding=5),
         ),
         tooltip=charts.tips(
             "this", "other", rate, Measure("gain", "Median gain in KL recovered", "+.1%"), *counts

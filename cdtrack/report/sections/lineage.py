@@ -183,8 +183,10 @@ def _lineages(axis: Result, threshold: float) -> View:
     width = min(charts.WIDTH - 60, 160 * axis.most("checkpoint", per="model"))
     correlation = Measure("correlation", "Correlation with the checkpoint before", ".2f")
     x = charts.checkpoints(axis, width=width)
-    y = alt.Y("final_concept:O", title="Concept at the last checkpoint").axis(
-        ticks=False, domain=False, labelFontSize=10
+    y = alt.Y(
+        "final_concept:O",
+        title="Concept at the last checkpoint",
+        axis=alt.Axis(ticks=False, domain=False, labelFontSize=10),
     )
     legend = alt.Legend(orient="top", title=None, symbolSize=70, columnPadding=16, padding=8)
     masks = alt.Scale(
@@ -204,8 +206,10 @@ def _lineages(axis: Result, threshold: float) -> View:
             x=x,
             x2="previous:O",
             y=y,
-            strokeWidth=alt.StrokeWidth("correlation:Q", legend=None).scale(
-                domain=[threshold, 1], range=[0.6, 3.6], clamp=True, zero=False
+            strokeWidth=alt.StrokeWidth(
+                "correlation:Q",
+                legend=None,
+                scale=alt.Scale(domain=[threshold, 1], range=[0.6, 3.6], clamp=True, zero=False),
             ),
         )
     )
@@ -251,7 +255,7 @@ def _births(births: Result, threshold: float) -> View:
         alt.Chart()
         .encode(
             x=charts.checkpoints(births, width=width),
-            y=alt.Y("layer:O", title="Layer", sort="descending").axis(ticks=False, domain=False),
+            y=alt.Y("layer:O", title="Layer", sort="descending", axis=alt.Axis(ticks=False, domain=False)),
             tooltip=charts.tips(
                 "layer", "checkpoint", share, charts.cases("Concepts"),
                 Measure("first_correlation", "Median correlation with the first checkpoint", ".2f"),
@@ -291,7 +295,12 @@ def _correlations(correlations: Result, threshold: float) -> View:
         .transform_fold(list(lines), as_=["line", "y"])
         .encode(
             x=charts.checkpoints(correlations, width=charts.layer_width(correlations)),
-            y=alt.Y("y:Q", title="Median test correlation").scale(domainMax=1).axis(tickCount=4),
+            y=alt.Y(
+                "y:Q",
+                title="Median test correlation",
+                scale=alt.Scale(domainMax=1),
+                axis=alt.Axis(tickCount=4),
+            ),
         )
     )
     tooltip = charts.tips(

@@ -68,12 +68,17 @@ def _bars(dominance: Result) -> View:
     rate = Measure("rate", "Pairs won", ".1%")
     row = alt.Chart().encode(
         x=alt.X("rate:Q", title=rate.title, scale=alt.Scale(domain=[0, 1]), axis=charts.PERCENT_AXIS),
-        y=alt.Y("method:N", sort=charts.order(dominance, "method"), title=None).axis(
-            ticks=False, labelPadding=6
+        y=alt.Y(
+            "method:N",
+            sort=charts.order(dominance, "method"),
+            title=None,
+            axis=alt.Axis(ticks=False, labelPadding=6),
         ),
         tooltip=charts.tips("objective", "method", rate, charts.cases("Pairs")),
     )
-    bars = row.mark_bar(height=16).encode(color=charts.kind(dominance, "method")["color"].legend(None))
+    bars = row.mark_bar(height=16).encode(
+        color=charts.changed(charts.kind(dominance, "method")["color"], legend=None)
+    )
     labels = row.mark_text(align="left", dx=4, color=charts.INK).encode(text=alt.Text("rate:Q", format=".0%"))
     height = 26 * len(dominance.distinct("method"))
     return View(

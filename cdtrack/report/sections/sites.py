@@ -23,7 +23,7 @@ def build(scope: StudyScope) -> list[Part]:
 
 
 def _by_layer(cells: Result) -> View:
-    x = alt.X("layer:O", title="Layer").axis(labelAngle=0)
+    x = alt.X("layer:O", title="Layer", axis=alt.Axis(labelAngle=0))
     measures = KL_MEAN, CEILING, RECOVERED, OCCUPANCY
     chart, notes = site_charts.side_by_side(cells, x, measures, site_charts.by_site(cells), margin=50)
     caption = f"From the left: how much the site matters, how much of that the dictionary and then the mask keep, and the mask's size.{site_charts.over_seeds(cells)}"

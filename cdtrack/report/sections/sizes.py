@@ -13,8 +13,10 @@ from cdtrack.report.snapshot import StudyScope
 def build(scope: StudyScope) -> list[Part]:
     cells = site_charts.cells(scope)
     cells = replace(cells, rows=[row for row in cells.rows if row["swept_k"]])
-    x = alt.X("K:Q", title="K, the number of concepts").scale(type="log", base=2, nice=False, padding=14)
-    x = x.axis(values=sorted(cells.distinct("K")), format="d")
+    x = alt.X(
+        "K:Q", title="K, the number of concepts", scale=alt.Scale(type="log", base=2, nice=False, padding=14)
+    )
+    x = charts.changed(x, axis=alt.Axis(values=sorted(cells.distinct("K")), format="d"))
     measures = charts.CEILING, charts.RECOVERED, site_charts.SELECTED
     chart, notes = site_charts.side_by_side(cells, x, measures, {"color": charts.depth()}, margin=75)
     caption = "Each line is a layer." + site_charts.over_seeds(cells) + notes

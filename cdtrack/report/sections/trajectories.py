@@ -149,7 +149,7 @@ def _trends(trends: Result) -> View:
     spearman = Measure("spearman", "Median Spearman correlation", ".2f")
     x = alt.X("spearman:Q", title=spearman.title, scale=alt.Scale(domain=[-1, 1], padding=8, nice=False))
     points = charts.dots(trends, "objective").encode(
-        x=x.axis(values=[-1, -0.5, 0, 0.5, 1], format=".1f"),
+        x=charts.changed(x, axis=alt.Axis(values=[-1, -0.5, 0, 0.5, 1], format=".1f")),
         y=charts.rows("model"),
         tooltip=charts.tips("model", "objective", spearman, charts.cases("Trajectories or profiles")),
     )

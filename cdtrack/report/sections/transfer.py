@@ -76,7 +76,9 @@ def _curves(sources: Result, measure: Measure, scale: Log | Share) -> View:
         alt.layer(curve.mark_line(strokeWidth=1.6).encode(color=styles["color"]), points)
         .properties(width=width, height=charts.row_height(sources) + 20)
         .facet(
-            facet=alt.Facet("model:N", title=None).header(labelLimit=width), columns=across, data=charts.ROWS
+            facet=alt.Facet("model:N", title=None, header=alt.Header(labelLimit=width)),
+            columns=across,
+            data=charts.ROWS,
         )
         .resolve_scale(x="independent", y="independent")
     )

@@ -117,7 +117,7 @@ def _bars(cells: Result, measure: Measure) -> View:
     if measure == GAP:
         site = site.transform_calculate(**{name: f"datum.{column}" for name, column in ends.items()})
         y, low = (
-            alt.Y(f"{name}:Q", title="Shuffled − fitted (nats)").axis(format="~g", tickCount=4)
+            alt.Y(f"{name}:Q", title="Shuffled − fitted (nats)", axis=alt.Axis(format="~g", tickCount=4))
             for name in ("y", "low")
         )
         note = " Above zero, it mattered which concepts were chosen. Both masks keep the means of closed concepts, and the interval is paired."
