@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -83,15 +83,17 @@ def occupancy(source: Result) -> Measure:
     return Measure("compared_occupancy", "Occupancy (of live concepts)", ".1%")
 
 
-def unchecked() -> AbstractContextManager[None]:
+@contextmanager
+def unchecked() -> Iterator[None]:
     """Within this, Altair does not check each new object against Vega-Lite's schema, which takes most of a chart's time."""
-    return debug_mode(False)
+    with debug_mode(False):
+        yield
 
 
 def changed(channel: Channel, **properties: Any) -> Channel:
     """A copy with these properties.
 
-    Use this in place of Altair's `channel.axis(...)` and the like. Those note their channel on the class, so two of the
+    Use this in place of Altair's chained setters, such as a channel's `axis`. Those note their channel on the class, so two of the
     dashboard's threads can get each other's.
     """
     copy = channel.copy(deep=False)
@@ -220,7 +222,9 @@ def dots(source: Result, column: str) -> alt.Chart:
 def rule(value: float, channel: str = "x") -> alt.Chart:
     """A dashed line, such as where there is no effect."""
     one_row = alt.Chart().transform_aggregate(rows="count()").transform_calculate(neutral=str(value))
-    return one_row.mark_rule(color=GREY, strokeDash=[4, 3]).encode(**{channel: "neutral:Q"})
+    return one_row.mark_rule(color=GREY, strokeDash=[4, 3]).encode(
+        {"x": alt.X, "y": alt.Y}[channel]("neutral:Q")
+    )
 
 
 def _lifted(floor: float, columns: dict[str, str]) -> dict[str, Any]:

@@ -33,7 +33,9 @@ def maps(components: Result) -> list[View]:
     shown = {
         "Effects": (
             (EFFECT, DIRECT),
-            f"A direct effect is what reaches the output without passing through a later layer. {_COLOURS}",
+            "A direct effect is what reaches the output without passing through a later layer. "
+            * bool(components.values(DIRECT.column))
+            + _COLOURS,
         ),
         "Under the mean": (
             (UNDER_MEAN, ATTRIBUTION),
@@ -148,7 +150,7 @@ def sites() -> View:
             }
         )
         .mark_rule(color=charts.INK, aria=False)
-        .encode(x=alt.X("effect_low:Q", title="Fall in the logit difference"), x2="effect_high:Q"),
+        .encode(x=alt.X("effect_low:Q", title="Fall in the logit difference"), x2=alt.X2("effect_high")),
         data=charts.ROWS,
     )
     return View(

@@ -69,13 +69,15 @@ class Prompts extends Exhibit {
         element("span", { className: row.gate > 0.5 ? "kept" : "" }, gate),
         element("small", {}, row.effect_text),
       );
-      const ends = Object.entries({ "Highest codes": row.highest, "Lowest codes": row.lowest }).map(([title, rows]) =>
+      // Only a masked model reads what follows the answer.
+      const read = (suffix) => (row.model_kind === "masked" ? visible(suffix) : "");
+      const ends = Object.entries({ "Highest codes": row.highest, [row.is_sparse ? "Some where it does not fire" : "Lowest codes"]: row.lowest }).map(([title, rows]) =>
         element(
           "ul",
           {},
           element("li", {}, title),
-          ...(rows ?? []).map(([prompt, answer, foil]) =>
-            element("li", {}, visible(prompt), element("mark", {}, visible(answer)), element("s", {}, visible(foil).trim())),
+          ...(rows ?? []).map(([prompt, answer, foil, suffix]) =>
+            element("li", {}, visible(prompt), element("mark", {}, visible(answer)), element("s", {}, visible(foil).trim()), read(suffix)),
           ),
         ),
       );

@@ -4,6 +4,9 @@ const MOST_BUTTONS = 6;
 // The dashboard has pages for these, and replaces them.
 const links = { concept: (row) => `Concept ${row.concept}`, cell: (id) => String(id), mark: null, address: null };
 
+// The menu at the top of the page that chooses among a column's values, if there is one.
+const menuOf = (name) => document.getElementById({ task: "task", on: "task", model: "model" }[name]);
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
@@ -24,7 +27,7 @@ function picker(name, options, chosen, choose) {
       element("button", { ariaPressed: option === chosen, onclick: () => choose(option) }, option),
     );
   }
-  return element("div", { role: "group", ariaLabel: name }, element("span", {}, name), ...inputs);
+  return element("div", { role: "group", ariaLabel: name }, element("span", {}, name.replace(/^[a-z]/, (first) => first.toUpperCase())), ...inputs);
 }
 
 async function unpack(table) {
@@ -46,20 +49,23 @@ class Exhibit {
 
   // Each picker offers only what the ones before it leave, so no choice gives an empty chart.
   narrow(items, names, valueOf = (row, name) => row[name]) {
-    for (const name of names) {
+    // The page's menus come first, so that no picker can leave them without rows.
+    for (const name of names.toSorted((a, b) => !menuOf(a) - !menuOf(b))) {
       const ordered = name === "checkpoint" ? items.toSorted((a, b) => a.checkpoint_rank - b.checkpoint_rank) : items;
       const options = [...new Set(ordered.map((item) => valueOf(item, name)))];
       const preferred = items.find((item) => item.is_preferred);
       const usual = preferred ? valueOf(preferred, name) : options.at(name === "checkpoint" ? -1 : 0);
       const start = options.includes(this.data.start[name]) ? this.data.start[name] : usual;
-      const menu = ["task", "on"].includes(name) && document.getElementById("task");
+      const menu = menuOf(name);
       const chosen = (menu ? options.find((option) => option === menu.value) : choices.among(name, options)) ?? start;
       items = items.filter((item) => valueOf(item, name) === chosen);
       const label = name.replaceAll("_", " ");
       const choose = (option) => choices.go(choices.with({ [name]: option }, location.hash, options));
+      this.picked[name] = chosen;
       this.chosen.push(`${label}: ${chosen}`);
       if (name === "layer") options.sort((a, b) => a - b);
-      if (!menu) this.pickers.push(picker(label, options, chosen, choose));
+      // A printed page has no menus, so a chart names its model.
+      if (!menu || name === "model") this.pickers.push(picker(label, menu ? [chosen] : options, chosen, choose));
     }
     return items;
   }
@@ -75,11 +81,15 @@ class Exhibit {
 
   update() {
     if (!this.data || !this.root.checkVisibility()) return;
-    Object.assign(this, { chosen: [], pickers: [] });
+    Object.assign(this, { chosen: [], picked: {}, pickers: [] });
     this.shown = this.select();
     const state = JSON.stringify([this.chosen, this.context]);
     if (state === this.drawnAs) return;
     this.drawnAs = state;
+    for (const statement of this.root.parentElement.querySelectorAll(":scope > [data-picked]")) {
+      const isPicked = Object.entries(JSON.parse(statement.dataset.picked)).every(([name, value]) => this.picked[name] === value);
+      statement.classList.toggle("unpicked", !isPicked);
+    }
     const holder = this.root.querySelector(".pickers");
     const focused = [...holder.children].findIndex((group) => group.contains(document.activeElement));
     holder.replaceChildren(...this.pickers);

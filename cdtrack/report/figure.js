@@ -2,6 +2,7 @@
 const MOST_SVG_ROWS = 12000;
 // Of a chart's width, roughly what its axes, legends and gaps take.
 const MARGINS = 190;
+const LEAST_ROOM_FOR_THREE_PANELS = 500;
 
 // Vega writes a missing value as text.
 function tooltip(values, escape) {
@@ -22,8 +23,19 @@ function narrowed(spec, factor, checkpoints) {
   // Numbers on tiles would overprint each other.
   if (spec.layer?.some(has("rect")) && made.width < 32 * checkpoints) made.layer = made.layer.filter((layer) => !has("text")(layer));
   if (spec.title === "Checkpoint") Object.assign(made, { labelAngle: -45, labelOverlap: true });
-  if (spec.orient === "top") made.columns = factor < 0.6 ? 2 : 5;
+  if (spec.field === "task" && spec.axis?.labelLimit) made.axis.labelLimit = Math.max(170, spec.axis.labelLimit * factor);
+  if (["top", "bottom"].includes(spec.orient) && spec.title !== "Checkpoint") made.columns = factor < 0.6 ? 2 : 5;
   return made;
+}
+
+// Two panels to a line, for a phone's screen.
+function wrapped(spec) {
+  if (spec.vconcat) return { ...spec, vconcat: spec.vconcat.map(wrapped) };
+  if (spec.facet) return { ...spec, facet: spec.facet.column ?? spec.facet, columns: 2 };
+  // Columns of text belong beside the tiles that they describe.
+  if (!spec.hconcat || spec.hconcat.some((panel) => panel.mark?.type === "text")) return spec;
+  const { hconcat, ...rest } = spec;
+  return { ...rest, concat: hconcat, columns: 2 };
 }
 
 class Figure extends Exhibit {
@@ -43,12 +55,15 @@ class Figure extends Exhibit {
     [this.view] = this.narrow(offered.length ? offered : views, Object.keys(views[0].choices), (each, name) => each.choices[name]);
     this.pickers.push(...ofRows);
     const rows = this.narrow(picked, this.view.pick);
+    const { marks } = this.data;
+    if (marks) return rows.map((row) => ({ ...row, is_marked: row[marks] === menuOf(marks)?.value }));
     if (!("final_concept" in rows[0])) return rows;
     return rows.map((row) => ({ ...row, is_marked: choices.among("concept", [row.final_concept]) !== undefined }));
   }
 
   get context() {
-    return [this.room, this.shown.find((row) => row.is_marked)?.final_concept];
+    const marked = this.shown.find((row) => row.is_marked);
+    return [this.room, marked?.final_concept, marked?.[this.data.marks]];
   }
 
   get room() {
@@ -60,7 +75,9 @@ class Figure extends Exhibit {
     const drawn = names(this.shown);
     const missing = [...names(this.rows)].filter((name) => !drawn.has(name));
     const lack = element("span", { className: "warning" }, `These have no results with this choice, and are not drawn: ${missing.join("; ")}.`);
-    this.root.querySelector("figcaption").replaceChildren(this.view.caption, missing.length ? lack : "");
+    const marked = this.data.marks && this.shown.find((row) => row.is_marked);
+    const caption = this.view.caption + (marked ? ` The marked line is the menu's: ${marked[this.data.marks]}.` : "");
+    this.root.querySelector("figcaption").replaceChildren(caption, missing.length ? lack : "");
     this.spec = this.filled(this.view.spec, this.shown);
     this.list();
     this.root.dataset.state = "drawing";
@@ -92,9 +109,10 @@ class Figure extends Exhibit {
     const renderer = this.shown.length > MOST_SVG_ROWS ? "canvas" : "svg";
     // Keeps the page from jumping while the chart is replaced.
     chart.style.minHeight = `${chart.offsetHeight}px`;
+    const laidOut = this.room < LEAST_ROOM_FOR_THREE_PANELS ? wrapped(this.spec) : this.spec;
     const embed = async (factor) => {
       this.embedded?.finalize();
-      const spec = structuredClone(factor < 1 ? narrowed(this.spec, factor, new Set(this.shown.map((row) => row.checkpoint)).size) : this.spec);
+      const spec = structuredClone(factor < 1 ? narrowed(laidOut, factor, new Set(this.shown.map((row) => row.checkpoint)).size) : laidOut);
       this.embedded = await vegaEmbed(chart, spec, { actions: false, renderer, tooltip: { formatTooltip: tooltip } });
       const drawn = chart.querySelector("svg, canvas");
       return drawn.getAttribute("width") / (renderer === "canvas" ? devicePixelRatio : 1);
@@ -112,10 +130,8 @@ class Figure extends Exhibit {
       // What is still a little too wide is shrunk. Anything wider scrolls.
       const picture = chart.querySelector("svg");
       if (picture?.getAttribute("width") < 1.4 * this.room) picture.style.maxWidth = "100%";
-      if (links.mark) {
-        const isMark = (item) => item?.mark?.role === "mark" && item.datum;
-        this.embedded.view.addEventListener("click", (_, item) => isMark(item) && links.mark(item.datum, this.root));
-      }
+      const isMark = (item) => item?.mark?.role === "mark" && item.datum;
+      this.embedded.view.addEventListener("click", (_, item) => isMark(item) && this.open(item.datum));
       return "drawn";
     } catch (error) {
       chart.textContent = `This chart could not be drawn: ${error.message}`;
@@ -126,6 +142,13 @@ class Figure extends Exhibit {
     }
   }
 
+  // A suite's tile leads to its task. In the dashboard, other marks lead to their cells.
+  open(row) {
+    if (this.data.marks !== "task") return links.mark?.(row, this.root);
+    choices.go(choices.with({ task: row.task }, "#when"));
+    document.getElementById("when").scrollIntoView();
+  }
+
   // A file's name says what it shows.
   get subject() {
     const penalty = this.root.closest("[data-penalty]")?.dataset.penalty;
@@ -133,9 +156,10 @@ class Figure extends Exhibit {
     return [document.body.dataset.study, condition, penalty && `λ = ${penalty}`, ...this.chosen].filter(Boolean);
   }
 
-  // The chart as SVG, at its full width and without title or caption.
+  // The chart as SVG, at its full width and without title, caption or marked line.
   async bare() {
-    const { view, finalize } = await vegaEmbed(element("div"), structuredClone(this.spec));
+    const rows = this.shown.map(({ is_marked, ...row }) => row);
+    const { view, finalize } = await vegaEmbed(element("div"), structuredClone(this.filled(this.view.spec, rows)));
     const svg = await view.toSVG();
     finalize();
     return svg;

@@ -1,9 +1,9 @@
 """What the sections about tasks share: the sentences of the view `findings`, and the names of what they speak of."""
 
-from itertools import groupby
+from collections import defaultdict
 
 from cdtrack.report import overview
-from cdtrack.report.parts import Part, Statement
+from cdtrack.report.parts import Statement
 from cdtrack.report.snapshot import StudyScope
 
 SENTENCES = "SELECT * FROM cdtrack.findings_at({study}, {min_accuracy})"
@@ -12,27 +12,27 @@ SENTENCES = "SELECT * FROM cdtrack.findings_at({study}, {min_accuracy})"
 NAME = """CASE WHEN head IS NOT NULL THEN format('head %s.%s', layer, head)
                 ELSE format('layer %s''s %s', layer, CASE site WHEN 'mlp' THEN 'MLP' WHEN 'residual' THEN 'residual stream' ELSE site END) END"""
 
-_UNFINISHED = "This is not known, since some cells are not done."
+_UNFINISHED = "This is not settled, since some cells are not done."
 
 
-def answers(scope: StudyScope, *questions: str, otherwise: str, needs_all_cells: bool = True) -> list[Part]:
-    """A statement for each task and model. `otherwise` is for a task of which the view says nothing."""
-    sentences = scope.query(SENTENCES, min_accuracy=scope.thresholds.min_accuracy)
-    asked = [row for row in sentences.rows if row["question"] in questions]
-    # The other sentences name their model, or are about several.
-    names_model = len(sentences.distinct("model")) > 1 and questions[0] in ("where", "what")
-    parts: list[Part] = [
-        Statement(model * names_model, " ".join(row["sentence"] for row in rows), sentences, task)
-        for (task, model), rows in groupby(asked, lambda row: (row["task"], row["model"]))
-    ]
-    progress, answered = overview.progress(scope), {row["task"] for row in asked}
-    return parts + [
-        Statement(
-            "",
-            _UNFINISHED if needs_all_cells and not progress.is_finished(task) else otherwise,
-            sentences,
-            task,
-        )
-        for task in scope.tasks()
-        if task not in answered
-    ]
+def answers(scope: StudyScope, *questions: str, otherwise: str) -> list[Statement]:
+    """A statement for each task and model. `otherwise` is for those of which the view says nothing."""
+    sentences, progress = (
+        scope.query(SENTENCES, min_accuracy=scope.thresholds.min_accuracy),
+        overview.progress(scope),
+    )
+    said = defaultdict(list)
+    for row in sentences.rows:
+        if row["question"] in questions:
+            said[row["task"], row["model"]].append(row["sentence"])
+    models, is_of_runs = scope.models(), questions == ("runs",)
+
+    def statement(task: str, model: str) -> Statement:
+        # The view tells of several runs under the name of the one that the others are replicates of.
+        text = "\n".join(said[task, models[model] if is_of_runs else model])
+        # The sentences of When name their model.
+        is_named = len(models) > 1 and not is_of_runs and not (text and questions == ("when",))
+        text = text or (otherwise if is_of_runs or progress.is_finished(task, model) else _UNFINISHED)
+        return Statement(model * is_named, text, sentences, task, model)
+
+    return [statement(task, model) for task in scope.tasks() for model in models]

@@ -56,7 +56,7 @@ class Panel:
             parts = [part for part in parts if not isinstance(part, Finding)]
         if not any(part.source.rows for part in parts) and (retracted := scope.query(_RETRACTED)).rows:
             parts.append(Note("There is nothing to show here. Retracted results are left out.", retracted))
-        return Panel(scope.condition, scope.penalty, parts)
+        return Panel(scope.condition, scope.penalty, [*parts, *_lacks(scope, parts)])
 
     @property
     def findings(self) -> list[Finding]:
@@ -101,6 +101,25 @@ class Panel:
         return " ".join(texts)
 
 
+def _lacks(scope: StudyScope, parts: list[Part]) -> list[Note]:
+    """A chart is hidden while the menu is at a model that it has no rows of. Unless a statement says why, a note does."""
+    picked = [
+        part
+        for part in parts
+        if isinstance(part, Figure | Excerpts) and "model" in part.pick and part.source.rows
+    ]
+    told = {part.model for part in parts if isinstance(part, Statement)}
+    drawn = {part.title: part.source.distinct("model") for part in picked}
+    lacking = {
+        model: [f"“{title}”" for title in drawn if model not in drawn[title]] for model in scope.models()
+    }
+    return [
+        Note(f"{model} has no results for {' or '.join(titles)}.", picked[0].source, model=model)
+        for model, titles in lacking.items()
+        if titles and model not in told
+    ]
+
+
 @functools.cache
 def templates(*packages: str) -> jinja2.Environment:
     """The report's, and those of further packages."""
@@ -119,7 +138,7 @@ def templates(*packages: str) -> jinja2.Environment:
         "axes": axes,
         "words": words,
         "glossary": glossary,
-        "topics_of": _topics_of,
+        "places_of": _places_of,
         "packed": _packed,
         "packed_excerpts": _packed_excerpts,
     }
@@ -138,14 +157,25 @@ def vega() -> str:
     return vl_convert.javascript_bundle("window.vegaEmbed = vegaEmbed;", wanted)
 
 
-def _topics_of(part: Part) -> list[str] | None:
-    """Those under which it shows. None for any."""
+def _places_of(part: Part, rows: list[Row] | None = None) -> list[tuple[str | None, str | None]]:
+    """The pairs of a topic and a model at which the page's menus show a part, or these rows of it. None stands for any."""
     if isinstance(part, Statement | Note):
-        return None if part.task is None else [part.task]
-    names = part.pick if isinstance(part, Figure | Excerpts) else part.source.rows[0]
-    return next((part.source.distinct(name) for name in ("task", "on") if name in names), None) or None
+        return [(part.task, part.model)]
+    if isinstance(part, Figure | Excerpts):
+        names = set(part.pick)
+    else:
+        names = {"task", "model"} - {column.name for column in getattr(part, "columns", ())}
+
+    def picked(row: Row, name: str) -> str | None:
+        return row.get(name) if name in names else None
+
+    pairs = (
+        (picked(row, "task") or picked(row, "on"), picked(row, "model")) for row in rows or part.source.rows
+    )
+    return list(dict.fromkeys(pairs))
 
 
+@charts.unchecked()
 def _packed(figure: Figure) -> dict[str, Any]:
     """What figure.js draws from."""
     views = [
@@ -163,6 +193,7 @@ def _packed(figure: Figure) -> dict[str, Any]:
         "pick": figure.pick,
         "repeat": figure.repeat,
         "expects": figure.expects,
+        "marks": figure.marks,
         "views": views,
     }
     # Columns that no view names, such as the bands of a study with one seed, would double the file.

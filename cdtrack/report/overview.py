@@ -8,16 +8,16 @@ from cdtrack.report.snapshot import LabelledCondition, Result, StudyScope
 STATES = ("done", "running", "pending", "paused", "cancelled", "failed", "retracted")
 
 PROGRESS = """
-    SELECT task, CASE WHEN cell_id IN (SELECT cell_id FROM cdtrack.retractions) AND state = 'done' THEN 'retracted' ELSE state END AS state,
+    SELECT task, model, CASE WHEN cell_id IN (SELECT cell_id FROM cdtrack.retractions) AND state = 'done' THEN 'retracted' ELSE state END AS state,
            count(*) AS cells
     FROM cdtrack.cell_status
     WHERE {scope}
-    GROUP BY 1, 2
-    ORDER BY 1, 2
+    GROUP BY 1, 2, 3
+    ORDER BY 1, 2, 3
 """
 
 SEARCHES = """
-    SELECT model, stage FROM cdtrack.searches
+    SELECT model, stage, jsonb_path_exists(plan, '$.tasks[*].concept_inputs.*') AS seeks_concepts FROM cdtrack.searches
     WHERE study_id = (SELECT id FROM cdtrack.studies WHERE name = {study}) AND stage IS NOT NULL
     ORDER BY model
 """
@@ -74,8 +74,14 @@ class Progress:
     def done(self) -> int:
         return self.cells.get("done", 0)
 
-    def is_finished(self, task: str) -> bool:
-        return not self.searches.rows and self.states.where(task=task).distinct("state") == ["done"]
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a search has nothing left to wait for but failed cells."""
+        return bool(self.searches.rows) and self.cells.keys() - {"done", "retracted"} == {"failed"}
+
+    def is_finished(self, task: str, model: str) -> bool:
+        states = self.states.where(task=task, model=model).distinct("state")
+        return model not in self.searches.values("model") and states == ["done"]
 
 
 @dataclass(frozen=True)
@@ -99,15 +105,21 @@ def progress(scope: StudyScope) -> Progress:
     return Progress(scope.query(PROGRESS), scope.query(SEARCHES))
 
 
+def models(scope: StudyScope) -> list[str]:
+    """In the order of the page's menu, which opens at the first. Those without a result come last."""
+    begun = progress(scope).states.where(state="done").distinct("model")
+    return sorted(scope.models(), key=lambda model: model not in begun)
+
+
 def read(scope: StudyScope) -> Grid:
-    cells, models = progress(scope), scope.query(AXES)
+    cells, sizes = progress(scope), scope.query(AXES)
     doubts, effects = scope.whole().query(WARNINGS), scope.query(EFFECTS)
     return Grid(
         scope.condition,
         scope.penalty,
         cells,
-        _axes(models),
-        [result.sql for result in (cells.states, models, doubts, effects) if result.rows],
+        _axes(sizes),
+        [result.sql for result in (cells.states, sizes, doubts, effects) if result.rows],
         [f"{row['model']}: {row['message']}" for row in doubts.rows],
         bool(effects.rows[0]["with_effect"]),
         bool(effects.rows[0]["with_error"]),

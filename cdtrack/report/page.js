@@ -32,8 +32,9 @@ function follow() {
   for (const panel of document.querySelectorAll("[data-penalty], [data-condition]")) {
     panel.hidden = !panel.closest(".live") && menus.some(({ id, value }) => id in panel.dataset && panel.dataset[id] !== value);
   }
-  const topic = document.getElementById("task")?.value;
-  for (const part of document.querySelectorAll("[data-on]")) part.hidden = topic !== undefined && !JSON.parse(part.dataset.on).includes(topic);
+  const chosen = ["task", "model"].map((name) => menuOf(name)?.value);
+  const isChosen = (place) => place.every((value, i) => value === null || chosen[i] === undefined || value === chosen[i]);
+  for (const part of document.querySelectorAll("[data-at]")) part.hidden = !JSON.parse(part.dataset.at).some(isChosen);
   for (const link of links.address ? document.querySelectorAll("a[data-opens]:not([href])") : []) {
     const { opens, cell, component } = link.dataset;
     link.href = links.address(opens, { cell, component });

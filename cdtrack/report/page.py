@@ -30,7 +30,7 @@ def render(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> 
             (section, topics, _panels(section, [whole] if section in leads else texts))
             for section, topics in arranged(whole).items()
         ]
-        progress, topics = overview.progress(whole), whole.topics()
+        progress, topics, models = overview.progress(whole), whole.topics(), overview.models(whole)
     return (
         layout.templates()
         .get_template("page.html.j2")
@@ -40,6 +40,7 @@ def render(engine: sa.Engine, study: str, thresholds: Thresholds = DEFAULTS) -> 
             version=version("cdtrack"),
             progress=progress,
             topics=topics,
+            models=models,
             grids=grids,
             conditions=[scope.condition for scope in texts],
             sections=sections,

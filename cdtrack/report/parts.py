@@ -6,6 +6,7 @@ from typing import Any
 
 import altair as alt
 
+from cdtrack.report import charts
 from cdtrack.report.snapshot import Result, StudyScope
 
 
@@ -46,6 +47,8 @@ class Figure:
     # A column whose values the reader expects to see. The caption names those that the pickers leave out.
     expects: str | None = None
     folded: bool = False
+    # "model" or "task", if it draws them all. On the page, `is_marked` is then true in the rows of the one that the menu is at.
+    marks: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,16 @@ class Excerpts:
 
 @dataclass(frozen=True)
 class Statement:
-    """A finding in one sentence."""
+    """A finding. Each line of its text is set apart."""
 
     subject: str
     text: str
     source: Result
-    task: str | None = None  # if it shows only while the page is at that task
+    # If given, it shows only while the page's menus are at this task and model.
+    task: str | None = None
+    model: str | None = None
+    # If given, it shows only while the pickers of its section's chart are at these values.
+    picked: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,7 @@ class Note:
     source: Result
     is_warning: bool = False
     task: str | None = None
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -92,7 +100,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Table:
-    """A row that has a `task` shows only while the page is at that task."""
+    """A row that has a `task` shows only while the page is at that task. So it is with `model`, unless that is a column."""
 
     title: str
     source: Result
@@ -109,7 +117,7 @@ class Section:
     label: str
     title: str
     reading: str
-    build: Callable[[StudyScope], Sequence[Part]]
+    parts_of: Callable[[StudyScope], Sequence[Part]]
     # Shown when no part has a row.
     needs: str = "No cell has finished yet."
     # If set, `build` sees one penalty at a time.
@@ -119,3 +127,7 @@ class Section:
     @property
     def name(self) -> str:
         return self.label.lower().replace(" ", "-")
+
+    def build(self, scope: StudyScope) -> Sequence[Part]:
+        with charts.unchecked():
+            return self.parts_of(scope)

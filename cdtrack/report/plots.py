@@ -34,6 +34,7 @@ _ALIASES = {"behaviour": ("what", "when"), "circuits": ("where",)}
 _FORMATS = (".svg", ".pdf", ".png")
 
 
+@charts.unchecked()
 def of_study(
     database: sa.Engine, study: str, name: str, choices: Mapping[str, Any], *, titled: bool = True
 ) -> alt.TopLevelMixin:
@@ -82,6 +83,7 @@ def save(database: sa.Engine, study: str, name: str, output: Path, choices: Mapp
     return about
 
 
+@charts.unchecked()
 def of_cells(cells: pd.DataFrame, name: str, choices: Mapping[str, Any]) -> alt.TopLevelMixin:
     if (name := _spelt(name)) not in OF_CELLS:
         raise CdtrackError(

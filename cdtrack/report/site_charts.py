@@ -80,6 +80,7 @@ def notes(scope: StudyScope, source: Result, swept: bool) -> list[Note]:
             limited,
             True,
             conditions[row["condition_id"]].task or axes.PLAIN_TEXT,
+            row["model"],
         )
         for row in limited.rows
         if bool(conditions[row["condition_id"]].values[axes.K.key]) == swept

@@ -76,6 +76,12 @@ _CONDITIONS = """
         GROUP BY condition_id
     ) AS used USING (id)
 """
+_MODELS = """
+    SELECT model, coalesce(replicate_of, model) AS original
+    FROM cdtrack.study_models
+    WHERE study_id = (SELECT id FROM cdtrack.studies WHERE name = {study})
+    ORDER BY model
+"""
 
 
 @dataclass(frozen=True)
@@ -148,6 +154,10 @@ class StudyScope:
             .query("SELECT DISTINCT task FROM cdtrack.cell_status WHERE {scope} ORDER BY task")
             .values("task")
         )
+
+    def models(self) -> dict[str, str]:
+        """The study's models, each with the one that it is a replicate of, or else with itself."""
+        return {row["model"]: row["original"] for row in self.query(_MODELS).rows}
 
     def kinds(self) -> list[str]:
         """Of the study's cells."""

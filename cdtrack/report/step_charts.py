@@ -47,15 +47,18 @@ def axis(column: str, title: str, values: Sequence[float], is_log: bool) -> alt.
     )
 
 
+def scales(steps: Sequence[float]) -> tuple[bool, bool]:
+    """Whether the first scale and the second are logarithmic. Steps that crowd at the start, as Pythia's do, open on that one."""
+    is_crowded = bool(steps) and median(steps) < max(steps) / 10
+    return is_crowded, not is_crowded
+
+
 def views(points: Result, measures: Sequence[Measure], line: str, caption: str) -> list[View]:
     """For each measure, on both scales, with a curve for each value of the column `line`.
 
     The columns onset, onset_low and onset_high name checkpoints of a row's curve.
     """
-    steps = points.distinct("step")
     has_steps = len(points.values("step")) == len(points.rows)
-    # Steps that crowd at the start, as Pythia's do, open on the logarithmic scale.
-    is_crowded = has_steps and bool(steps) and median(steps) < max(steps) / 10
     return [
         View(
             _curves(points, measure, line, has_steps, is_log),
@@ -63,7 +66,7 @@ def views(points: Result, measures: Sequence[Measure], line: str, caption: str) 
             {"measure": measure.title, "scale": "logarithmic" if is_log else "linear"},
         )
         for measure in measures
-        for is_log in ((is_crowded, not is_crowded) if has_steps else (False,))
+        for is_log in (scales(points.distinct("step")) if has_steps else (False,))
     ]
 
 
@@ -120,9 +123,13 @@ def _curves(
     tooltip = charts.tips(line, "checkpoint", measure, *charts.interval(measure), "verdict")
     return alt.layer(
         level,
-        band.mark_area(opacity=0.15, aria=False).encode(y=alt.Y("low:Q", title=measure.title), y2="high:Q"),
-        curve.mark_line(strokeWidth=1.8).encode(y=y),
-        interval.mark_rule(strokeWidth=5, opacity=0.55, aria=False).encode(x2="x2:Q", y=y),
+        band.mark_area(opacity=0.15, aria=False).encode(
+            y=alt.Y("low:Q", title=measure.title), y2=alt.Y2("high")
+        ),
+        curve.mark_line().encode(
+            y=y, strokeWidth=alt.condition("datum.is_marked", alt.value(3.6), alt.value(1.8))
+        ),
+        interval.mark_rule(strokeWidth=5, opacity=0.55, aria=False).encode(x2=alt.X2("x2"), y=y),
         curve.mark_point(filled=True, opacity=1).encode(
             y=y,
             size=alt.condition(is_onset, alt.value(170), alt.value(34)),

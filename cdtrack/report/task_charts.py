@@ -114,7 +114,7 @@ def _tiles(points: Result, what: str, is_lowest: bool) -> Any:
         known = tile.transform_filter("isValid(datum.share_of_peak)").transform_calculate(
             text="format(floor(100 * datum.share_of_peak + 1e-6) / 100, '.0%')"
         )
-        layers.append(known.mark_text(fontSize=11, color=charts.INK).encode(text="text:N"))
+        layers.append(known.mark_text(fontSize=11, color=charts.INK).encode(text=alt.Text("text:N")))
     heading = alt.Title(_ROUTES[what], fontSize=11.5, fontWeight="normal", color=charts.GREY, frame="group")
     step = 24 if points.most("layer", per="series_id") <= 8 else 15
     return alt.layer(*layers, title=heading).properties(width=_width(points), height=alt.Step(step))
@@ -145,7 +145,7 @@ def lineages(curves: Result, thresholds: Thresholds) -> View:
     layers = alt.layer(
         frame,
         line.mark_rule(strokeWidth=7, opacity=0.2).encode(
-            y=alt.Y("effect_low:Q", title=EFFECT.title), y2="effect_high:Q"
+            y=alt.Y("effect_low:Q", title=EFFECT.title), y2=alt.Y2("effect_high")
         ),
         line.mark_line(strokeWidth=2).encode(y=y),
         line.mark_point(size=70, filled=True).encode(

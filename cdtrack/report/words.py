@@ -46,6 +46,10 @@ def count(n: float, noun: str, plural: str | None = None) -> str:
     return f"{whole(n)} {noun if n == 1 else plural or noun + 's'}"
 
 
+def some(names: list[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""

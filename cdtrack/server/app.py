@@ -19,7 +19,7 @@ from starlette.routing import Route
 
 from cdtrack.domain.errors import CdtrackError, first_line, scrub
 from cdtrack.domain.thresholds import DEFAULTS, Thresholds
-from cdtrack.report import layout
+from cdtrack.report import charts, layout
 from cdtrack.server import cells, comparison, components, concepts, studies
 from cdtrack.server.access import Guard
 from cdtrack.server.address import BadAddress, Parameters, link
@@ -152,7 +152,8 @@ def _style() -> str:
 
 
 def _page(make: Callable[[Parameters], _Content], request: Request) -> Response:
-    content = make(Parameters(request.query_params))
+    with charts.unchecked():
+        content = make(Parameters(request.query_params))
     if isinstance(content, Response):
         return content
     text, is_behind = (content, False) if isinstance(content, str) else content

@@ -258,7 +258,7 @@ def _controls(controls: Result) -> View:
     )
     layers = (
         line.mark_rule(strokeWidth=7, color=charts.BLUE, opacity=0.25).encode(
-            x=alt.X(**log.position("low", KL.title)), x2="high:Q"
+            x=alt.X(**log.position("low", KL.title)), x2=alt.X2("high")
         ),
         line.mark_point(filled=True, size=70, color=charts.BLUE, opacity=1).encode(
             x=alt.X(**log.position("x", KL.title))

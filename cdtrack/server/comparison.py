@@ -93,12 +93,10 @@ def chart(database: sa.Engine, studies: Sequence[str], thresholds: Thresholds = 
 
     points = _with_own_penalties(points.mapped(named))
     views = [
-        _lines(points, *choice)
-        for choice in product(
-            [measure for measure in _MEASURES if points.values(measure.column)],
-            [axis for axis in _ACROSS if points.values(axis.column)],
-            (False, True),
-        )
+        _lines(points, measure, axis, is_log)
+        for measure, axis in product(_MEASURES, _ACROSS)
+        if points.values(measure.column) and points.values(axis.column)
+        for is_log in step_charts.scales(points.distinct(axis.column))
     ]
     drawn = {*points.values("study"), *curves.values("study")}
     return {

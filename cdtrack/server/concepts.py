@@ -86,7 +86,7 @@ EXAMPLES = """
 """
 
 PROMPTS = """
-    SELECT extreme, code, prompt, answer, foil
+    SELECT extreme, code, prompt, answer, foil, suffix
     FROM cdtrack.concept_prompts c
     JOIN cdtrack.dictionaries d ON d.id = c.dictionary_id
     JOIN cdtrack.inputs i ON i.id = d.input_id
@@ -244,9 +244,9 @@ def _histogram(unit: str) -> View:
         .mark_rect(color=charts.BLUE, opacity=0.75, stroke="white", minBandSize=4)
         .encode(
             x=alt.X("low:Q", title="Code", scale=alt.Scale(zero=False)),
-            x2="high:Q",
+            x2=alt.X2("high"),
             y=alt.Y("n:Q", title=f"Train {unit}", scale=alt.Scale(type="sqrt"), axis=alt.Axis(tickCount=4)),
-            y2="zero:Q",
+            y2=alt.Y2("zero"),
             tooltip=charts.tips(
                 Measure("low", "From"), Measure("high", "To"), charts.cases(unit.capitalize())
             ),

@@ -44,6 +44,7 @@ def outline(database: sa.Engine, study: str) -> dict[str, Any]:
         return {
             "study": study,
             "topics": whole.topics(),
+            "models": overview.models(whole),
             "conditions": [scope.condition for scope in texts],
             "penalties": penalties,
             "usual": usual_penalty(penalties or [0]),

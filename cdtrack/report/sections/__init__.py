@@ -5,6 +5,7 @@ from importlib import import_module
 
 from cdtrack.domain import axes
 from cdtrack.domain.cells import BEHAVIOUR, CIRCUIT, CONCEPTS
+from cdtrack.report import overview
 from cdtrack.report.parts import Section
 from cdtrack.report.snapshot import LabelledCondition, StudyScope
 
@@ -37,6 +38,9 @@ def arranged(study: StudyScope) -> dict[Section, list[str]]:
 
 def _leading(study: StudyScope) -> dict[Section, list[str]]:
     tasks, kinds = study.tasks(), study.kinds()
+    # A search adds its cells of concepts last, and an open dashboard must have a place for them by then.
+    if any(study.query(overview.SEARCHES).values("seeks_concepts")):
+        kinds = [*kinds, CONCEPTS]
     grids = [scope.condition for scope in study.conditions() if not scope.condition.is_searched]
 
     def varying(key: Callable[[LabelledCondition], Hashable]) -> list[str]:

@@ -45,18 +45,14 @@ def build(scope: StudyScope) -> list[Part]:
     )
     seeds = ["seed"] * (len(tiles.distinct("seed")) > 1)
     statements = []
-    for model, rows in groupby(tiles.rows, lambda row: row["model"]):
-        first = next(rows)
-        own = tiles.where(model=model, method=first["method"], seed=first["seed"]).rows
-        subject = " · ".join(
-            [
-                model,
-                scope.condition.label,
-                f"concepts by {first['method']}",
-                *(f"seed {first[name]}" for name in seeds),
-            ]
+    for (model, method, seed), rows in groupby(
+        tiles.rows, lambda row: (row["model"], row["method"], row["seed"])
+    ):
+        subject = [model, scope.condition.label, f"concepts by {method}", *[f"seed {seed}"] * len(seeds)]
+        picked = {"method": method} | dict.fromkeys(seeds, seed)
+        statements.append(
+            Statement(" · ".join(subject), sentences(list(rows)), tiles, model=model, picked=picked)
         )
-        statements.append(Statement(subject, sentences(own), tiles))
     meaning = (
         (
             f"A concept is a direction in a layer's activation. A layer's concepts are enough when at most {level(chosen.max_occupancy)} of "
@@ -69,7 +65,7 @@ def build(scope: StudyScope) -> list[Part]:
     return [
         *statements,
         Note(meaning, tiles),
-        *(Note(f"{row['model']}: {row['message']}", doubts, True) for row in doubts.rows),
+        *(Note(f"{row['model']}: {row['message']}", doubts, True, model=row["model"]) for row in doubts.rows),
         Figure(
             "What the concepts keep, through training", tiles, [_tiles(tiles)], ["model", "method", *seeds]
         ),
@@ -98,7 +94,9 @@ def sentences(tiles: list[Row]) -> str:
         "never": f"no mask is both small and good enough{at_last}; other penalties may find one",
         "dictionary_limited": f"all concepts together are not enough{at_last}; try more of them, or another method",
         "no_effect": f"the activation has no effect to keep{at_last}",
-        "unsure": "it is unsure: the test examples are too few to tell, or transfer has no control from untrained weights that it clearly beats",
+        "unsure": "it is unsure: the test examples are too few to tell"
+        + ", or transfer has no control from untrained weights that it clearly beats"
+        * (tiles[0].get("objective") == "transfer"),
         "incomplete": "the cells that decide it are not all done, or are retracted",
     }.items():
         if rows := [row for row in sites if row["verdict"] == verdict]:

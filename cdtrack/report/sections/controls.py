@@ -82,7 +82,7 @@ def build(scope: StudyScope) -> list[Part]:
         "concept, costs a KL under 1% of the model's entropy."
     )
     return [
-        *_finding(summary),
+        *_finding(summary, scope.pooled()),
         figure(masks),
         Table("Controls by objective", summary, COLUMNS, caption),
     ]
@@ -93,13 +93,13 @@ def figure(masks: Result) -> Figure:
     return Figure("Masks beside their controls", masks, views, pick=["model", "method", "objective"])
 
 
-def _finding(summary: Result) -> list[Finding]:
+def _finding(summary: Result, methods: list[str]) -> list[Finding]:
     return [
         Finding(
             percent(row["kl_recovered"]),
             f"of a site's effect is what the median {row['objective']} mask recovers. The site hardly "
             f"matters (under 1% of the model's entropy) in {percent(row['hardly_matters'])} of these cells.",
-            f"Against the mean activation, over {count(row['defined'], 'cell')}",
+            f"Against the mean activation, over {count(row['defined'], 'cell')} of {', '.join(methods)}",
             summary,
         )
         for row in summary.rows[:1]
@@ -126,7 +126,7 @@ def _lines(masks: Result, name: str, columns: list[str], caption: str) -> View:
         gap = site.transform_calculate(**log.lift(y="kl_full", y2="kl_mean")).mark_area(
             color=charts.PALE, opacity=0.6
         )
-        layers.insert(0, gap.encode(y=alt.Y(**log.position("y", "KL (nats)")), y2="y2:Q"))
+        layers.insert(0, gap.encode(y=alt.Y(**log.position("y", "KL (nats)")), y2=alt.Y2("y2")))
     return View(
         charts.by_layer(alt.layer(*layers), masks, height=150),
         f"{caption} Means over the seeds that are done. Transfer is measured in the last checkpoint.{log.note}",

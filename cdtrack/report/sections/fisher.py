@@ -85,7 +85,10 @@ def _beside(masks: Result) -> View:
             .transform_calculate(x="0", y="0", x2="1", y2="1")
             .mark_rule(color=charts.GREY, strokeDash=[4, 3], aria=False)
             .encode(
-                x=alt.X("x:Q", title=theirs.title), y=alt.Y("y:Q", title=ours.title), x2="x2:Q", y2="y2:Q"
+                x=alt.X("x:Q", title=theirs.title),
+                y=alt.Y("y:Q", title=ours.title),
+                x2=alt.X2("x2"),
+                y2=alt.Y2("y2"),
             )
         )
         return alt.layer(diagonal, points).properties(width=300, height=300)
@@ -129,7 +132,7 @@ def _scatter(cells: Result) -> View:
         .transform_aggregate(rows="count()")
         .transform_calculate(y="0.8", y2="1.25")
         .mark_rect(color=charts.PALE, opacity=0.5, aria=False)
-        .encode(y=alt.Y(**y), y2="y2:Q")
+        .encode(y=alt.Y(**y), y2=alt.Y2("y2"))
     )
     return View(
         charts.by_objective(alt.layer(band, charts.rule(1, "y"), points), cells, height=220, margin=130),

@@ -66,7 +66,7 @@ def _curves(curves: Result, compared: str, measure: Measure) -> View:
         "layer", "method", "objective", "seed", "penalty", occupancy, KL, KL_MEAN, RECOVERED, charts.CEILING
     )
     layers = alt.layer(
-        curve.mark_line(strokeWidth=1.6).encode(color=styles["color"], detail="seed:N"),
+        curve.mark_line(strokeWidth=1.6).encode(color=styles["color"], detail=alt.Detail("seed:N")),
         curve.mark_point(filled=True, size=46, opacity=1).encode(tooltip=tooltip, **styles),
     )
     caption = (
@@ -106,7 +106,7 @@ def _matrix(pairs: Result, compared: str) -> View:
     layers = alt.layer(
         tile.mark_rect(stroke="white", strokeWidth=2).encode(color=colour),
         text.mark_text(dy=-5, fontSize=12, color=charts.INK).encode(text=alt.Text("rate:Q", format=".0%")),
-        text.mark_text(dy=9, fontSize=9, color=charts.INK).encode(text="count:N"),
+        text.mark_text(dy=9, fontSize=9, color=charts.INK).encode(text=alt.Text("count:N")),
     )
     side = min(56, (charts.WIDTH // len(pairs.distinct("at")) - 24) // len(names))
     chart = layers.properties(width=side * len(names), height=38 * len(names)).facet(

@@ -1,15 +1,19 @@
 """How far the findings about a task can be trusted."""
 
+from collections import defaultdict
+from dataclasses import replace
+
 from cdtrack.report import findings
 from cdtrack.report.findings import NAME
 from cdtrack.report.parts import Column, Note, Part, Section, Table
-from cdtrack.report.snapshot import StudyScope
-from cdtrack.report.words import percent, whole
+from cdtrack.report.snapshot import Row, StudyScope
+from cdtrack.report.words import count, percent, whole
 
 VERDICTS = f"""
     SELECT task, model, what,
            CASE WHEN what = 'behaviour' THEN task
-                ELSE concat_ws(', ', {NAME}, nullif(positions, 'target') || ' positions', 'K = ' || series_k, method, 'seed ' || nullif(seed, 0))
+                ELSE concat_ws(', ', {NAME}, nullif(positions, 'target') || ' positions', 'K = ' || series_k, method, 'seed ' || nullif(seed, 0),
+                               CASE WHEN sign < 0 THEN 'against the behaviour' END)
            END AS name,
            replace(verdict, '_', ' ') AS verdict, cdtrack.moment(step, checkpoint) AS onset,
            nullif(concat_ws(', ', 'after ' || cdtrack.moment(step_low, checkpoint_low), 'by ' || cdtrack.moment(step_high, checkpoint_high)), '') AS interval,
@@ -43,27 +47,41 @@ WARNINGS = """
     ORDER BY kind IN ('retracted', 'leak') DESC, task, model, kind, message
 """
 
+_OPEN = {"unsure": "Unsure", "incomplete": "Waiting for cells"}
+_KINDS = {
+    "behaviour": "the behaviour itself",
+    "component": "a component's effect",
+    "concepts": "a site's concepts",
+    "transfer": "whether concepts came first",
+}
+
 
 def build(scope: StudyScope) -> list[Part]:
     verdicts, doubts = (
         scope.query(VERDICTS, min_accuracy=scope.thresholds.min_accuracy),
         scope.query(WARNINGS),
     )
-    model = [Column("model", "Model")] * (len(verdicts.distinct("model")) > 1)
+    of_runs = findings.answers(
+        scope,
+        "runs",
+        otherwise="This is one training run, so the intervals do not show how far another run would differ. To see that, add runs with “replicate_of”.",
+    )
+    own = defaultdict(list)
+    for row in verdicts.rows:
+        own[row["task"], row["model"]].append(row)
     return [
-        *findings.answers(
-            scope,
-            "runs",
-            otherwise="Each finding is of one training run. Its interval shows how far other rows of the task would move it, "
-            "and not how far another run would. To see that, add runs with “replicate_of”.",
-            needs_all_cells=False,
+        *(
+            replace(said, text="\n".join([*_settled(own[said.task, said.model]), said.text]))
+            for said in of_runs
         ),
-        *(Note(f"{row['model']}: {row['message']}", doubts, True, row["task"]) for row in doubts.rows),
+        *(
+            Note(f"{row['model']}: {row['message']}", doubts, True, row["task"], row["model"])
+            for row in doubts.rows
+        ),
         Table(
             "Each verdict",
             verdicts,
             [
-                *model,
                 Column("what", "Kind"),
                 Column("name", "Of"),
                 Column("verdict", "Verdict"),
@@ -79,7 +97,6 @@ def build(scope: StudyScope) -> list[Part]:
             "Transfer from untrained weights",
             scope.query(CONTROLS),
             [
-                *model,
                 Column("name", "Site"),
                 Column("faithfulness", "Best faithfulness", percent),
                 Column("done", "Cells done", whole),
@@ -89,6 +106,20 @@ def build(scope: StudyScope) -> list[Part]:
             folded=True,
         ),
     ]
+
+
+def _settled(verdicts: list[Row]) -> list[str]:
+    """How far the rows of a task settle one model's verdicts."""
+    if not verdicts:
+        return []
+    sentence = (
+        f"The rows settle {sum(row['verdict'] not in _OPEN for row in verdicts)} of "
+        f"{verdicts[0]['model']}'s {count(len(verdicts), 'verdict')} below."
+    )
+    for verdict, label in _OPEN.items():
+        if kinds := dict.fromkeys(_KINDS[row["what"]] for row in verdicts if row["verdict"] == verdict):
+            sentence += f" {label}: {', '.join(kinds)}."
+    return [sentence]
 
 
 SECTION = Section(

@@ -204,7 +204,7 @@ def _lineages(axis: Result, threshold: float) -> View:
         .mark_rule(color="#98a2b3")
         .encode(
             x=x,
-            x2="previous:O",
+            x2=alt.X2("previous"),
             y=y,
             strokeWidth=alt.StrokeWidth(
                 "correlation:Q",

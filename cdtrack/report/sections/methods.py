@@ -6,7 +6,7 @@ import altair as alt
 
 from cdtrack.report import charts
 from cdtrack.report.charts import Measure
-from cdtrack.report.parts import Column, Figure, Finding, Part, Section, Table, View
+from cdtrack.report.parts import Column, Figure, Finding, Part, Section, Statement, Table, View
 from cdtrack.report.snapshot import Result, StudyScope
 from cdtrack.report.words import count, number, percent, whole
 
@@ -44,7 +44,7 @@ def build(scope: StudyScope) -> list[Part]:
     ]
 
 
-def _finding(dominance: Result) -> list[Finding]:
+def _finding(dominance: Result) -> list[Part]:
     pairs: Counter[str] = Counter()
     wins: Counter[str] = Counter()
     for row in dominance.rows:
@@ -53,7 +53,7 @@ def _finding(dominance: Result) -> list[Finding]:
     rates = {method: wins[method] / pairs[method] for method in pairs}
     ranked = sorted(rates, key=lambda method: -rates[method])
     if not any(rates.values()):
-        return []
+        return [Statement("", "No method dominates another.", dominance)] * bool(rates)
     best, second = ranked[:2]
     rival = "Level with it is" if rates[best] == rates[second] else "Next is"
     claim = (

@@ -9,7 +9,7 @@ from cdtrack.report.snapshot import Result, StudyScope
 from cdtrack.report.words import count, number, percent, whole
 
 CELLS = """
-    SELECT model, checkpoint, layer, method, objective, seed, cell_id, compared_occupancy AS soft_occupancy, kl, relative_kl
+    SELECT model, checkpoint, layer, method, objective, seed, cell_id, soft_occupancy, compared_occupancy, kl, relative_kl
     FROM cdtrack.cell_results
     WHERE {scope} AND kl IS NOT NULL
     ORDER BY cell_id
@@ -70,17 +70,17 @@ def _finding(medians: Result, methods: list[str]) -> list[Finding]:
 
 
 def _scatter(cells: Result, measure: Measure) -> View:
-    log = Log.over(cells, measure.column)
+    log, occupancy = Log.over(cells, measure.column), charts.occupancy(cells)
     crowded = len(cells.rows) > 1000
     points = (
         alt.Chart()
         .mark_point(filled=True, size=14 if crowded else 44, opacity=0.5 if crowded else 0.75)
         .transform_calculate(**log.lift(y=measure.column))
         .encode(
-            x=alt.X(**Share().position(OCCUPANCY.column, OCCUPANCY.title)),
+            x=alt.X(**Share().position(occupancy.column, occupancy.title)),
             y=alt.Y(**log.position("y", measure.title)),
             tooltip=charts.tips(
-                "model", "checkpoint", "layer", "method", "seed", OCCUPANCY, KL, RELATIVE_KL, "cell_id"
+                "model", "checkpoint", "layer", "method", "seed", occupancy, KL, RELATIVE_KL, "cell_id"
             ),
             **charts.kind(cells, "method"),
         )

@@ -170,7 +170,7 @@ def _chart(axis: Result) -> View:
             title=alt.Title(title, fontSize=11.5, fontWeight="normal", color=charts.GREY, frame="group")
         )
         .mark_text(align="left", fontSize=12, color=charts.INK, x=0, limit=room)
-        .encode(y=_lines(labels=False), text=f"{column}:N", tooltip=tooltip)
+        .encode(y=_lines(labels=False), text=alt.Text(f"{column}:N"), tooltip=tooltip)
         .properties(width=room, height=alt.Step(20))
         for column, title, room in (
             ("answer", "Verdict", 130),

@@ -15,7 +15,7 @@ def build(scope: StudyScope) -> list[Part]:
     if cells.most("checkpoint", per="model") > 1:
         views += [_through_training(cells, measure) for measure in (KL_MEAN, CEILING, RECOVERED, OCCUPANCY)]
     others = [axis.key for axis in axes.OF_PLACE if axis is not axes.SITE]
-    pick = site_charts.varied(cells, "on", "model", *others, "concepts", "method", "objective", "penalty")
+    pick = ["on", "model", *site_charts.varied(cells, *others, "concepts", "method", "objective", "penalty")]
     return [
         *site_charts.notes(scope, cells, swept=False),
         Figure("Each site's effect, and what its concepts keep of it", cells, views, pick),

@@ -21,7 +21,7 @@ def build(scope: StudyScope) -> list[Part]:
     chart, notes = site_charts.side_by_side(cells, x, measures, {"color": charts.depth()}, margin=75)
     caption = "Each line is a layer." + site_charts.over_seeds(cells) + notes
     place = [axis.key for axis in axes.OF_PLACE]
-    pick = site_charts.varied(cells, "on", "model", *place, "checkpoint", "method", "objective", "penalty")
+    pick = ["on", "model", *site_charts.varied(cells, *place, "checkpoint", "method", "objective", "penalty")]
     return [
         *site_charts.notes(scope, cells, swept=True),
         Figure("The ceiling, the mask and its size, as K grows", cells, [View(chart, caption)], pick),

@@ -71,7 +71,7 @@ def build(scope: StudyScope) -> list[Part]:
         for band in _bands(lines, measure)
     ]
     return [
-        *_finding(trends),
+        *_finding(trends, scope.pooled()),
         Figure("Trajectories", lines, views, pick=["method"], repeat="model"),
         Figure("Does KL rise with training, and with depth?", trends, [_trends(trends)]),
     ]
@@ -86,7 +86,7 @@ def _bands(lines: Result, measure: Measure) -> list[Band]:
     return [band for band, there in offered.items() if there] or [NO_BAND]
 
 
-def _finding(trends: Result) -> list[Finding]:
+def _finding(trends: Result, methods: list[str]) -> list[Finding]:
     training = trends.where(axis="checkpoint")
     present = training.distinct("objective")
     objective = next(
@@ -105,7 +105,8 @@ def _finding(trends: Result) -> list[Finding]:
             f"have {objective} KL that tends to rise with training: median rank correlations run from "
             f"{min(values):.2f} to {max(values):.2f}."
         )
-    basis = "Over " + count(sum(models.values("n")), "finished trajectory", "finished trajectories")
+    finished = count(sum(models.values("n")), "finished trajectory", "finished trajectories")
+    basis = f"Over {finished} of {', '.join(methods)}"
     return [Finding(figure, claim, basis, trends)]
 
 
@@ -130,7 +131,7 @@ def _lines(lines: Result, measure: Measure, band: Band) -> View:
         ),
     ]
     if ends:
-        span = site.encode(y=alt.Y(**scale.position("low", measure.title)), y2="high:Q")
+        span = site.encode(y=alt.Y(**scale.position("low", measure.title)), y2=alt.Y2("high"))
         # An area needs two checkpoints to have any width.
         bar = (
             span.transform_joinaggregate(points="distinct(checkpoint)", groupby=["layer"])

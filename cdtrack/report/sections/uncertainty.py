@@ -129,13 +129,15 @@ def _bars(cells: Result, measure: Measure) -> View:
     styles = charts.series(
         "site", ["Site has an effect", "Weak site"], [charts.BLUE, charts.ORANGE], ["circle", "cross"]
     )
-    site = site.encode(x=charts.checkpoints(cells, width=charts.layer_width(cells)), xOffset="seed:N")
+    site = site.encode(
+        x=charts.checkpoints(cells, width=charts.layer_width(cells)), xOffset=alt.XOffset("seed:N")
+    )
     tooltip = charts.tips(
         "checkpoint", "layer", "seed", measure, *charts.interval(measure), KL_MEAN, "against_shuffled"
     )
     has_bars = bool(cells.values(ends["low"]))
     layers = [
-        *[site.mark_rule(strokeWidth=2).encode(y=low, y2="high:Q", color=styles["color"])] * has_bars,
+        *[site.mark_rule(strokeWidth=2).encode(y=low, y2=alt.Y2("high"), color=styles["color"])] * has_bars,
         site.mark_point(filled=True, size=26, opacity=1).encode(y=y, tooltip=tooltip, **styles),
     ]
     chart = charts.by_layer(alt.layer(*[charts.rule(0, "y")] * (measure == GAP), *layers), cells, height=180)

@@ -1,5 +1,7 @@
 """Which concepts carry a task, and whether they came before it."""
 
+from collections import Counter
+
 from cdtrack.domain import axes
 from cdtrack.report import findings, step_charts, task_charts
 from cdtrack.report.charts import Measure
@@ -61,7 +63,9 @@ POINTS = f"""
 
 CONCEPTS = f"""
     WITH {_LAST_MASKS}, largest AS MATERIALIZED (
-        SELECT site_rank, task, model, condition_id, series_id, layer, method, seed, checkpoint, cell_id, c.* FROM last_masks, LATERAL (
+        SELECT site_rank, task, model, condition_id, series_id, layer, method, seed, checkpoint, cell_id, c.*,
+               (SELECT min(model_kind) FROM cdtrack.cell_results r WHERE {{scope}} AND r.cell_id = last_masks.cell_id) AS model_kind
+        FROM last_masks, LATERAL (
             SELECT * FROM (
                 SELECT DISTINCT concept, effect, effect_low, effect_high, gate FROM cdtrack.concept_results r
                 WHERE r.cell_id = last_masks.cell_id AND effect IS NOT NULL
@@ -71,8 +75,9 @@ CONCEPTS = f"""
         ) AS c
     ), prompts AS MATERIALIZED (
         SELECT series_id, layer, method, seed, checkpoint, concept,
-               array_agg(ARRAY[right(prompt, 160), answer, foil] ORDER BY place) FILTER (WHERE extreme = 'highest') AS highest,
-               array_agg(ARRAY[right(prompt, 160), answer, foil] ORDER BY place) FILTER (WHERE extreme = 'lowest') AS lowest
+               array_agg(ARRAY[right(prompt, 160), answer, foil, left(suffix, 80)] ORDER BY place) FILTER (WHERE extreme = 'highest') AS highest,
+               array_agg(ARRAY[right(prompt, 160), answer, foil, left(suffix, 80)] ORDER BY place) FILTER (WHERE extreme = 'lowest') AS lowest,
+               bool_and(code = 0) FILTER (WHERE extreme = 'lowest') AS is_sparse
         FROM cdtrack.strongest_prompts
         WHERE {{scope}} AND place < 3 AND checkpoint = ANY(ARRAY(SELECT DISTINCT checkpoint FROM last_masks))
         GROUP BY series_id, layer, method, seed, checkpoint, concept
@@ -114,7 +119,7 @@ def build(scope: StudyScope) -> list[Part]:
         otherwise="No concepts are named. That takes a behaviour that the model has, and a site with a clear effect on it.",
     )
     if not (sites := scope.query(SITES)).rows:
-        return answers
+        return [*answers]
     conditions = {narrowed.condition.id: narrowed.condition for narrowed in scope.conditions()}
     names = {(row["series_id"], row["layer"]): row["name"] for row in sites.rows}
 
@@ -142,12 +147,8 @@ def build(scope: StudyScope) -> list[Part]:
 
     fit = ["method", *["seed"] * (len(sites.distinct("seed")) > 1)]
     site = ["task", "model", "where", "layer", *fit]
-    varied = [
-        Column(name, name.capitalize())
-        for name in ("model", "method", "seed")
-        if len(sites.distinct(name)) > 1
-    ]
-    parts = [
+    varied = [Column(name, name.capitalize()) for name in ("method", "seed") if len(sites.distinct(name)) > 1]
+    parts: list[Part] = [
         *answers,
         Table(
             "Each site's mask",
@@ -161,7 +162,7 @@ def build(scope: StudyScope) -> list[Part]:
             "The sparsest mask that is nearly as faithful on calibration as all gates open, measured on the test rows. "
             "Brackets hold 95% intervals. Its rivals are as many concepts in order of variance, and at random. "
             "A site's share is over 100% where ablating it reverses the answer.",
-            folded=sites.most("cell_id", per="task") > _MOST_OPEN_ROWS,
+            folded=max(Counter((row["task"], row["model"]) for row in sites.rows).values()) > _MOST_OPEN_ROWS,
         ),
         Excerpts(
             "The concepts with the largest effects",

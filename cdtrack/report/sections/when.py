@@ -1,9 +1,12 @@
 """At which step a model learns a task."""
 
+from itertools import groupby
+
 from cdtrack.report import findings, step_charts
-from cdtrack.report.parts import Figure, Part, Section
+from cdtrack.report.parts import Figure, Note, Part, Section
 from cdtrack.report.snapshot import Result, StudyScope
 from cdtrack.report.task_charts import ACCURACY, LOGIT_DIFF
+from cdtrack.report.words import some
 
 CURVES = """
     SELECT study, task, model, curve.checkpoint, curve.checkpoint_rank, curve.step, curve.cell_id, n, chance,
@@ -20,13 +23,31 @@ CURVES = """
     ORDER BY task, study, model, curve.checkpoint_rank
 """
 
+UNSCORED = """
+    SELECT task, model, state, array_agg(checkpoint ORDER BY checkpoint_rank) AS checkpoints
+    FROM cdtrack.cell_status
+    WHERE {scope} AND kind = 'behaviour' AND state <> 'done'
+    GROUP BY task, model, state
+    ORDER BY task, model, state
+"""
+
 
 def build(scope: StudyScope) -> list[Part]:
     curves = scope.query(CURVES, studies=[scope.study], min_accuracy=scope.thresholds.min_accuracy)
     return [
         *findings.answers(scope, "when", otherwise="No checkpoint has been scored."),
+        *_gaps(scope.query(UNSCORED)),
         figure(curves, "model"),
     ]
+
+
+def _gaps(unscored: Result) -> list[Note]:
+    """The curve runs straight past a checkpoint that has no score."""
+    notes = []
+    for (task, model), rows in groupby(unscored.rows, lambda row: (row["task"], row["model"])):
+        lacking = "; ".join(f"{some(row['checkpoints'], 5)} ({row['state']})" for row in rows)
+        notes.append(Note(f"The curve of {model} lacks {lacking}.", unscored, True, task, model))
+    return notes
 
 
 def figure(curves: Result, line: str) -> Figure:
@@ -38,6 +59,7 @@ def figure(curves: Result, line: str) -> Figure:
         views,
         ["task"],
         folded=curves.most("checkpoint", per=line) == 1,
+        marks="model" if line == "model" else None,
     )
 
 

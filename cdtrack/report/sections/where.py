@@ -119,7 +119,7 @@ SITES = f"""
 
 def build(scope: StudyScope) -> list[Part]:
     sites, components = scope.query(SITES), scope.query(COMPONENTS)
-    parts = [
+    parts: list[Part] = [
         *findings.answers(
             scope,
             "where",
@@ -156,10 +156,6 @@ def map_of(components: Result, pick: list[str]) -> Figure:
     return Figure("Layers by heads", components, circuit_charts.maps(components), pick)
 
 
-def _model(source: Result) -> list[Column]:
-    return [Column("model", "Model")] * (len(source.distinct("model")) > 1)
-
-
 def _components(last: Result) -> Table:
     effects = {
         "effect": "Effect",
@@ -168,8 +164,9 @@ def _components(last: Result) -> Table:
         "direct_effect": "Direct effect",
         "mean_effect": "Under the mean",
     }
+    if all(row["mean_effect"] == row["effect"] for row in last.rows):
+        del effects["mean_effect"]
     columns = [
-        *_model(last),
         Column("name", "Component", opens="component"),
         Column("in_circuit", "In the circuit"),
         Column("verdict", "Verdict"),
@@ -200,7 +197,6 @@ def _table(best: Result) -> Table:
         "last_faithfulness": "The last's faithfulness here",
     }
     columns = [
-        *_model(best),
         Column("checkpoint", "Checkpoint", opens="cell"),
         Column("size", "Components", whole),
         *(Column(name, heading, percent) for name, heading in shares.items() if best.values(name)),
