@@ -1,17 +1,23 @@
+from contextlib import ExitStack
+from functools import partial
+
 import pytest
 
-from cdtrack.report import sections
-from tests.support.browsers import Reader
+from tests.support.browsers import Reader, keep_sections
 
 
 @pytest.fixture
 def only(monkeypatch):
-    """Leaves the page these sections, since each takes time to build and draw."""
-    every = sections.SECTIONS
-    return lambda *names: monkeypatch.setattr(sections, "SECTIONS", [s for s in every if s.name in names])
+    return partial(keep_sections, monkeypatch)
 
 
 @pytest.fixture
 def read(browser):
-    with browser.new_context(offline=True, viewport={"width": 1280, "height": 900}) as context:
-        yield lambda path: Reader(context, path.as_uri()).unfold()
+    with ExitStack() as stack:
+
+        def opened(path, width=1280, unfolded=True):
+            context = browser.new_context(offline=True, viewport={"width": width, "height": 900})
+            reader = Reader(stack.enter_context(context), path.as_uri())
+            return reader.unfold() if unfolded else reader
+
+        yield opened

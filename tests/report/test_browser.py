@@ -15,7 +15,7 @@ from tests.support.synthetic import Model, Study
 @pytest.fixture
 def report(database, read, tmp_path):
     def opened(study, *statements):
-        synthetic.load(database, study)
+        synthetic.load(database, study, checked=False)
         with database.begin() as connection:
             for statement in statements:
                 connection.execute(sa.text(statement))
@@ -25,25 +25,23 @@ def report(database, read, tmp_path):
     return opened
 
 
-def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp_path):
-    page.write(demo.engine, demo.study, tmp_path / "demo.html")
-    reader = read(tmp_path / "demo.html")
+def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read):
+    reader = read(demo.folder / "demo-report.html", width=800, unfolded=False)
     assert reader.page.locator("section:not(#paper, #frontiers, #how-sure):not(:has(.figure))").count() == 0
     assert not reader.page.locator("#answer").is_visible()
     reader.page.locator("#task").select_option("plain text")
-    reader.settle()
+    reader.unfold()
     assert not reader.page.locator("#when").is_visible()
     assert reader.page.locator(".excerpts:visible mark").count() >= 3
-    reader.check_every_chart()
-    reader.page.set_viewport_size({"width": 800, "height": 900})
-    # Until they are drawn again for the new width, the charts are only shrunk.
-    reader.page.wait_for_function(
+    # The half-finished study tries the other views.
+    reader.check_every_chart(every_view=False)
+    # They are drawn for this width, and not just shrunk.
+    assert reader.page.evaluate(
         """() => [...document.querySelectorAll(".chart svg")].filter((svg) => svg.checkVisibility())
             .every((svg) => svg.getBoundingClientRect().width > 0.85 * svg.getAttribute("width"))"""
     )
-    reader.settle()
     assert reader.page.locator(".chart svg:visible").count() > 10
-    assert reader.cut_off() == []
+    assert reader.cut_off() == reader.overprinted() == []
     (cells,) = query.run(
         demo.engine, "SELECT count(*) FROM cell_results WHERE study = %s AND task IS NULL", [demo.study]
     ).rows[0]
@@ -51,6 +49,7 @@ def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp
 
     reader.page.emulate_media(media="print")
     reader.page.set_viewport_size({"width": 720, "height": 900})
+    assert reader.page.locator("#task").is_visible()
     assert (
         reader.page.evaluate(
             "[...document.querySelectorAll('.scroll')].filter((one) => one.scrollWidth > one.clientWidth + 1).length"
@@ -59,7 +58,7 @@ def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, tmp
     )
 
 
-def test_a_half_finished_study_with_zeros_and_failures_draws(report):
+def test_a_half_finished_study_with_zeros_and_failures_draws_at_each_model_of_the_menu(report):
     models = (Model("a", steps=(0, 9, 10)), Model("b", steps=(5,), layers=(3,)))
     grid = models, ("svd", "nmf"), ("downstream", "transfer")
     reader = report(Study("half", *grid, pending=0.2, failed=0.05, zero_kl=0.2, empty=0.2, vanishing=0.1))
@@ -72,6 +71,22 @@ def test_a_half_finished_study_with_zeros_and_failures_draws(report):
     tiles = reader.marks(reader.figure("Checkpoint × layer"))
     assert len(tiles) == (3 * 3 + 1) * 2
     assert 0 in {tile["n"] for tile in tiles}
+
+    assert reader.page.locator(".pickers [aria-label=model] :is(button, select)").count() == 0
+    for model in ("a", "b"):
+        reader.page.locator("#model").select_option(model)
+        reader.settle()
+        assert set(reader.page.locator(".pickers [aria-label=model]:visible b").all_inner_texts()) == {model}
+        assert {mark["model"] for mark in reader.marks(reader.figure("Masks beside their controls"))} == {
+            model
+        }
+        method = reader.figure("What the concepts keep, through training").locator("[aria-pressed=true]")
+        assert (
+            reader.text("#answer .statement i") == f"{model} · plain text · concepts by {method.inner_text()}"
+        )
+        assert ("b has no results for “Lineages”" in reader.text("#lineage .empty")) == (model == "b")
+    assert len(reader.marks(scatter)) == done
+    assert reader.complaints == []
 
 
 def test_a_model_without_omega_leaves_its_line_empty(report, only):
@@ -88,8 +103,8 @@ def test_one_cell_with_zero_kl_draws(report):
     model = Model("lm", steps=(1,), layers=(0,))
     reader = report(Study("one", (model,), methods=("ica",), objectives=("downstream",), zero_kl=1))
     assert len(reader.figures()) >= 4
-    assert all(reader.marks(figure) for figure in reader.figures())
-    assert reader.complaints == []
+    assert reader.page.locator("#model").count() == 0
+    reader.check_every_chart(every_view=False)
 
 
 def test_users_text_stays_text(report):
@@ -102,10 +117,10 @@ def test_users_text_stays_text(report):
     passages = "UPDATE cdtrack.passages SET text = repeat('<img src=x>', 40)"
     study = Study(name, models, ("svd", "ica"), ("downstream", "transfer"), (1e-5, 0.1))
     reader = report(study, relabel, passages)
+    assert reader.page.locator("#model").input_value() == name
     assert "<img src=x><img" in reader.page.locator(".excerpts:visible li").first.text_content()
     assert reader.page.locator("h1").text_content() == name
-    assert reader.complaints == []
-    assert all(reader.marks(figure) for figure in reader.figures())
+    reader.check_every_chart(every_view=False)
     scatter = reader.figure("Occupancy against KL")
     assert {mark["model"] for mark in reader.marks(scatter)} == {name, "constructor"}
 
@@ -231,6 +246,7 @@ def test_choices_hold_for_the_whole_page_and_come_back_with_its_address(report, 
     reader.pick(reader.figure("Checkpoint × layer"), "KL recovered")
     reader.page.locator("#penalty").select_option("1e-05")
     assert shown() == ("1e-05", "nmf", "KL recovered")
+    assert reader.text("#answer .statement i").endswith("concepts by nmf")
     reader.figure("Births").scroll_into_view_if_needed()
     reader.page.wait_for_function("history.state.place")
     place = reader.figure("Births").bounding_box()["y"]

@@ -5,7 +5,9 @@ import gzip
 import html
 import json
 import re
+from pathlib import Path
 
+import altair as alt
 import pandas as pd
 import pytest
 import sqlalchemy as sa
@@ -15,16 +17,19 @@ from hypothesis import strategies as st
 from cdtrack.db import query, views
 from cdtrack.db.statement import execute
 from cdtrack.domain import catalogue
-from cdtrack.domain.plan import Condition
 from cdtrack.report import charts, page, words
 from cdtrack.report.charts import Log, Share
-from cdtrack.report.parts import Excerpts, Finding, Section
-from cdtrack.report.sections import SECTIONS, answer, onset, sites, what
+from cdtrack.report.parts import Finding, Section
+from cdtrack.report.sections import SECTIONS, answer, onset, suite
 from cdtrack.report.snapshot import Result, snapshot
-from tests.support import synthetic
+from cdtrack.study.enqueue import enqueue
+from tests.support import synthetic, tiny
 from tests.support.synthetic import Model, Study
 
 SMALL = Study("small", (Model("lm", steps=(0, 10, 200), layers=(0, 3)),), methods=("svd", "nmf"))
+SEARCHING = (
+    "INSERT INTO cdtrack.searches (study_id, model, stage) SELECT id, 'lm', 'circuit' FROM cdtrack.studies"
+)
 
 
 def findings(engine, study, penalty):
@@ -56,8 +61,10 @@ def test_mistakes_get_a_message_and_spare_an_older_report(database, cdtrack, tmp
 def test_findings_match_an_independent_computation_at_each_penalty(database, only):
     only("occupancy", "controls", "trajectories", "methods", "transfer", "uncertainty", "paper")
     models = (Model("a"), Model("b", kind="masked"))
-    synthetic.load(database, Study("mine", models, penalties=(1e-5, 0.001), pending=0.05, zero_kl=0.05))
-    synthetic.load(database, Study("other", models, methods=("svd",), generation=1))
+    synthetic.load(
+        database, Study("mine", models, penalties=(1e-5, 0.001), pending=0.05, zero_kl=0.05), checked=False
+    )
+    synthetic.load(database, Study("other", models, methods=("svd",), generation=1), checked=False)
     everything = pd.read_sql("SELECT * FROM cdtrack.cell_results WHERE study = 'mine'", database)
     assert set(everything.penalty) == {1e-5, 0.001}
     for penalty, cells in everything.groupby("penalty"):
@@ -232,6 +239,25 @@ def test_the_answer_says_of_each_layer_when_its_concepts_are_enough_or_why_not()
     assert answer.sentences(sites[1:2]).startswith("The concepts are enough at layer 1. ")
 
 
+def test_a_suite_calls_no_task_learned_before_training_and_counts_the_unsure_ones():
+    onsets = {
+        "given": (0, "from_start"),
+        "shaky": (10, "unsure"),
+        "early": (10, "forms"),
+        "late": (20, "forms"),
+    }
+    rows = [
+        {"model": "lm", "task": task, "checkpoint": f"step{step}", "checkpoint_rank": step, "step": step,
+         "accuracy": 0.9 if step >= first else 0.5, "is_onset": step == first, "verdict": verdict}
+        for task, (first, verdict) in onsets.items()
+        for step in (0, 10, 20)
+    ]  # fmt: skip
+    order, untrained, unsure = suite.sentences(Result("", rows), 0.75).splitlines()
+    assert order.endswith("4 of 4 tasks. It learns early, shaky first, by step10, and late last, by step20.")
+    assert untrained == "It passes given from step 0 on, before any training."
+    assert unsure.startswith("For 1 of these 4 the verdict is unsure.")
+
+
 def test_no_further_method_takes_a_known_ones_colour():
     def colours(*names):
         return charts.kind(Result("", [{"method": name} for name in names]), "method")["color"].to_dict()[
@@ -284,30 +310,53 @@ def test_heat_maps_keep_a_tile_for_every_planned_cell(database, only):
 def test_a_search_that_will_add_cells_is_not_called_done(database, only):
     only()
     synthetic.load(database, Study("s", SMALL.models, ("svd",), ("downstream",)))
-    execute(
-        database,
-        "INSERT INTO cdtrack.searches (study_id, model, stage) SELECT id, 'lm', 'circuit' FROM cdtrack.studies",
-    )
+    execute(database, SEARCHING)
     text = contents(page.render(database, "s"))
     assert ("6 of 6 cells done so far" in text, "provisional" in text, "(100%)" in text) == (
         True,
         True,
         False,
     )
+    assert "will add more" in text
 
 
-def test_the_largest_effects_are_so_in_size_and_a_mean_over_seeds_waits_for_them_all(database):
-    conditions = [Condition(task="t", site=site) for site in ("mlp", "attention")]
-    models = tuple(Model("lm", steps=(0, 10), layers=(0,), condition=condition) for condition in conditions)
-    synthetic.load(database, Study("s", models, ("svd",), ("downstream",), seeds=(0, 1), pending=0.25))
-    execute(database, "UPDATE cdtrack.concept_effects SET effect = -5 WHERE concept = 7")
-    with snapshot(database, "s") as whole:
-        (largest,) = (part.source for part in what.build(whole) if isinstance(part, Excerpts))
-        means = sites.build(whole)[-1].source
-    assert {row["concept"] for row in largest.rows[::4]} == {7}
-    done = pd.read_sql("SELECT * FROM cdtrack.cell_results", database).groupby(["site", "checkpoint"]).size()
-    assert set(done) == {1, 2}
-    assert {(row["site"], row["checkpoint"]) for row in means.rows} == set(done[done == 2].index)
+def test_a_search_that_has_just_begun_has_all_four_sections_and_names_the_unscored_checkpoints(
+    database, tmp_path
+):
+    tiny.save_run(tmp_path / "run")
+    tasks = [{"name": "t", "path": tiny.write_rows(tmp_path / "rows.jsonl", tiny.prompts())}]
+    enqueue(
+        database, tiny.write_study(tmp_path, data=False, tasks=tasks, models=[{"name": "lm", "path": "run"}])
+    )
+    text = contents(page.render(database, "tiny"))
+    assert re.findall(r'<section id="(.*?)"', text) == ["when", "where", "what", "how-sure"]
+    assert "The curve of lm lacks checkpoint-10, checkpoint-20 (pending)." in text
+
+
+def test_a_search_that_only_failed_cells_hold_up_promises_no_more(database, only):
+    only()
+    synthetic.load(database, Study("s", SMALL.models, ("svd",), ("downstream",), failed=0.5))
+    execute(database, SEARCHING)
+    text = contents(page.render(database, "s"))
+    assert ("waits for the failed cells" in text, "will add more" in text) == (True, False)
+
+
+def test_no_chart_is_built_with_altairs_chained_setters_which_threads_share():
+    sources = [
+        path
+        for part in ("report", "server")
+        for path in (Path(page.__file__).parents[1] / part).rglob("*.py")
+    ]
+    setters = {
+        name
+        for channel in (alt.X, alt.Color, alt.Facet)
+        for name, held in vars(channel).items()
+        if type(held).__name__ == "_PropertySetter"
+    }
+    assert {"axis", "scale", "legend", "header"} <= setters
+    # These two are also functions of other things.
+    pattern = rf"(?<!step_charts)(?<!alt)\.({'|'.join(setters - {'format', 'title'})})\("
+    assert [(path.name, found) for path in sources for found in re.findall(pattern, path.read_text())] == []
 
 
 @given(st.lists(st.none() | st.floats(-10, 1e6), max_size=8))

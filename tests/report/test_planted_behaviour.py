@@ -96,9 +96,13 @@ def test_the_page_answers_four_questions_in_the_views_sentences_for_the_task_of_
     assert shown.locator("nav a:visible").all_inner_texts() == labels
     assert all(map(str.startswith, shown.locator("h2:visible").all_inner_texts(), labels))
     assert shown.locator("nav select:visible").count() == 1
+    suite = reader.figure("Tasks by checkpoint")
     for task in ("with shuffled answers", NAME):
-        shown.locator("#task").select_option(task)
+        tile = suite.locator(f'.mark-rect.role-mark > path[aria-label*="task: {task};"]').first
+        tile.click(position={"x": 5, "y": 8})
         reader.settle()
+        assert shown.locator("#task").input_value() == task
+        assert {mark["task"] for mark in reader.marks(suite) if mark["is_marked"]} == {task}
         for section, questions in {"when": ["when"], "where": ["where"], "what": ["what", "order"]}.items():
             own = findings[(findings.task == task) & findings.question.isin(questions)].sentence
             opening = shown.locator(f"#{section} p:visible").first.text_content()
@@ -108,6 +112,10 @@ def test_the_page_answers_four_questions_in_the_views_sentences_for_the_task_of_
             db.view("behaviour_curves", task=task).sort_values("step").cell_id
         )
         assert shown.locator("#how-sure tbody tr:visible").first.locator("td").nth(1).text_content() == task
+        settled = ~db.view("timeline", task=task).verdict.isin(["unsure", "incomplete"])
+        assert reader.text("#how-sure .statement").startswith(
+            f"The rows settle {settled.sum()} of built's {len(settled)} verdicts"
+        )
     reader.check_every_chart()
 
     figure = reader.figure("The behaviour, and the layers that carry it")
@@ -134,7 +142,7 @@ def test_the_page_answers_four_questions_in_the_views_sentences_for_the_task_of_
     shown.set_viewport_size({"width": 400, "height": 800})
     shown.wait_for_function("document.querySelector('#when svg').getAttribute('width') < 400")
     reader.settle()
-    assert reader.cut_off() == reader.complaints == []
+    assert reader.cut_off() == reader.overprinted() == reader.complaints == []
 
 
 def test_a_figure_for_a_paper_has_real_steps_and_no_title(db, cdtrack, tmp_path, monkeypatch):

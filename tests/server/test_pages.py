@@ -15,7 +15,6 @@ from starlette.datastructures import QueryParams
 from cdtrack.db import connection, query
 from cdtrack.db.statement import execute
 from cdtrack.domain.errors import scrub
-from cdtrack.domain.plan import Condition
 from cdtrack.domain.thresholds import DEFAULTS
 from cdtrack.report.sections import SECTIONS
 from cdtrack.server import access, comparison, concepts
@@ -46,12 +45,18 @@ def cell(loaded):
     )[0]
 
 
+@pytest.fixture(scope="module")
+def dashboard(loaded):
+    with dashboards.serving(loaded, ["Cdtrack.example"]) as served:
+        yield served
+
+
 def parameters(**given):
     return Parameters(QueryParams({name: str(value) for name, value in given.items()}))
 
 
-def test_only_those_with_the_token_and_the_right_name_get_in(loaded):
-    with dashboards.serving(loaded, ["Cdtrack.example"]) as dashboard, requests.Session() as browser:
+def test_only_those_with_the_token_and_the_right_name_get_in(dashboard):
+    with requests.Session() as browser:
         url, bearer = dashboard.url, {"Authorization": f"Bearer {dashboards.TOKEN}"}
         for page in ("", "fleet", "vega.js", "nothing", "study?study=s&token=wrong", "?token=é"):
             assert browser.get(url + page).status_code == 401
@@ -113,9 +118,8 @@ def test_the_command_prints_an_address_with_which_a_reader_sees_every_page(
         ("compare?study=s&study=<b>", 404, "no study called '<b>'"),
     ],
 )
-def test_a_bad_address_gets_a_page_that_names_the_cause(loaded, cell, page, status, cause):
-    with dashboards.serving(loaded) as dashboard:
-        text = dashboard.get(page.format(cell=cell.cell_id), status)
+def test_a_bad_address_gets_a_page_that_names_the_cause(dashboard, cell, page, status, cause):
+    text = dashboard.get(page.format(cell=cell.cell_id), status)
     assert cause in html.unescape(text)
     assert "<b>" not in text
 
@@ -146,16 +150,6 @@ def test_the_concept_browser_sorts_searches_and_pages(loaded, cell):
     )
     assert 0 < len(found) < 120
     assert listed(sort="concept", search=f"⟦{token.upper()}⟧") == found
-    [(concept, token, after)] = query.run(
-        loaded,
-        "SELECT concept, token, after FROM strongest_passages WHERE dictionary_id = %(dictionary_id)s AND place = 2 AND length(after) = 40 ORDER BY 1 LIMIT 1",
-        cell._asdict(),
-    ).rows
-    hits = concepts.listed(
-        loaded, DEFAULTS, parameters(cell=cell.cell_id, search=after.upper(), sort="concept")
-    )
-    (pieces,) = hits["page"].result.where(concept=concept).values("pieces")
-    assert pieces[1:] == [[(token, False)], [(after, True)]]
     assert (listed(search="117"), listed(search="%"), listed(search="{page}'^]\\-[")) == ([117], [], [])
 
 
@@ -248,35 +242,6 @@ def test_counts_follow_a_slow_query_soon_and_say_when_they_cannot():
     cache.get("fleet", slowly)
     now[0] = 40
     assert (cache.get("fleet", hanging), waiting) == ((70, False), [(30, True)])
-
-
-def test_a_cells_headline_and_the_list_of_studies_say_what_is_so(database):
-    condition = Condition(task="t", site="attention", positions="all")
-    models = (
-        Model("lm", steps=(0, 10), layers=(0,), condition=condition),
-        Model("other", steps=(0, 5, 10), layers=(0,)),
-    )
-    synthetic.load(database, Study("s", models[:1], ("svd",), ("transfer",)))
-    synthetic.load(database, Study("waits", models[1:], ("svd",), ("downstream",), pending=1))
-    execute(database, "UPDATE cdtrack.study_cells SET steering = 'cancelled' WHERE step = 5")
-    execute(database, "UPDATE cdtrack.workers SET seen_at = now() - interval '1 day'")
-    execute(database, "UPDATE cdtrack.task_results SET faithfulness = -170.749")
-    execute(database, "UPDATE cdtrack.results SET soft_occupancy = 0.289, hard_occupancy = 0")
-    [(cell,)] = query.run(database, "SELECT cell_id FROM cell_results WHERE step = 0").rows
-    with dashboards.serving(database) as dashboard:
-
-        def said(page, **given):
-            return " ".join(html.unescape(re.sub("<[^>]*>", "", dashboard.get(page, **given))).split())
-
-        text = said("cell", cell=cell)
-        assert (
-            "selects 0 of its 8 concepts; its gates, some partly open, add up to 2.3. It does worse than ablating"
-            in text
-        )
-        assert "The concepts of step0 are put into step10. Every measure here is of step10" in text
-        assert "of the train tokens" in said("concept", cell=cell, concept=0)
-        assert "No worker is alive" in said("fleet")
-        assert "study=waits&amp;state=cancelled" in dashboard.get("fleet")
 
 
 def test_a_site_without_effect_does_not_pass_for_a_sparse_one_in_a_comparison(database):

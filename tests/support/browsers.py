@@ -1,11 +1,24 @@
 """Chromium, cut off from the network."""
 
-import re
+import json
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
+from cdtrack.report import sections
 from tests.support import chromium
+
+_MARKS = """(figure) => [...figure.querySelectorAll(".chart .role-mark:is(.mark-symbol, .mark-rect) > path")]
+    .filter((path) => path.getBoundingClientRect().height > 0)"""
+
+
+def keep_sections(patch, *names):
+    """Leaves a page these sections of plain text, since each takes time to build and draw."""
+    patch.setattr(sections, "SECTIONS", [section for section in sections.SECTIONS if section.name in names])
+
+
+def _quoted(text):
+    return json.dumps(text, ensure_ascii=False)
 
 
 class Reader:
@@ -16,7 +29,13 @@ class Reader:
         self.page = context.new_page()
         self.page.on("console", lambda message: self.complaints.append(message.text))
         self.page.on("pageerror", lambda error: self.complaints.append(str(error)))
-        self.page.route(lambda asked: not asked.startswith(within or url), self._refuse)
+        # It only listens, since a route would turn the browser's cache off. `launched` is what cuts off the network.
+        self.page.on(
+            "request",
+            lambda asked: (
+                asked.url.startswith(within or url) or self.complaints.append(f"Asked for {asked.url}")
+            ),
+        )
         self.page.goto(url)
         self.settle()
 
@@ -33,9 +52,21 @@ class Reader:
                 .map((one) => one.closest("figure")?.querySelector("h3").textContent ?? one.tagName)"""
         )
 
-    def _refuse(self, route):
-        self.complaints.append(f"Asked for {route.request.url}")
-        route.abort()
+    def overprinted(self):
+        """The pairs of a chart's level texts that run into each other."""
+        return self.page.evaluate(
+            """() => [...document.querySelectorAll(".chart")].filter((chart) => chart.checkVisibility()).flatMap((chart) => {
+                const texts = [...chart.querySelectorAll("text:not([opacity='0'], [transform*=rotate])")]
+                    .map((text) => [text.textContent, text.getBoundingClientRect()]);
+                const meet = (a, b) => Math.min(a.right, b.right) > Math.max(a.left, b.left) + 1
+                    && Math.min(a.bottom, b.bottom) > Math.max(a.top, b.top) + 4;
+                return texts.flatMap(([text, box], i) => texts.slice(0, i).filter((other) => meet(box, other[1])).map(([other]) => [text, other]));
+            })"""
+        )
+
+    def text(self, selector):
+        """What a reader sees of the matches."""
+        return " ".join(" ".join(self.page.locator(f"{selector}:visible").all_inner_texts()).split())
 
     def settle(self):
         self.page.wait_for_function(
@@ -47,31 +78,41 @@ class Reader:
         return self.page.locator(".figure:not(.excerpts):visible").all()
 
     def figure(self, title):
-        heading = self.page.get_by_role("heading", name=title, exact=True)
-        return self.page.locator(".figure:visible").filter(has=heading)
+        return self.page.locator(f".figure:has(> .bar > h3:text-is({_quoted(title)})):visible")
 
     def pick(self, figure, option):
-        figure.get_by_role("button", name=option, exact=True).dispatch_event("click")
+        figure.locator(f".pickers button:text-is({_quoted(option)})").dispatch_event("click")
         self.settle()
 
     def marks(self, figure):
         """The rows behind the points and tiles that are really on the screen."""
-        return figure.locator(".chart").evaluate(
-            """(chart) => [...chart.querySelectorAll(".role-mark:is(.mark-symbol, .mark-rect) > path")]
-                .filter((path) => path.getBoundingClientRect().height > 0)
-                .map((path) => Object.fromEntries(Object.entries(path.__data__.datum)))"""
-        )
+        rows = f"(figure) => JSON.stringify(({_MARKS})(figure).map((path) => path.__data__.datum))"
+        return json.loads(figure.evaluate(rows))
 
-    def check_every_chart(self):
-        """Draws each figure in each of its views."""
-        for figure in self.figures():
-            assert self.marks(figure), figure.locator("h3").inner_text()
-            others = figure.locator("[role=group]").first.locator("[aria-pressed=false]")
-            for option in others.all_text_contents():
-                self.pick(figure, option)
-                assert self.marks(figure), (figure.locator("h3").inner_text(), option)
-            assert not (wrong := re.search("<[^<]*NaN", figure.locator(".chart").inner_html())), wrong[0]
-        assert self.complaints == []
+    def check_every_chart(self, *, every_view=True):
+        """Each figure has marks and no NaN: as it stands, and then with each choice of its first picker."""
+        faulty = self.page.evaluate(
+            """async (everyView) => {
+                const faulty = [];
+                for (const figure of document.querySelectorAll(".figure:not(.excerpts)")) {
+                    if (!figure.checkVisibility()) continue;
+                    const buttons = () => [...figure.querySelectorAll("[role=group]:first-child button")];
+                    const others = buttons().filter((one) => everyView && one.ariaPressed === "false");
+                    for (const option of [null, ...others.map((one) => one.textContent)]) {
+                        buttons().find((one) => one.textContent === option)?.click();
+                        while (figure.dataset.state === "drawing") await new Promise((done) => setTimeout(done, 5));
+                        if (!(MARKS)(figure).length || /<[^<]*NaN/.test(figure.querySelector(".chart").innerHTML)) {
+                            faulty.push([figure.querySelector("h3").textContent, option]);
+                        }
+                    }
+                }
+                return faulty;
+            }""".replace("MARKS", _MARKS),
+            every_view,
+        )
+        self.settle()
+        assert self.figures()
+        assert faulty == self.complaints == []
 
 
 class DashboardReader(Reader):
@@ -92,12 +133,15 @@ class DashboardReader(Reader):
 
     def press_on(self, target):
         """With the keyboard alone."""
-        target.wait_for()
-        for _ in range(200):
-            self.page.keyboard.press("Tab")
-            if target.evaluate("(one) => one === document.activeElement"):
-                return self.page.keyboard.press("Enter")
-        raise AssertionError(f"Tab never reaches {target}.")
+        target.focus()
+        for key in ("Shift+Tab", "Tab"):
+            self.page.keyboard.press(key)
+        assert target.evaluate("(one) => one === document.activeElement"), f"Tab passes over {target}."
+        self.page.keyboard.press("Enter")
+
+    def poll(self):
+        """Asks for news now, as the page does every few seconds and when its tab comes to the front."""
+        self.page.evaluate("dispatchEvent(new Event('visibilitychange'))")
 
 
 @contextmanager
