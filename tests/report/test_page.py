@@ -253,7 +253,7 @@ def test_a_suite_calls_no_task_learned_before_training_and_counts_the_unsure_one
         for step in (0, 10, 20)
     ]  # fmt: skip
     order, untrained, unsure = suite.sentences(Result("", rows), 0.75).splitlines()
-    assert order.endswith("4 of 4 tasks. It learns early, shaky first, by step10, and late last, by step20.")
+    assert order.endswith("4 of 4 tasks. It learns shaky, early first, by step10, and late last, by step20.")
     assert untrained == "It passes given from step 0 on, before any training."
     assert unsure.startswith("For 1 of these 4 the verdict is unsure.")
 

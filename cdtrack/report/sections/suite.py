@@ -78,8 +78,7 @@ def _order(onsets: list[Row]) -> str:
 
 
 def _some(onsets: list[Row]) -> str:
-    """Tasks with a sure verdict are named first."""
-    return some([row["task"] for row in sorted(onsets, key=lambda row: row["verdict"] == "unsure")], 2)
+    return some([row["task"] for row in onsets], 2)
 
 
 def _map(curves: Result, min_accuracy: float) -> View:
