@@ -93,6 +93,7 @@ def test_every_change_is_narrowed_to_neighbours_with_a_quarter_of_the_checkpoint
     cells = World(onset, handover, readable).run(plan_of(128))
     assert {onset - 1, onset} <= at(cells, "behaviour")
     assert {readable - 1, readable} <= at(cells, "concepts", "transfer") <= at(cells, "behaviour")
+    assert {handover - 1, handover} <= at(cells, "concepts", "task")
     assert {0, onset - 1, onset, handover - 1, handover, 127} <= at(cells, "circuit")
     assert at(cells, "circuit", "last_circuit") == at(cells, "circuit") - {127}
     assert len(at(cells, "behaviour")) <= 32
@@ -132,7 +133,11 @@ def test_k_doubles_up_to_the_sites_rank_and_the_largest_faithful_penalty_is_take
 
 def test_a_component_that_does_not_act_at_the_target_is_taken_at_all_positions():
     cells = World(2, 99, 1).run(plan_of(6))
-    assert {cell.axes.condition.positions for cell in cells if cell.kind == "concepts"} == {"all"}
+    masks = [cell for cell in cells if cell.kind == "concepts"]
+    assert {cell.axes.condition.positions for cell in masks} == {"all"}
+    # Such masks are costly, so a K that proves too small gets only one.
+    tried = {(cell.axes.condition.k, cell.penalty) for cell in masks}
+    assert tried == {(8, 0.03), (16, 0.03), (32, 0.03), (32, 0.003)}
 
 
 @pytest.mark.parametrize(

@@ -102,22 +102,27 @@ def _first_choice(curve: Mapping[int, Accuracy], usable: list[int]) -> set[int]:
     return ranks.filled(chosen, usable, _FIRST_CIRCUITS, curve.keys())
 
 
+def half_way_gaps(circuits: Mapping[int, Circuit], name: str) -> list[Gap]:
+    """Where this component's effect last rises above half of its peak, and where it last falls below."""
+    effects = _effects(circuits).get(name, {})
+    if not (peak := max(effects.values(), key=abs, default=0)):
+        return []
+    return ranks.crossings({rank: effect / peak for rank, effect in effects.items()})[-2:]
+
+
 def _handovers(circuits: Mapping[int, Circuit]) -> list[Gap]:
-    """Where the main components' effects last rise above half of their peaks, and last fall below."""
+    """The `half_way_gaps` of the main components."""
+    peaks = {name: max(map(abs, by_rank.values())) for name, by_rank in _effects(circuits).items()}
+    least = max([LEAST_EFFECT, *(_MAIN_SHARE * (c["clean"] - c["empty"]) for c in circuits.values())])
+    main = sorted((name for name in peaks if peaks[name] >= least), key=lambda name: (-peaks[name], name))
+    return [gap for name in main[:_MAIN_COMPONENTS] for gap in half_way_gaps(circuits, name)]
+
+
+def _effects(circuits: Mapping[int, Circuit]) -> dict[str, dict[int, float]]:
+    """Each component's effect by rank, where it was measured."""
     effects: dict[str, dict[int, float]] = {}
     for rank, circuit in circuits.items():
         for component in circuit["components"]:
             if component["effect"] is not None:
                 effects.setdefault(component["name"], {})[rank] = component["effect"]
-    peaks = {name: max(by_rank.values(), key=abs) for name, by_rank in effects.items()}
-    least = max([LEAST_EFFECT, *(_MAIN_SHARE * (c["clean"] - c["empty"]) for c in circuits.values())])
-    main = sorted(
-        (name for name in peaks if abs(peaks[name]) >= least), key=lambda name: (-abs(peaks[name]), name)
-    )
-    return [
-        gap
-        for name in main[:_MAIN_COMPONENTS]
-        for gap in ranks.crossings({rank: effect / peaks[name] for rank, effect in effects[name].items()})[
-            -2:
-        ]
-    ]
+    return effects

@@ -11,7 +11,7 @@ from cdtrack.domain.catalogue import ALL, HEAD, TRANSFER
 from cdtrack.domain.cells import CONCEPTS
 from cdtrack.domain.plan import Axes, Budget, Checkpoint, Condition, PlannedCell, PlannedMethod
 from cdtrack.study.search import ranks
-from cdtrack.study.search.circuits import MOST_CIRCUITS, Circuit
+from cdtrack.study.search.circuits import MOST_CIRCUITS, Circuit, half_way_gaps
 from cdtrack.study.search.plan import SearchedMethod, SearchedTask, SearchPlan
 from cdtrack.study.search.rounds import LEAST_EFFECT, ChosenSeries, Rounds
 from cdtrack.study.series_cells import SeriesCells
@@ -24,8 +24,10 @@ _LEAST_SHARE, _SHARE_AT_TARGET = 0.05, 2 / 3
 _ENOUGH = 0.8
 # K starts at this, or at a sixteenth of the site's rank. It doubles until all gates open have this faithfulness.
 _FIRST_K, _CEILING = 8, 0.9
-# The penalties that are tried together, round by round, until a mask is within this of all gates open.
-PENALTIES, _FAITHFUL_WITHIN = ((0.03, 0.003), (0.0003, 0.00003)), 0.1
+# The penalties are tried in this order, until a mask's faithfulness is within this of that with all gates open.
+PENALTIES, _FAITHFUL_WITHIN = (0.03, 0.003, 0.0003, 0.00003), 0.1
+# Concepts are first sought at this many of the checkpoints that have a circuit.
+_FIRST_CHECKPOINTS = 8
 
 Component = Mapping[str, Any]
 
@@ -48,6 +50,15 @@ def main_components(circuit: Circuit, has_foil: bool) -> list[Component]:
         and size(component) >= max(LEAST_EFFECT, _LEAST_SHARE * (clean - empty))
     ]
     return sorted(candidates, key=size, reverse=True)[:COMPONENTS]
+
+
+def first_checkpoints(
+    component: Component, circuits: Mapping[int, Circuit], curve: Mapping[int, ranks.Accuracy]
+) -> set[int]:
+    """Both ends of the run, both sides of the behaviour's onset and of the component's own, and more in the widest gaps."""
+    gaps = [*(ranks.onset(curve) if curve else ()), *half_way_gaps(circuits, component["name"])]
+    chosen = {min(circuits), max(circuits)}.union(*gaps) & circuits.keys()
+    return ranks.filled(chosen, sorted(circuits), _FIRST_CHECKPOINTS)
 
 
 def k_choices(plan: SearchPlan, task: SearchedTask, is_head: bool, positions: str) -> list[int]:
@@ -78,8 +89,10 @@ class Concepts:
         ] or plan.objectives
         self._leading_method = min(plan.methods, key=lambda method: method.k is not None)
 
-    def search(self, at: Collection[int], score: Callable[[Iterable[int]], None]) -> None:
-        """Begins at these ranks. `score` adds ranks to the behaviour's curve."""
+    def search(
+        self, at: Collection[int], preferred: Collection[int], score: Callable[[Iterable[int]], None]
+    ) -> None:
+        """Begins `at` these ranks, and halves a gap at a `preferred` one if it can. `score` adds ranks to the behaviour's curve."""
         plan = self._plan
         k, penalties = self._k_and_penalties()
         if TRANSFER in self._objectives:
@@ -95,7 +108,7 @@ class Concepts:
             looked_at |= chosen
             if not plan.chooses_checkpoints:
                 return
-            halves = ranks.middles(self._crossings(k, penalties[0], looked_at), usable)
+            halves = ranks.middles(self._crossings(k, penalties[0], looked_at), usable, preferred)
             chosen = set([r for r in halves if r not in looked_at][: max(0, MOST_CIRCUITS - len(looked_at))])
 
     def _k_and_penalties(self) -> tuple[int, Sequence[float]]:
@@ -105,19 +118,22 @@ class Concepts:
             cells = self._cells(k, [self._last], [objective], penalties, only_leading=True)
             return {cell.penalty: result["mask"] for cell, result in self._rounds.results(cells, CONCEPTS)}
 
+        # At the target a mask costs less than another round, which reads the rows again. At all positions it costs far more.
+        together = 1 if self._positions == ALL else 2
+        batches = [PENALTIES[start : start + together] for start in range(0, len(PENALTIES), together)]
         for k in k_choices(plan, self._task, self._is_head, self._positions):
-            masks = tried(k, plan.penalties or PENALTIES[0])
+            masks = tried(k, plan.penalties or batches[0])
             # It is None where the site's effect cannot be told from zero, which no K would change.
             ceiling = next((mask["ceiling"] for mask in masks.values()), None)
             if ceiling is None or ceiling >= _CEILING:
                 break
         if plan.penalties or ceiling is None:
-            return k, plan.penalties or PENALTIES[0][-1:]
-        for penalties in PENALTIES:
+            return k, plan.penalties or batches[0][-1:]
+        for penalties in batches:
             for penalty, mask in tried(k, penalties).items():
                 if abs(mask["faithfulness"] - 1) <= abs(ceiling - 1) + _FAITHFUL_WITHIN:
                     return k, [penalty]
-        return k, PENALTIES[-1][-1:]
+        return k, PENALTIES[-1:]
 
     def _crossings(self, k: int, penalty: float, at: Collection[int]) -> list[ranks.Gap]:
         """Where the recovered score last passes half of its rise. Transfer's rises from that of untrained weights."""

@@ -31,11 +31,14 @@ def replay(plan: SearchPlan, results: Results, is_live: bool = False) -> Rounds:
         if task.name not in searches:
             continue
         with rounds.branch():
-            circuits = searches[task.name].search(by_task.get(task.name, {}), curves.add)
+            curve = by_task.get(task.name, {})
+            circuits = searches[task.name].search(curve, curves.add)
             if not (task.concept_inputs and last in circuits):
                 continue
             for component in concepts.main_components(circuits[last], task.has_foil):
                 with rounds.branch():
-                    at = circuits.keys() if plan.chooses_checkpoints else range(last + 1)
-                    concepts.Concepts(plan, task, component, rounds).search(at, curves.add)
+                    at = set(range(last + 1))
+                    if plan.chooses_checkpoints:
+                        at = concepts.first_checkpoints(component, circuits, curve)
+                    concepts.Concepts(plan, task, component, rounds).search(at, circuits.keys(), curves.add)
     return rounds

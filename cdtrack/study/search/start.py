@@ -138,7 +138,7 @@ def _most(plan: SearchPlan, series: Sequence[PlannedSeries]) -> Counter[Cost]:
         if not task.sizes:
             continue
         ks, penalties = concepts.k_choices(plan, task, False, ALL), len(plan.penalties or [None])
-        trials = len(ks) * len(plan.penalties or concepts.PENALTIES[0]) + len(concepts.PENALTIES[-1])
+        trials = len(ks) * len(plan.penalties or concepts.PENALTIES[:2]) + len(concepts.PENALTIES[2:])
         for method in plan.methods:
             methods = {method.name: (method.k or ks[-1], task.sizes.methods[method.name][1])}
             sizes = replace(task.sizes, all_positions=True, methods=methods)
