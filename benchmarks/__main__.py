@@ -9,6 +9,7 @@ import sys
 STUDY = [*sys.argv[1:2], "--hook"] if sys.argv[1:] else []
 PARTS = (
     "step",
+    "worker_step",
     "operations",
     "fisher",
     "positions",

@@ -13,6 +13,8 @@ from cdtrack_runner.engine.site import Site
 
 # The target's logits (n, V), with an activation (n, d) put in at a site.
 Intervene = Callable[[Site, Tensor], Tensor]
+# From those logits to a number.
+Loss = Callable[[Tensor], Tensor]
 
 
 def plain_hook(anatomy: Anatomy, batch: Batch) -> Intervene:
@@ -39,12 +41,24 @@ def through_nnsight(anatomy: Anatomy, batch: Batch) -> Intervene:
     return intervene
 
 
-def mask_step(intervene: Intervene, site: Site, codes: Tensor, atoms: Tensor, log_p: Tensor) -> Tensor:
+def kl_from(log_p: Tensor) -> Loss:
+    return lambda logits: (log_p.exp() * (log_p - logits.log_softmax(-1))).sum(-1).mean()
+
+
+def change_in_score(log_p: Tensor, batch: Batch) -> Loss:
+    rows = torch.arange(len(batch))
+
+    def score(logits: Tensor) -> Tensor:
+        return logits[rows, batch.gold] - logits[rows, batch.foil]
+
+    return lambda logits: torch.nn.functional.huber_loss(score(logits), score(log_p))
+
+
+def mask_step(intervene: Intervene, site: Site, codes: Tensor, atoms: Tensor, loss_of: Loss) -> Tensor:
     """One step of one mask, with p and the codes at hand. Gives the loss."""
     alpha = torch.zeros(len(atoms), device=atoms.device, requires_grad=True)
     optimizer, gates = torch.optim.Adam([alpha], lr=0.1), alpha.sigmoid()
-    log_q = intervene(site, (gates * codes) @ atoms).log_softmax(-1)
-    kl = (log_p.exp() * (log_p - log_q)).sum(-1).mean()
-    (kl + 0.001 * gates.sum()).backward()
+    loss = loss_of(intervene(site, (gates * codes) @ atoms))
+    (loss + 0.001 * gates.sum()).backward()
     optimizer.step()
-    return kl.detach()
+    return loss.detach()

@@ -43,10 +43,10 @@ def seconds(commit: str) -> tuple[float, float]:
 @click.command()
 @click.argument("commits", nargs=-1)
 def main(commits: tuple[str, ...]) -> None:
-    """By default, the first release and the last commit."""
-    for commit in commits or ("3c3d8f6", "HEAD"):
+    """By default, release 0.3.0 and the last commit."""
+    for commit in commits or ("ca3f991", "HEAD"):
         installed, whole = seconds(commit)
-        click.echo(f"{commit}: {whole:.0f} s, of which {installed:.0f} s to install")
+        click.echo(f"{commit}: {installed:.0f} s to install, and then {whole - installed:.0f} s")
 
 
 if __name__ == "__main__":

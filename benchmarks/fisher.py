@@ -1,6 +1,6 @@
 """The objective `fisher` beside `downstream`: how much sooner its masks are fitted, and how good they are.
 
-python -m benchmarks.fisher [speed | quality]
+python -m benchmarks.fisher [speed | quality | study]
 """
 
 from functools import partial
@@ -13,7 +13,7 @@ from benchmarks import machine, real
 # isort: split
 import torch
 
-from benchmarks import baselines
+from benchmarks import baselines, study
 from cdtrack_runner.engine import run
 from cdtrack_runner.engine.cells import CellRequest, MaskSettings
 from cdtrack_runner.engine.decoder import Decoder
@@ -24,6 +24,7 @@ from cdtrack_runner.engine.masks.objectives import downstream, fisher
 from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.subject import Subject
 
+PARTS = ("speed", "quality", "study")
 PENALTIES, METHODS, BATCH = (1e-4, 3e-4, 1e-3, 3e-3), 4, 32
 # As at the default sizes, where 128 steps go over 16 batches, and masks are checked on 4 of those.
 STEPS_PER_BATCH, CHECKED_SHARE = 8, 4 / 16
@@ -69,7 +70,10 @@ def speed(tokens: int) -> None:
     with torch.no_grad():
         log_p = hook.logits(anatomy, batch).log_softmax(-1)
     step = partial(baselines.mask_step, baselines.plain_hook(anatomy, batch))
-    hooks = sum(machine.seconds(partial(step, site, codes[site][0], atoms[0], log_p), 2) for site in sites)
+    hooks = sum(
+        machine.seconds(partial(step, site, codes[site][0], atoms[0], baselines.kl_from(log_p)), 2)
+        for site in sites
+    )
     ours, theirs = first + check, hooks * METHODS * len(PENALTIES) * STEPS_PER_BATCH
     click.echo(
         f"\nBERT-base, {len(decoders) * len(PENALTIES)} masks, {STEPS_PER_BATCH} steps on {BATCH} x {tokens} tokens: "
@@ -104,17 +108,31 @@ def quality(repo: str, kind: str, layers: list[int], tokens: int, count: int, se
         )
 
 
+def whole_study() -> None:
+    """DistilBERT's six layers and the four default methods. The examples and the steps are an eighth of the defaults."""
+    model = {"repo": "distilbert/distilbert-base-uncased"}
+    data = {"tokens": 16, "train": 256, "calibration": 64, "test": 64}
+    quick, exact = (
+        study.on_real_text(model, data, objectives=objective, mask={"steps": 16})[0]
+        for objective in ("fisher", "downstream")
+    )
+    click.echo(f"With fisher, the study is {exact / quick:.2f} times as fast as with downstream.")
+
+
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(["speed", "quality"]))
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option(
     "--tokens", type=click.IntRange(4, 512), default=32, help="For the speed. Both sides grow with them."
 )
 def main(parts: tuple[str, ...], tokens: int) -> None:
     machine.describe()
-    if "quality" not in parts or "speed" in parts:
+    parts = parts or PARTS
+    if "speed" in parts:
         speed(tokens)
-    for site in SITES if "speed" not in parts or "quality" in parts else ():
+    for site in SITES if "quality" in parts else ():
         quality(*site)
+    if "study" in parts:
+        whole_study()
 
 
 if __name__ == "__main__":

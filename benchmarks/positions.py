@@ -1,11 +1,12 @@
-"""A downstream mask step at all positions: cdtrack beside a plain hook, each in a process of its own for its peak memory.
+"""A mask step at all positions: cdtrack beside a plain hook, each in a process of its own for its peak memory.
 
-python -m benchmarks.positions [--layer N]
+python -m benchmarks.positions [--layer N] [--task]
 """
 
 import multiprocessing
 import resource
 import sys
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,14 +24,16 @@ from cdtrack_runner.engine.cells import MaskSettings
 from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.intervention import hook, network
 from cdtrack_runner.engine.masks import fitting
-from cdtrack_runner.engine.masks.objectives import downstream
+from cdtrack_runner.engine.masks.objectives import downstream, task
 from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.subject import Subject
 
-MODEL, BATCH, TOKENS, K, MEMORY = "pythia-70m", 16, 256, 64, 8 * 10**9
+MODEL, K, MEMORY = "pythia-70m", 64, 8 * 10**9
+# Examples and their tokens: of plain text, and of a task's prompts.
+SHAPES = {False: (16, 256), True: (32, 16)}
 LEAST_SPEED_UP, MOST_MEMORY = 1.5, 0.5
 # The quickest counts.
-REPEATS = 3
+REPEATS = {False: 3, True: 12}
 
 
 class Step(NamedTuple):
@@ -40,11 +43,12 @@ class Step(NamedTuple):
     recording: float = 0  # seconds
 
 
-def _setting() -> tuple:
-    model, kind = machine.random_model(MODEL)
-    examples = positions.at_all({"calibration": machine.random_batch(BATCH, kind, TOKENS)}, kind, (), 0)[
-        "calibration"
-    ]
+def _setting(is_task: bool) -> tuple:
+    (model, kind), (count, tokens) = machine.random_model(MODEL), SHAPES[is_task]
+    batch = machine.random_batch(count, kind, tokens)
+    if is_task:
+        batch = replace(batch, foil=batch.gold + 1)
+    examples = positions.at_all({"calibration": batch}, kind, (), 0)["calibration"]
     atoms = torch.linalg.qr(torch.randn(model.config.hidden_size, K)).Q.T.to(machine.DEVICE)
     return model, kind, examples, atoms
 
@@ -55,49 +59,55 @@ def _peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def ours(site: Site) -> Step:
-    (model, kind, examples, atoms), ticks = _setting(), []
+def ours(site: Site, is_task: bool) -> Step:
+    (model, kind, examples, atoms), ticks = _setting(is_task), []
     splits = dict.fromkeys(("train", "calibration"), examples)
     subject = Subject(model, kind, splits, [site], MEMORY, lambda *_: ticks.append(machine.now()))
     recording = machine.seconds(lambda: subject.clean.read("calibration"))
     codes = subject.clean.at(site, "calibration") @ atoms.cpu().T
     decoder = Decoder(site, {"calibration": codes}, atoms, atoms[0] * 0)
-    problem = fitting.MaskProblem(decoder, downstream.loss(subject, decoder), 0.001)
+    problem = fitting.MaskProblem(decoder, (task if is_task else downstream).loss(subject, decoder), 0.001)
     ticks.clear()
-    (mask,) = fitting.fit(subject, [problem], MaskSettings(REPEATS, BATCH, 0.1))
+    (mask,) = fitting.fit(subject, [problem], MaskSettings(REPEATS[is_task], len(examples), 0.1))
     seconds = min(b - a for a, b in pairwise([*ticks, machine.now()]))
     return Step(seconds, _peak(), float(mask.loss_curve[0]), recording)
 
 
-def plain(site: Site) -> Step:
+def plain(site: Site, is_task: bool) -> Step:
     """It is given p and the codes for nothing."""
-    model, _, examples, atoms = _setting()
+    model, _, examples, atoms = _setting(is_task)
     anatomy, batch, losses = network.freeze(model, site.kind), examples.take(slice(None), machine.DEVICE), []
     with torch.no_grad():
         codes = hook.read(anatomy, batch)[0][site] @ atoms.T
         log_p = hook.logits(anatomy, batch).log_softmax(-1)
     intervene = baselines.plain_hook(anatomy, batch)
+    loss = baselines.change_in_score(log_p, batch) if is_task else baselines.kl_from(log_p)
     seconds = machine.seconds(
-        lambda: losses.append(baselines.mask_step(intervene, site, codes, atoms, log_p)), REPEATS
+        lambda: losses.append(baselines.mask_step(intervene, site, codes, atoms, loss)), REPEATS[is_task]
     )
     return Step(seconds, _peak(), float(losses[0]))
 
 
 @click.command()
 @click.option("--layer", default=2, show_default=True)
-def main(layer: int) -> None:
+@click.option(
+    "--task", "is_task", is_flag=True, help="The objective task on prompts, and not downstream on text."
+)
+def main(layer: int, is_task: bool) -> None:
     machine.describe()
-    click.echo(f"{MODEL}, layer {layer}: one mask's step on {BATCH} x {TOKENS} tokens")
+    click.echo(f"{MODEL}, layer {layer}: one mask's step on {' x '.join(map(str, SHAPES[is_task]))} tokens")
     missed = False
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for site in WHOLE_SITES:
-            own, theirs = (pool.apply(side, (Site(site, layer),)) for side in (ours, plain))
+            own, theirs = (pool.apply(side, (Site(site, layer), is_task)) for side in (ours, plain))
             torch.testing.assert_close(own.loss, theirs.loss, rtol=0.02, atol=2e-6)
             click.echo(
-                f"{site:10} {own.seconds:.1f} s against {theirs.seconds:.1f} s: {theirs.seconds / own.seconds:.2f} times as fast, or "
+                f"{site:10} {own.seconds:.2f} s against {theirs.seconds:.2f} s: {theirs.seconds / own.seconds:.2f} times as fast, or "
                 f"{theirs.seconds / (own.seconds + own.recording):.2f} if it records anew; {own.peak / 1e9:.2f} GB against {theirs.peak / 1e9:.2f} GB"
             )
-            missed |= theirs.seconds < LEAST_SPEED_UP * own.seconds or own.peak > MOST_MEMORY * theirs.peak
+            missed |= theirs.seconds < LEAST_SPEED_UP * own.seconds
+            # On a task's few tokens, both peaks are those of the weights and the runtime.
+            missed |= not is_task and own.peak > MOST_MEMORY * theirs.peak
     sys.exit(
         f"That misses {LEAST_SPEED_UP} times the speed in {MOST_MEMORY:.0%} of the memory." if missed else 0
     )

@@ -82,7 +82,7 @@ def compare(name: str, site_kind: str, precision: str) -> None:
         for peer, intervene in peers.items():
 
             def step(intervene=intervene, site=site, codes=codes[0], atoms=atoms[0], ours=fitted[0]) -> None:
-                loss = baselines.mask_step(intervene, site, codes, atoms, log_p)
+                loss = baselines.mask_step(intervene, site, codes, atoms, baselines.kl_from(log_p))
                 if precision == "float32":
                     torch.testing.assert_close(loss, ours.loss_curve[0], rtol=0.02, atol=2e-6)
 

@@ -3,6 +3,7 @@
 python -m benchmarks.study [STUDY.toml] [--penalties 8] [--fisher] [--hook] [--memory GB] [--steps N]
 """
 
+import json
 import os
 import re
 import resource
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import click
@@ -20,10 +22,11 @@ from benchmarks import machine
 
 # isort: split
 import sqlalchemy as sa
+import tomlkit
 import torch
 import transformers
 
-from benchmarks import baselines
+from benchmarks import baselines, real
 from cdtrack.db import connection, local, query
 from cdtrack.study import enqueue, spec
 from cdtrack_runner import demo
@@ -77,6 +80,18 @@ def run(engine: sa.Engine, path: Path, study: spec.Study, memory: float | None) 
     return total, stages
 
 
+def on_real_text(model: dict[str, Any], data: dict[str, int], **keys: Any) -> tuple[float, Counter[str]]:
+    """Runs a study of one model with these keys, on the text of `benchmarks.real`."""
+    with tempfile.TemporaryDirectory() as scratch, private_database() as engine:
+        texts = real.passages(data["tokens"], 2 * (data["train"] + data["calibration"] + data["test"]))
+        corpus = Path(scratch, "corpus.jsonl")
+        corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts), encoding="utf-8")
+        tables = {"name": "timed", "models": model | {"name": "m"}, "data": data | {"sources": corpus.name}}
+        path = Path(scratch, "study.toml")
+        path.write_text(tomlkit.dumps(tables | keys), encoding="utf-8")
+        return run(engine, path, spec.load(path), None)
+
+
 def hook_estimate(engine: sa.Engine, study: spec.Study) -> float:
     """One step at each layer and one forward pass, timed and scaled up to the study.
 
@@ -106,7 +121,10 @@ def hook_estimate(engine: sa.Engine, study: spec.Study) -> float:
             atoms = torch.eye(k, anatomy.model.config.hidden_size, device=machine.DEVICE)
             plain, codes = baselines.plain_hook(anatomy, batch), log_p[:, :k] * 0.01
             step = machine.seconds(
-                partial(baselines.mask_step, plain, Site("mlp", layer), codes, atoms, log_p), 2
+                partial(
+                    baselines.mask_step, plain, Site("mlp", layer), codes, atoms, baselines.kl_from(log_p)
+                ),
+                2,
             )
             steps = (downstream + transfers) * study.mask.steps + transfers * ALIGNMENT_STEPS
             total += steps * step + cells * VARIANTS * batches * forward

@@ -1,9 +1,12 @@
 """A task from enqueue to the last commit: 1,000 prompts on Pythia-70M, 6 layers, SVD and the three default objectives.
 
-python -m benchmarks.tasks
+python -m benchmarks.tasks [--against COMMIT]
 """
 
+import re
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,11 +23,30 @@ from cdtrack_runner.engine import kernels
 from cdtrack_runner.engine.kernels import linear
 from cdtrack_runner.engine.model import head
 
-TARGET_SECONDS = 120
+LEAST_SPEED_UP = 5
 REPO = "EleutherAI/pythia-70m"
 
 
-def main() -> None:
+def seconds_of(commit: str) -> float:
+    """That commit's own version of this benchmark, with today's libraries."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source, installed = Path(scratch, "source"), Path(scratch, "installed")
+        subprocess.run(["git", "clone", "--quiet", Path(__file__).parents[1], source], check=True)
+        subprocess.run(["git", "checkout", "--quiet", commit], cwd=source, check=True)
+        install = ["pip", "install", "--quiet", "--no-deps", "--target", installed, source]
+        subprocess.run([sys.executable, "-m", *install], check=True)
+        (source / "benchmarks").rename(installed / "benchmarks")
+        command = [sys.executable, "-m", "benchmarks.tasks"]
+        printed = subprocess.run(command, cwd=installed, stdout=subprocess.PIPE, text=True).stdout
+    click.echo(f"\n{commit}: {printed}")
+    if not (timed := re.search(r"cells in (\d+) s", printed)):
+        raise click.ClickException(f"The benchmark of {commit} did not finish.")
+    return float(timed[1])
+
+
+@click.command()
+@click.option("--against", default="ca3f991", show_default=True, help='A commit, or "" for none.')
+def main(against: str) -> None:
     machine.describe()
     huggingface_hub.hf_hub_download(REPO, "model.safetensors")
     models, tasks = {"name": "pythia-70m", "repo": REPO, "layers": 6}, {"builtin": "agreement", "rows": 1000}
@@ -46,8 +68,11 @@ def main() -> None:
         f"Products with the model's weights: {operations / 1e12:.1f} TFLOP, "
         f"which take {operations / machine.matmul_rate():.0f} s at this machine's best rate"
     )
-    if seconds > TARGET_SECONDS:
-        sys.exit(f"That is over the target of {TARGET_SECONDS} s.")
+    if against:
+        speed_up = seconds_of(against) / seconds
+        click.echo(f"{speed_up:.1f} times as fast as {against}")
+        if speed_up < LEAST_SPEED_UP:
+            sys.exit(f"That misses {LEAST_SPEED_UP} times.")
 
 
 if __name__ == "__main__":
