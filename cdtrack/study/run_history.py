@@ -90,7 +90,8 @@ def _fork(
         later = [now for now in unchanged if _step(now) > _step(new)]
         if later and (model.logs_agree or _step(new) == 0 or _written_at(new) <= _written_at(later[0])):
             continue  # It fills a gap in the past.
-        if later and not any(old.id in watched and _step(old) < _step(new) for old in known):
+        # Training can have resumed only from a checkpoint that is still there. Otherwise this one may have been put back.
+        if later and not any(now.id in watched and _step(now) < _step(new) for now in unchanged):
             raise CdtrackError(
                 f"{new.location} was written after {later[0].label}, so the folder may hold two branches of a run, "
                 f"or two runs. List the checkpoints of one under {model.name}'s `checkpoints`, or move the others away."

@@ -1,7 +1,9 @@
 """Results of checkpoints that a run has deleted, when the study or the run changes."""
 
 import json
+import os
 import shutil
+import time
 
 import pytest
 
@@ -161,11 +163,14 @@ def test_the_branch_that_a_rollback_abandons_leaves_the_curve_and_stays_readable
     assert "kl_recovered" in cdtrack("show", before[3][1]).stdout
 
 
+@pytest.mark.parametrize("seconds_between", [1, 3600])
 def test_a_follower_asks_for_a_list_if_nothing_is_left_from_which_the_run_could_have_resumed(
-    write, database, train, rotate, folder, steps
+    write, database, train, rotate, folder, steps, seconds_between
 ):
     """The newcomer may then as well be a rotated checkpoint that was put back."""
     train(30)
+    for file in (folder / "run").rglob("*"):
+        os.utime(file, (time.time() - seconds_between,) * 2)
     follower = Follower(database, write())
     follower.poll()
     rotate(10, 20)
