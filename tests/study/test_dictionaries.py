@@ -275,7 +275,8 @@ def test_one_that_is_worse_than_the_mean_wherever_it_serves_fails_its_cells(
 ):
     entries = [
         entry(saelens(tmp_path / name, tensors=autoencoders.exact(gain)), name=name)
-        for name, gain in (("rough", 1.3), ("misfit", 3))
+        # Judging the misfit loads other checkpoints. That must not fail the one that comes after it.
+        for name, gain in (("misfit", 3), ("rough", 1.3))
     ]
     enqueue(database, study(folder, entries))
     cdtrack("work", "--drain", status=1)

@@ -87,7 +87,7 @@ class ConceptCells:
             try:
                 step(key)
             except Exception as error:
-                if self._model_cache.loaded != checkpoint_id and not isinstance(error, Damaged):
+                if self._model_cache.not_loadable == checkpoint_id and not isinstance(error, Damaged):
                     # The checkpoint could not be loaded, so the remaining dictionaries would fail alike.
                     self._fail_cells_that_need(set(keys[index:]), error)
                     return

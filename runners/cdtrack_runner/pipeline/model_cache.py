@@ -51,6 +51,7 @@ class ModelCache:
         self._source, self._memory, self._progress = source, memory, progress
         self.device = device
         self.loaded: str | None = None  # the checkpoint's id
+        self.not_loadable: str | None = None  # the checkpoint's id, if the latest attempt to load one failed
         self.kl_rounding: float | None = None
         self._model: Any = None
         self._subject: Subject | Behaviours | CircuitSubject | None = None
@@ -127,6 +128,7 @@ class ModelCache:
             # This is outside the `except` block, since the error's traceback keeps the tensors alive.
             if self._subject is None or not self._subject.shrink():
                 self._unload()
+                self.not_loadable = checkpoint_id
                 raise CannotRunHere(checkpoint_id, f"The model does not fit in the memory of {self.device}.")
             log.warning("Out of memory. Trying again with smaller chunks.")
             self._free_memory()
@@ -141,8 +143,9 @@ class ModelCache:
         self._progress("loading the checkpoint", 0, 1)
         if self.loaded:
             self._unload()
+        self.not_loadable = checkpoint_id  # It stays so if the next line raises.
         self._model, self.kl_rounding = self._source.load(checkpoint_id, tokenized)
-        self.loaded, self._model_key = checkpoint_id, model_key
+        self.loaded, self._model_key, self.not_loadable = checkpoint_id, model_key, None
 
     def _subject_of(self, key: SiteKey, tokenized: TokenizedInput, layers: set[int]) -> Subject:
         subject_key = key.checkpoint_id, key.input_id, *key.where.place.values()
