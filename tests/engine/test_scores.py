@@ -1,5 +1,6 @@
 """Scores of long answers and of lists, and masks under a task's ablation, against plain code on separate sequences."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -11,6 +12,7 @@ from cdtrack_runner.engine.behaviour import Behaviours
 from cdtrack_runner.engine.decompose import decompose
 from cdtrack_runner.engine.dictionaries.autoencoder import Autoencoder
 from cdtrack_runner.engine.evaluation import concept_effects
+from cdtrack_runner.engine.examples import SPLITS
 from cdtrack_runner.engine.intervention.tails import TailRecording
 from cdtrack_runner.engine.subject import Subject
 from tests.support import candidates, engine, tiny
@@ -175,3 +177,21 @@ def test_every_objective_runs_on_long_answers_and_closed_gates_give_the_baseline
         assert outcome.measures["logit_diff"] == pytest.approx(
             outcome.measures["logit_diff_ablated"], abs=1e-6
         )
+
+
+def test_a_site_that_is_the_same_for_all_prompts_has_an_effect_if_their_counterfactuals_differ_there():
+    """In a parallel block, the first MLP sees only the last token."""
+    splits = {split: candidates.rows(8, seed, longest=1) for seed, split in enumerate(SPLITS)}
+    for row in itertools.chain(*splits.values()):
+        row.input_ids[-1], row.counterfactual_ids[-1] = 20, 21
+    examples, site = task_examples.batches(splits, "causal"), engine.mlp(0)
+    kls = {}
+    for ablation in ("mean", "counterfactual"):
+        subject = Subject(tiny.model().double(), "causal", examples, [site], 4 * 2**30, ablation=ablation)
+        concepts, _ = decompose(subject, site, "svd", 2, 0)
+        [outcome] = engine.outcomes(
+            subject, [engine.cell(concepts, "task", site)], replace(engine.SETTINGS, steps=1)
+        )
+        kls[ablation] = outcome.measures["kl_mean"]
+    assert kls["mean"] == 0
+    assert kls["counterfactual"] > 0.01

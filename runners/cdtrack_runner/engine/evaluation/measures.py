@@ -31,6 +31,7 @@ from cdtrack_runner.engine.evaluation import replacements, task_measures
 from cdtrack_runner.engine.evaluation.effects import Effect, Survey, survey, task_scores
 from cdtrack_runner.engine.evaluation.intervals import clustered_error, intervals, is_clear, least_whole
 from cdtrack_runner.engine.evaluation.replacements import SHUFFLES, Replacement
+from cdtrack_runner.engine.examples import counterfactual_of
 from cdtrack_runner.engine.masks.fitting import FittedMask
 from cdtrack_runner.engine.positions import Rows
 from cdtrack_runner.engine.subject import Subject
@@ -159,10 +160,14 @@ def _baseline_key(decoder: Decoder) -> Hashable:
 
 
 def _zero_kl_of_constant_sites(subject: Subject, split: str, surveyed: Survey, mean: MeanAblation) -> None:
-    """Where an activation always equals its mean, ablating it changes nothing, and the measured KL is only rounding."""
+    """Where an activation always equals its mean, ablating it changes nothing, and the measured KL is only rounding.
+
+    Under a counterfactual, that needs the counterfactual prompts to give the same activation too.
+    """
+    splits = [name for name in (split, counterfactual_of(split)) if name in subject.splits]
     for site, vector in mean.means.items():
-        if (site, "mean") in surveyed.effects and equal_within_rounding(
-            subject.clean.at(site, split), vector
+        if (site, "mean") in surveyed.effects and all(
+            equal_within_rounding(subject.clean.at(site, name), vector) for name in splits
         ):
             surveyed.effects[site, "mean"].kl.zero_()
 
