@@ -1,10 +1,11 @@
 """A study's methods at each layer of a series: their ids, and their K."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 
 from cdtrack.domain import methods
-from cdtrack.domain.catalogue import NEURONS, TOPK
+from cdtrack.domain.catalogue import METHODS, NEURONS, TOPK
 from cdtrack.domain.errors import CdtrackError, suggestion
 from cdtrack.domain.plan import Budget, Condition, Model, PlannedMethod
 from cdtrack.study import spec
@@ -28,7 +29,11 @@ class Methods:
                 self._check_others(*reversed(self.saved))
             except CdtrackError as error:
                 raise self._error(index, error) from None
-        self._plug_ins = {entry.name: key for key, entry in methods.plug_ins().items()}
+
+    @cached_property
+    def _plug_ins(self) -> dict[str, str]:
+        """Their ids, by name."""
+        return {entry.name: key for key, entry in methods.plug_ins().items()}
 
     def check(self, model: Model, is_growing: bool = False) -> None:
         """A model that is being trained may still get the checkpoint that an entry names."""
@@ -76,7 +81,9 @@ class Methods:
                 name, layer, Budget(k=k), {None: methods.of_topk(given.model_dump(exclude={"concepts"}))}
             )
         else:
-            yield PlannedMethod(name, layer, budget, {None: self._plug_ins.get(name, name)})
+            yield PlannedMethod(
+                name, layer, budget, {None: name if name in METHODS else self._plug_ins[name]}
+            )
 
     def _check_place(self, entry: spec.SavedDictionary) -> None:
         names = [model.name for model in self._study.models]

@@ -29,6 +29,9 @@ def _method(value: Any, info: ValidationInfo) -> Any:
     if "dictionaries" not in info.data:
         # A [[dictionaries]] table failed its own checks, so its name is unknown. That error is reported.
         return value
+    if value in catalogue.METHODS:
+        # Looking for plug-ins reads every installed package's metadata.
+        return value
     others = [
         *(entry.name for entry in info.data["dictionaries"]),
         *(plug_in.name for plug_in in methods.plug_ins().values()),
