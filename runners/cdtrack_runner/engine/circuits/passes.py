@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from cdtrack_runner.engine.intervention import blocks, hook, layouts
 from cdtrack_runner.engine.intervention.layouts import Tokens
 from cdtrack_runner.engine.intervention.tails import Tail
 from cdtrack_runner.engine.model.families import Anatomy
-from cdtrack_runner.engine.model.hooks import bypassed, hidden, with_hidden
+from cdtrack_runner.engine.model.hooks import hidden, only_at
 
 # By part: (n, T, width) or, if all tokens get the same, (width,).
 Values = Mapping[Part, Tensor]
@@ -49,10 +49,11 @@ class HookedPass:
         return self.gated(self._all_but(component))
 
     def direct(self, component: int) -> Tensor:
-        """The same, but every other component gives what it gave on the clean pass. So only the last stream changes."""
+        """With that component ablated while all others give their clean outputs, so that only the last stream changes."""
         return self.frozen({**self.clean[0], **self._without(component)})
 
     def frozen(self, values: Values) -> Tensor:
+        """With every part fixed to its `values`, whatever enters it."""
         with self._components.edited(lambda part, own: values[part].reshape(own.shape).clone()):
             return self._run(self.tokens)
 
@@ -152,15 +153,7 @@ class ReplayedPass(HookedPass):
         last = self._components.parts[-1]
         if last.site != MLP or last.layer + 1 < len(self._anatomy.blocks):
             return nullcontext()
-        return bypassed(last.module, partial(self._only_where_measured, last.module.forward))
-
-    def _only_where_measured(self, forward: Any, entering: Tensor) -> Any:
-        output = forward(entering.flatten(0, -2)[self._measured_places][None])
-        rows = hidden(output).flatten(0, -2)
-        everywhere = rows.new_zeros(entering.shape[:-1].numel(), rows.shape[1])
-        return with_hidden(
-            output, everywhere.index_put((self._measured_places,), rows).view(*entering.shape[:-1], -1)
-        )
+        return only_at(last.module, self._measured_places)
 
     @cached_property
     def _measured_places(self) -> Tensor:
@@ -168,7 +161,7 @@ class ReplayedPass(HookedPass):
 
 
 class TailPass(ReplayedPass):
-    """For causal models: the tokens before the first that an ablation can change run once, and so do a tree's."""
+    """For causal models. The tokens before the first ablated one run only once, and so do those that candidates share."""
 
     def __init__(self, anatomy: Anatomy, components: Components, batch: Batch, means: Values | None) -> None:
         super().__init__(anatomy, components, batch, means)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from cdtrack_runner.engine.intervention import hook
 from cdtrack_runner.engine.intervention.layouts import Tokens, plain
 from cdtrack_runner.engine.model.families import Anatomy
-from cdtrack_runner.engine.model.hooks import hidden
+from cdtrack_runner.engine.model.hooks import hidden, only_at
 from cdtrack_runner.engine.site import Site
 
 
@@ -48,7 +48,7 @@ def calls(blocks: Sequence[nn.Module]) -> Iterator[list[BlockCall]]:
 class BlockRecording:
     """A `network.Recording` that reruns whole blocks.
 
-    It assumes nothing of their insides, so it suits any positions and any block.
+    It assumes only that an MLP acts on each token by itself, so it suits any positions and any attention or mixer.
     """
 
     def __init__(self, anatomy: Anatomy, tokens: Tokens, first_layer: int | None) -> None:
@@ -57,6 +57,11 @@ class BlockRecording:
         with calls(anatomy.blocks[self._first :]) as self._calls:
             self.activations, self._leaving = hook.read(anatomy, self._tokens)
         self.final = self._tokens.at_measured(self._leaving)
+        ids = self._tokens.input_ids
+        places = torch.arange(ids.numel(), device=ids.device).view(*ids.shape, 1)
+        self._measured_places = self._tokens.at_measured(places)[:, 0]
+        marked = self._tokens.with_changed(places, -torch.ones_like(self._tokens.at_changed(places)))
+        self._unchanged_places = places[marked >= 0]
         tensors = (
             *self.activations.values(),
             self._leaving,
@@ -71,7 +76,7 @@ class BlockRecording:
     def _final(self, changes: Mapping[Site, Tensor]) -> Tensor:
         layer = min(changes).layer
         first, *later = self._calls[layer - self._first :]
-        with hook.patched(self._anatomy, self._tokens, changes):
+        with hook.patched(self._anatomy, self._tokens, changes), self._without_idle_mlps(changes):
             if (block_output := Site("residual", layer)) in changes:
                 # The block need not run, since the change overwrites whatever it would do differently.
                 clean = later[0].entering if later else self._leaving
@@ -81,3 +86,15 @@ class BlockRecording:
             for call in later:
                 stream = call(stream)
         return self._tokens.at_measured(stream)
+
+    @contextmanager
+    def _without_idle_mlps(self, changes: Mapping[Site, Tensor]) -> Iterator[None]:
+        """The last MLP runs only where the output is measured, and a changed one only where its output is not replaced."""
+        last = len(self._anatomy.blocks) - 1
+        needed = {site.layer: self._unchanged_places for site in changes if site.kind == "mlp"}
+        with ExitStack() as stack:
+            for layer, places in (needed | {last: self._measured_places}).items():
+                # A block may have no MLP, as in Mamba.
+                for mlp in self._anatomy.mlps(layer)[-1:] if len(places) else ():
+                    stack.enter_context(only_at(mlp, places))
+            yield

@@ -100,7 +100,8 @@ def prepare(model: Any, kind: str, examples: Batch, *site_kinds: str) -> Network
         if has_spans:
             probe = examples.take(by_length[[0, -1]], model.device)
         else:
-            probe = replace(probe, changed=probe.attention_mask.bool(), measured=probe.attention_mask.bool())
+            tokens = probe.attention_mask.bool()
+            probe = replace(probe, changed=tokens, measured=None if examples.measured is None else tokens)
         reference = hook.HookRecording(anatomy, probe)
     # Each of a few sites alone, and then all of them at once.
     changes = [{site: _trial_variants(reference.activations[site])} for site in trial_sites(anatomy)]

@@ -52,6 +52,22 @@ def bypassed(module: nn.Module, instead: Callable[..., Any]) -> Iterator[None]:
             module.forward = before
 
 
+def only_at(module: nn.Module, places: Tensor) -> AbstractContextManager[None]:
+    """A module that acts on each token by itself, as an MLP does, is run at just these tokens. It gives zero at the others.
+
+    `places` counts the tokens of all sequences in turn.
+    """
+    forward = module.forward
+
+    def at_places(entering: Tensor) -> Any:
+        output = forward(entering.flatten(0, -2)[places][None])
+        rows = hidden(output).flatten(0, -2)
+        everywhere = rows.new_zeros(entering.shape[:-1].numel(), rows.shape[1]).index_put((places,), rows)
+        return with_hidden(output, everywhere.view(*entering.shape[:-1], -1))
+
+    return bypassed(module, at_places)
+
+
 def surround(module: nn.Module, context: Callable[[], AbstractContextManager[None]]) -> None:
     """From now on, each call of the module runs within a new `context()`."""
     # A `partial` and not a closure, which `deepcopy` would leave calling the original module. ALBERT's layer is
