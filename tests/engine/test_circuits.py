@@ -59,7 +59,7 @@ def assert_equal_to_hooks(subject, family, train, test):
         else:
             assert_same(effects.direct(subject, batch, tried[:2]), ablation, numbers=tried[:2], direct=True)
         ends, (outcome,) = (
-            faithfulness.Ends.of(subject, batch),
+            faithfulness.CleanAndEmpty.of(subject, batch),
             faithfulness.outcomes(subject, batch, members[None]),
         )
         for ours, ablated in ((ends.empty, names), (outcome, subject.components.names(~members))):
@@ -142,7 +142,7 @@ def test_a_cell_gives_the_same_on_another_device(device, monkeypatch):
     monkeypatch.setattr(attention_scores, "_SEQUENCES", 1)
     monkeypatch.setattr(fitting, "PENALTIES", (0.01,))
     monkeypatch.setattr(fitting, "_FURTHER_PENALTIES", 0)
-    monkeypatch.setattr(faithfulness.Ends, "is_clearly_positive", True)
+    monkeypatch.setattr(faithfulness.CleanAndEmpty, "is_clearly_positive", True)
     rows = circuits.rows("causal", 4)
 
     def findings(device):
@@ -184,7 +184,7 @@ def test_attributions_add_up_to_clean_less_empty_and_smaller_pieces_change_nothi
     subject = subject_of("gpt_neox", rows, rows)
     batch = subject.splits["test"]
     attributions, total = effects.attributions(subject, batch), effects.total(subject, batch, [0, 7])
-    whole = faithfulness.Ends.of(subject, batch).whole.mean()
+    whole = faithfulness.CleanAndEmpty.of(subject, batch).clean_less_empty.mean()
     assert abs(attributions.sum() - whole) < 0.05 * attributions.abs().sum()
     while len(list(subject.passes(batch))) < 4:
         assert subject.shrink()

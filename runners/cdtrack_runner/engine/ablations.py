@@ -52,7 +52,7 @@ class MeanAblation:
 
 @dataclass(frozen=True, eq=False)
 class CounterfactualAblation:
-    """What the model computes at the same position of each row's other prompt."""
+    """What the model computes at the same position of each example's counterfactual prompt."""
 
     activations: Mapping[tuple[Site, str], Tensor]  # by site and split
     device: torch.device
@@ -61,12 +61,15 @@ class CounterfactualAblation:
         return sent(self.activations[site, split][rows], self.device)
 
     def codes(self, decoder: Decoder) -> Tensor:
-        """The decoder's codes are already counted from the counterfactual's."""
+        """Zero, since the decoder's codes are already each prompt's less its counterfactual's."""
         return decoder.matrix.new_zeros(len(decoder.matrix))
 
 
 def baseline(subject: Subject, *sites: Site) -> Ablation:
-    """What the subject's masks are judged against. Under the paper's rule, where a closed gate gives zero, it is the mean."""
+    """The ablation that masks are compared with: the counterfactual if the task uses it, and otherwise the train mean.
+
+    It is the mean under the paper's rule too, although a closed gate gives zero there.
+    """
     if subject.ablation != COUNTERFACTUAL:
         return MeanAblation.of(subject, *sites)
     tables = {
@@ -76,7 +79,7 @@ def baseline(subject: Subject, *sites: Site) -> Ablation:
 
 
 def to_encode(subject: Subject, site: Site) -> dict[str, Tensor]:
-    """The activations of a task's ablation, under the names by which a dictionary keeps their codes."""
+    """The further activations that a dictionary must encode for a task, by name: the train mean and any counterfactuals."""
     if subject.ablation == ZERO:
         return {}
     others = {name: subject.clean.at(site, name) for name in subject.splits if name not in SPLITS}

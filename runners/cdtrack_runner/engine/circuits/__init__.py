@@ -2,6 +2,8 @@
 
 A **component** is one attention head or one MLP. A **circuit** has a gate z for each, which gives the component's
 activation as `z * own + (1 - z) * ablation` at all positions. C is the number of components.
+The **empty circuit** has every component ablated, and **clean-less-empty** is the untouched model's score less the
+empty circuit's. A **row** here is one example of the task.
 
 1. `components` finds them in a model's blocks, and `passes` runs some rows with their gates set.
 2. `subject.CircuitSubject` is a checkpoint reading a task. It checks the fast passes against the plain hook.

@@ -31,7 +31,7 @@ class Part:
     """A module that adds to the residual stream. It is one component, or one for each of its heads.
 
     Its **values** are its output or, if it has heads, its projection's input, where they lie side by side.
-    The projection is linear, so to mix a head's slice with another is to mix its activations.
+    Since the projection is linear, mixing a head's slice of that input equals mixing the head's activation.
     """
 
     site: str

@@ -21,7 +21,7 @@ def total(
     ablation: str | None = None,
     only_scored: bool = False,
 ) -> Tensor:
-    """When the component alone is ablated, and all later ones react."""
+    """The fall in the score when one component is ablated, and all later ones react."""
 
     def measure(run: HookedPass, scorer: Scorer) -> Tensor:
         return _falls(scorer, run.clean[1], [run.alone(component) for component in components])
@@ -30,7 +30,10 @@ def total(
 
 
 def direct(subject: CircuitSubject, batch: Batch, components: Sequence[int]) -> Tensor | None:
-    """When only the last residual stream sees the change. None in a post-norm model, which has no such stream."""
+    """The fall in the score when one component is ablated, and all others keep their clean outputs.
+
+    Only the last residual stream then sees the change. None in a post-norm model, which has no such stream.
+    """
 
     def measure(run: HookedPass, scorer: Scorer) -> Tensor:
         return _falls(scorer, run.clean[1], [run.direct(component) for component in components])

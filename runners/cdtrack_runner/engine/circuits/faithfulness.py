@@ -15,8 +15,8 @@ RANDOM_CIRCUITS = 32
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Of one circuit on some rows. Each field is (n,)."""
+class RowScores:
+    """How some rows come out under one circuit. Each field is (n,)."""
 
     score: Tensor
     is_right: Tensor
@@ -26,7 +26,7 @@ class Outcome:
         return float(self.is_right.mean())
 
 
-def outcomes(subject: CircuitSubject, batch: Batch, circuits: Tensor) -> list[Outcome]:
+def outcomes(subject: CircuitSubject, batch: Batch, circuits: Tensor) -> list[RowScores]:
     """`circuits` is (m, C), and true for the components that are kept."""
 
     def measure(run: HookedPass, scorer: Scorer) -> Tensor:
@@ -34,42 +34,44 @@ def outcomes(subject: CircuitSubject, batch: Batch, circuits: Tensor) -> list[Ou
         return torch.stack([judged.score, judged.is_right.to(judged.score)], -1)
 
     on_device = circuits.to(subject.device, torch.float32)
-    return [Outcome(*table.T) for table in subject.table("measuring circuits", batch, measure).unbind(1)]
+    return [RowScores(*table.T) for table in subject.table("measuring circuits", batch, measure).unbind(1)]
 
 
 @dataclass(frozen=True)
-class Ends:
+class CleanAndEmpty:
     """A split's outcomes with every component kept, and with none. Faithfulness runs from 1 to 0 between them."""
 
-    clean: Outcome
-    empty: Outcome
+    clean: RowScores
+    empty: RowScores
     groups: Tensor
 
     @staticmethod
-    def of(subject: CircuitSubject, batch: Batch) -> "Ends":
+    def of(subject: CircuitSubject, batch: Batch) -> "CleanAndEmpty":
         all_and_none = torch.tensor([[True], [False]]).expand(-1, len(subject.components))
         clean, empty = outcomes(subject, batch, all_and_none)
-        return Ends(clean, empty, batch.document)
+        return CleanAndEmpty(clean, empty, batch.document)
 
     @property
-    def whole(self) -> Tensor:
-        """(n,): clean less empty."""
+    def clean_less_empty(self) -> Tensor:
+        """(n,): what all components together add to each row's score."""
         return self.clean.score - self.empty.score
 
     @property
     def is_clearly_positive(self) -> bool:
-        return bool(self.whole.mean() > 0 and intervals.is_clear(self.whole, self.groups))
+        return bool(
+            self.clean_less_empty.mean() > 0 and intervals.is_clear(self.clean_less_empty, self.groups)
+        )
 
-    def faithfulness(self, outcome: Outcome) -> float | None:
+    def faithfulness(self, outcome: RowScores) -> float | None:
         return self.share(float((outcome.score - self.empty.score).mean()))
 
     def share(self, gain: float) -> float | None:
         """None unless the components clearly raise the score."""
-        return gain / float(self.whole.mean()) if self.is_clearly_positive else None
+        return gain / float(self.clean_less_empty.mean()) if self.is_clearly_positive else None
 
 
 def on_test(
-    subject: CircuitSubject, test: Ends, circuit: Tensor, rows_for_random: Tensor, seed: int
+    subject: CircuitSubject, test: CleanAndEmpty, circuit: Tensor, rows_for_random: Tensor, seed: int
 ) -> dict[str, float | None]:
     """A circuit (C,) beside its complement, and beside random circuits of its size, which are run on fewer rows."""
     batch = subject.splits["test"]
@@ -81,7 +83,7 @@ def on_test(
     rivals = outcomes(subject, batch.take(rows_for_random, torch.device("cpu")), shuffled)
     gains = torch.stack([(rival.score - test.empty.score[rows_for_random]).mean() for rival in rivals])
     interval = intervals.ratio_interval(
-        "faithfulness", own.score - test.empty.score, test.whole, test.groups, seed
+        "faithfulness", own.score - test.empty.score, test.clean_less_empty, test.groups, seed
     )
     return {
         "logit_diff": float(own.score.mean()),

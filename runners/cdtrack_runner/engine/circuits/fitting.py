@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from cdtrack_runner.engine.cells import MaskSettings
 from cdtrack_runner.engine.circuits import faithfulness
-from cdtrack_runner.engine.circuits.faithfulness import Ends
+from cdtrack_runner.engine.circuits.faithfulness import CleanAndEmpty
 from cdtrack_runner.engine.circuits.subject import CircuitSubject
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.masks.fitting import FINAL_TEMPERATURE
 
-# The loss is a share of clean-less-empty. So a penalty is the share of it that a component must be worth.
+# The loss is a share of clean-less-empty, so a component stays only if it is worth about this share.
 PENALTIES = (0.02, 0.007)
 _FURTHER_PENALTIES, _PENALTY_RATIO = 4, 3
 # A circuit between two others is worth a fit if they differ by this many components, and by a quarter.
@@ -46,12 +46,12 @@ class Circuit:
 
 
 def search(
-    subject: CircuitSubject, rows: Tensor, calibration: Ends, settings: MaskSettings, seed: int
+    subject: CircuitSubject, rows: Tensor, calibration: CleanAndEmpty, settings: MaskSettings, seed: int
 ) -> list[Circuit]:
     """Circuits fitted to these train rows, with further penalties until a small one is faithful."""
 
     def fitted(penalties: Sequence[float]) -> list[Circuit]:
-        gates = fit(subject, rows, penalties, float(calibration.whole.mean()), settings, seed)
+        gates = fit(subject, rows, penalties, float(calibration.clean_less_empty.mean()), settings, seed)
         return on_calibration(subject, calibration, gates > 0.5, penalties)
 
     circuits = fitted(PENALTIES)
@@ -63,7 +63,11 @@ def search(
 
 
 def next_penalty(circuits: Sequence[Circuit]) -> float | None:
-    """A smaller one while no circuit is faithful. Then one between the best's and the next, if that may save much."""
+    """The next penalty to try, or None.
+
+    While no circuit is faithful, it is a smaller one. Then it lies between the best circuit's penalty and the next
+    larger, if those two circuits differ much in size.
+    """
     by_penalty = {circuit.penalty: circuit for circuit in circuits if circuit.penalty}
     chosen = best(circuits)
     if chosen is None or not chosen.penalty:
@@ -84,7 +88,7 @@ def best(circuits: Sequence[Circuit]) -> Circuit | None:
 
 
 def on_calibration(
-    subject: CircuitSubject, calibration: Ends, members: Tensor, penalties: Sequence[float | None]
+    subject: CircuitSubject, calibration: CleanAndEmpty, members: Tensor, penalties: Sequence[float | None]
 ) -> list[Circuit]:
     outcomes = faithfulness.outcomes(subject, subject.splits["calibration"], members)
     return [
@@ -115,12 +119,12 @@ def fit(
         temperature = FINAL_TEMPERATURE ** (step / max(1, settings.steps - 1))
         batch = order[(step * size + torch.arange(size)) % len(order)]
         optimizer.zero_grad()
-        for some, run, scorer in subject.passes(train.take(batch, torch.device("cpu"))):
+        for indices, run, scorer in subject.passes(train.take(batch, torch.device("cpu"))):
             # One circuit's graph at a time. They share the pass over the counterfactuals.
-            for own, penalty in enumerate(penalties):
-                gates = torch.sigmoid(logits[own] / temperature)
+            for circuit, penalty in enumerate(penalties):
+                gates = torch.sigmoid(logits[circuit] / temperature)
                 scores = scorer.score(run.gated(gates)[:, None])[:, 0]
-                wanted = clean[batch[some]].to(scores)
+                wanted = clean[batch[indices]].to(scores)
                 losses = nn.functional.smooth_l1_loss(
                     scores / scale, wanted / scale, reduction="none", beta=_QUADRATIC
                 )

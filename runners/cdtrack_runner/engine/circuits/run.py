@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cdtrack_runner.engine.cells import MaskSettings
 from cdtrack_runner.engine.circuits import attention_scores, effects, faithfulness, fitting, verdicts
-from cdtrack_runner.engine.circuits.faithfulness import Ends
+from cdtrack_runner.engine.circuits.faithfulness import CleanAndEmpty
 from cdtrack_runner.engine.circuits.fitting import Circuit
 from cdtrack_runner.engine.circuits.subject import CircuitSubject
 from cdtrack_runner.engine.evaluation import intervals
@@ -17,8 +17,8 @@ from cdtrack_runner.engine.examples import MEAN, Batch
 
 Row = dict[str, Any]
 
-# Each measured component costs half a pass over the rows. So they are measured on a sample: about this many
-# rows x weights of the blocks, within these bounds. Random circuits get a quarter of it.
+# Measuring a component costs about half a pass over the rows, so that is done on a sample. It has _SAMPLE_WORK
+# divided by the number of weights in the blocks, within the bounds _SAMPLE_ROWS. Random circuits get a quarter of it.
 _SAMPLE_WORK, _SAMPLE_ROWS = 2**32, (64, 1024)
 # All components are measured if components x weights is at most this. Otherwise the circuit's, and the largest of the rest.
 _CHEAP = 2**31
@@ -42,7 +42,7 @@ class CircuitCell:
         self._subject, self._seed = subject, seed
         self._components = subject.components
         self._calibration, self.test = (
-            Ends.of(subject, subject.splits[name]) for name in ("calibration", "test")
+            CleanAndEmpty.of(subject, subject.splits[name]) for name in ("calibration", "test")
         )
         self._weights = sum(
             weight.numel() for block in subject.anatomy.blocks for weight in block.parameters()
@@ -99,7 +99,7 @@ class CircuitCell:
             "engine": self._subject.intervention,
             "ablation": self._subject.ablation,
             "is_fitted": self._calibration.is_clearly_positive,
-            "n_test": len(test.whole),
+            "n_test": len(test.clean_less_empty),
             "n_sample": len(sample),
             "logit_diff_clean": float(test.clean.score.mean()),
             "logit_diff_empty": float(test.empty.score.mean()),
@@ -107,8 +107,10 @@ class CircuitCell:
             "accuracy_empty": test.empty.accuracy,
             "calibration_clean": float(self._calibration.clean.score.mean()),
             "calibration_empty": float(self._calibration.empty.score.mean()),
-            "whole": float(test.whole[sample].mean()),
-            "whole_resamples": intervals.resampled_means(test.whole[sample], test.groups[sample], self._seed),
+            "whole": float(test.clean_less_empty[sample].mean()),
+            "whole_resamples": intervals.resampled_means(
+                test.clean_less_empty[sample], test.groups[sample], self._seed
+            ),
         }
 
     def _circuit_row(self, circuit: Circuit, is_best: bool) -> Row:
@@ -149,7 +151,7 @@ class CircuitCell:
         under_mean = None if subject.ablation == MEAN else effects.total(subject, test, measured, MEAN)
         on_calibration = effects.total(subject, calibration, measured)
         at_target = effects.total(subject, calibration, measured, only_scored=True)
-        groups, whole = test.document, float(self.test.whole.mean())
+        groups, whole = test.document, float(self.test.clean_less_empty.mean())
         for place, number in enumerate(measured):
             others = _column(under_mean, place), _column(direct, number)
             rows[number] |= {

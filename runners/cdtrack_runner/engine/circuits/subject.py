@@ -103,7 +103,7 @@ class CircuitSubject:
 
     @property
     def train_scores(self) -> Tensor:
-        """(n,): the clean ones."""
+        """(n,): each train row's clean score."""
         return self._train[1]
 
     @cached_property
@@ -124,17 +124,21 @@ class CircuitSubject:
         return means, require_finite(scores, "the model's output")
 
     def _passes(
-        self, batch: Batch, means: Values | None, only_scored: bool, way: type[HookedPass] | None = None
+        self,
+        batch: Batch,
+        means: Values | None,
+        only_scored: bool,
+        pass_class: type[HookedPass] | None = None,
     ) -> Iterator[tuple[Tensor, HookedPass, Scorer]]:
-        way, lengths = way or self._pass, batch.attention_mask.sum(1)
-        if way is not TailPass and batch.subtree_end is not None:
+        pass_class, lengths = pass_class or self._pass, batch.attention_mask.sum(1)
+        if pass_class is not TailPass and batch.subtree_end is not None:
             # Each path of a tree is then a sequence of its own.
             leaves = (batch.subtree_end == torch.arange(batch.input_ids.shape[1]) + 1).sum(1)
             lengths = leaves * (batch.depths().amax(1) + 1)
         size = max(1, self.tokens_at_once // int(lengths.max()))
         for rows in lengths.argsort(stable=True).split(size):
             piece = self._with_changed(batch.take(rows, self.device), means is not None, only_scored)
-            yield rows, way(self.anatomy, self.components, piece, means), Scorer(self._head, piece)
+            yield rows, pass_class(self.anatomy, self.components, piece, means), Scorer(self._head, piece)
 
     def _with_changed(self, batch: Batch, is_mean: bool, only_scored: bool) -> Batch:
         changed = batch.is_measured().clone() if only_scored else batch.attention_mask.bool()
@@ -158,8 +162,8 @@ class CircuitSubject:
         expected = self._trials(HookedPass, probe)
         kernels.adopt(self.anatomy.model)
 
-        def agrees(way: type[HookedPass]) -> bool:
-            return network.holds(lambda: network.close(self._trials(way, probe), expected))
+        def agrees(pass_class: type[HookedPass]) -> bool:
+            return network.holds(lambda: network.close(self._trials(pass_class, probe), expected))
 
         # The probe needs tokens before its target, or a model that mixes tokens outside attention could agree.
         is_within_windows = all(tails.can_run(self.anatomy, batch) for batch in self.splits.values())
@@ -179,7 +183,7 @@ class CircuitSubject:
             )
         return HookedPass
 
-    def _trials(self, way: type[HookedPass], probe: Batch) -> Tensor:
+    def _trials(self, pass_class: type[HookedPass], probe: Batch) -> Tensor:
         """Outputs under a circuit, and with a few components ablated alone: everywhere, and at the scored positions."""
         parts, middle = self.components.parts, len(self.components.parts) // 2
         gates = torch.linspace(0, 1, len(self.components), device=self.device)
@@ -188,7 +192,9 @@ class CircuitSubject:
             [],
         )
         for only_scored in (False, True):
-            run = way(self.anatomy, self.components, self._with_changed(probe, False, only_scored), None)
+            run = pass_class(
+                self.anatomy, self.components, self._with_changed(probe, False, only_scored), None
+            )
             finals.append(run.gated(gates))
             for part in (parts[0], parts[-1]) if only_scored else parts[max(0, middle - 1) : middle + 1]:
                 finals.append(run.alone(part.gates[-1]))

@@ -1,4 +1,7 @@
-"""From a component's effects on test rows to one word. The words of all measured components hold together, at 5%."""
+"""Gives each component a verdict from its effects on test rows.
+
+The chance that any of a checkpoint's verdicts is a false positive is at most 5% (Bonferroni).
+"""
 
 from dataclasses import dataclass
 
@@ -31,13 +34,21 @@ class _Estimate:
 
 
 def verdict(
-    total: Tensor, mean: Tensor | None, direct: Tensor | None, groups: Tensor, whole: float, family: int
+    total: Tensor,
+    mean: Tensor | None,
+    direct: Tensor | None,
+    groups: Tensor,
+    clean_less_empty: float,
+    n_measured: int,
 ) -> str:
-    """Each effect is (n,). `mean` is None if `total` is already under the mean. `family` counts the measured components."""
-    small, given = max(SMALL_SHARE * abs(whole), SMALL_NATS), {"total": total, "mean": mean, "direct": direct}
+    """Each effect is (n,). `mean` is None if `total` is already under the mean. `n_measured` counts the measured components."""
+    small, given = (
+        max(SMALL_SHARE * abs(clean_less_empty), SMALL_NATS),
+        {"total": total, "mean": mean, "direct": direct},
+    )
     effects = {name: values for name, values in given.items() if values is not None}
     # Bonferroni's correction of a two-sided t-test, with the groups as units.
-    factor = stdtrit(len(groups.unique()) - 1, 1 - _LEVEL / (2 * family * len(effects)))
+    factor = stdtrit(len(groups.unique()) - 1, 1 - _LEVEL / (2 * n_measured * len(effects)))
     estimates = {}
     for name, values in effects.items():
         if (error := intervals.clustered_error(values, groups)) is None:

@@ -1,4 +1,4 @@
-"""What a task's cells of concepts are read beside: their site's direct effect, and the empty circuit.
+"""Two reference numbers for a task's cells of concepts: their site's direct effect, and the empty circuit's score.
 
 Without these, a site whose loss later layers make up for would seem to do nothing, and a site could be credited
 with what the embeddings do by themselves.
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class _OnTest(NamedTuple):
-    empty: faithfulness.Outcome | None
+    empty: faithfulness.RowScores | None
     direct_effects: dict[Site, Tensor]  # each (n,)
 
 
