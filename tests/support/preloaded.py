@@ -26,4 +26,8 @@ for _name in (
 ):
     import_module(_name)
 sqlalchemy.orm.configure_mappers()
+# Each of these is slow only the first time.
+import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("gpt_neox")
+_device = import_module("cdtrack_runner.worker.device")
+_device.matmul_rate(_device.choose("cpu"))
 gc.freeze()
