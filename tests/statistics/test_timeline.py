@@ -167,6 +167,7 @@ def test_replicates_are_compared_and_their_heads_matched_by_role(db, said):
     columns = ["runs", "forms_in", "step_earliest", "step_median", "step_latest", "intervals_overlap"]
     assert list(runs.loc["behaviour", columns]) == [2, 2, 500, 600, 700, False]
     assert list(runs.loc["component", ["role", "forms_in"]]) == ["induction", 2]
+    assert "%, induction score 0.90)" in said("learns", "where")
     assert said("learns", "runs").startswith(
         "t forms in 2 of 2 runs, from step 500 to step 700. Their intervals do not all overlap"
     )

@@ -43,8 +43,11 @@ WITH things AS MATERIALIZED (
 ), parts AS (
     SELECT model, task, c.*, {{ named("c") }} AS name, logit_diff_clean - logit_diff_empty AS whole, roles
     FROM last_circuits JOIN cdtrack.circuit_components c USING (cell_id)
-    LEFT JOIN (SELECT model, task, layer, head, string_agg(role, ' and ' ORDER BY role) AS roles FROM roles GROUP BY 1, 2, 3, 4) AS of_heads
-         USING (model, task, layer, head)
+    LEFT JOIN (
+        -- A score is of random tokens, and does not say what the head does in this task. So it is given as a number, and not as a name.
+        SELECT model, task, layer, head, string_agg(format('%s score %s', role, round(score::numeric, 2)), ', ' ORDER BY role) AS roles
+        FROM roles WHERE score > 0.5 GROUP BY 1, 2, 3, 4
+    ) AS of_heads USING (model, task, layer, head)
     WHERE is_fitted
 ), leading_parts AS (
     SELECT *, row_number() OVER (PARTITION BY model, task, verdict ORDER BY abs(size) DESC, position) AS place,
@@ -121,8 +124,8 @@ WITH things AS MATERIALIZED (
         CASE verdict WHEN 'supports' THEN 'The largest effects, as shares of what all add to the score: %s.%s'
                      WHEN 'opposes' THEN 'Working against the behaviour: %s.%s'
                      ELSE 'Acting on the answer directly, but made up for by later layers when ablated: %s.%s' END,
-        {{ listed("format('%s (%s)', name, concat_ws(', ', roles, cdtrack.percent(size / whole) || CASE WHEN size = mean_effect AND size <> effect THEN ' under the mean' ELSE '' END, " ~
-                  "CASE WHEN size * direct_effect < 0 AND abs(direct_effect) >= 0.05 * whole THEN 'but directly ' || cdtrack.percent(direct_effect / whole) END))", "place") }},
+        {{ listed("format('%s (%s)', name, concat_ws(', ', cdtrack.percent(size / whole) || CASE WHEN size = mean_effect AND size <> effect THEN ' under the mean' ELSE '' END, " ~
+                  "CASE WHEN size * direct_effect < 0 AND abs(direct_effect) >= 0.05 * whole THEN 'but directly ' || cdtrack.percent(direct_effect / whole) END, roles))", "place") }},
         CASE WHEN max(alike) > 5 THEN format(' The view components has %s more.', max(alike) - 5) END)
     FROM leading_parts WHERE place <= 5 GROUP BY model, task, verdict
     UNION ALL
