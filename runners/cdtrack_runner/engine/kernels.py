@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from transformers.pytorch_utils import Conv1D
 
-# torch sends float32 products to MKL, which runs at little over half of oneDNN's speed on AMD processors.
-# On Intel's, MKL is as fast, and oneDNN halves its speed on some transposed weights.
-_MKL_IS_SLOW = torch.backends.mkl.is_available() and "Intel" not in torch.cpu.get_capabilities().get(
-    "cpu_name", ""
+# torch sends float32 products to MKL. On an AMD processor with AVX-512, that runs at little over half of oneDNN's
+# speed. On Intel's, and on AMD's without AVX-512, MKL is at least as fast, and twice as fast on some transposed weights.
+_MKL_IS_SLOW = (
+    torch.backends.mkl.is_available()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
 )
 _ONEDNN = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _MKL_IS_SLOW else None
 # Below this many multiplications, calling oneDNN costs more than it saves.
