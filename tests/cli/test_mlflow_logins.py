@@ -130,13 +130,3 @@ def test_each_role_can_do_its_part_and_only_the_owner_can_delete(
     cdtrack("db", "gc", "--yes", "--keep-days", 0)
     assert not list(tmp_path.glob("mlartifacts/**/cell-*"))
     assert PASSWORD not in (tmp_path / "mlflow.log").read_text()
-
-
-def test_a_server_without_a_login_is_refused_unless_that_is_meant(database, cdtrack, mlflow_check, tmp_path):
-    with services.Mlflow(tmp_path) as server:
-        assert "asks for no login" in cdtrack("db", "mlflow", server.uri, status=1).stderr
-        assert "No store is recorded" in cdtrack("db", "mlflow").stderr
-        cdtrack("db", "mlflow", server.uri, "--no-login")
-        check = mlflow_check()
-    assert check["state"] == "warning"
-    assert "asks for no login" in check["detail"]

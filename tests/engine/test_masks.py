@@ -78,9 +78,9 @@ def test_a_downstream_mask_equals_a_plain_loop_over_the_hook(family, penalty):
     torch.testing.assert_close(outcome.scores["gate"], torch.sigmoid(alpha.detach() / 0.1), atol=1e-5, rtol=0)
 
 
+@pytest.mark.usefixtures("brief_fits")
 @pytest.mark.parametrize("family", ["gpt_neox", "modernbert"])
-def test_a_cell_depends_neither_on_its_neighbours_nor_on_chunks_or_kept_recordings(family, monkeypatch):
-    monkeypatch.setattr("cdtrack_runner.engine.masks.objectives.transfer._STEPS", 6)
+def test_a_cell_depends_neither_on_its_neighbours_nor_on_chunks_or_kept_recordings(family):
     roomy, tight = tiny_subject(family, train=40, test=20), tiny_subject(family, train=40, test=20)
     tight.chunker.limits = replace(tight.chunker.limits, examples=4, rows=4, kept=0)
     concepts = {layer: fitted(roomy, mlp(layer)) for layer in (0, 1)}
@@ -97,6 +97,7 @@ def test_a_cell_depends_neither_on_its_neighbours_nor_on_chunks_or_kept_recordin
         assert alone.measures == near(beside.measures, rel=1e-5, abs=1e-8)
 
 
+@pytest.mark.usefixtures("brief_fits")
 @pytest.mark.parametrize("method", DEFAULT_METHODS)
 def test_changing_the_test_split_changes_no_dictionary_translator_alignment_or_gate(method):
     def fit_all(**test):

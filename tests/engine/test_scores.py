@@ -64,6 +64,7 @@ class Plain:
 
     def __init__(self, splits, ablation):
         self.model, self.test, self.ablation = tiny.model("llama").double(), splits["test"], ablation
+        self._seen = {}
         # A token that candidates share counts once.
         nodes = {
             (number, candidate[:depth]): values[len(row.input_ids) - 1 + depth]
@@ -75,10 +76,10 @@ class Plain:
         self.mean = torch.stack(list(nodes.values())).mean(0)
 
     def activations(self, stem, candidate):
-        seen = []
-        candidates.log_probabilities(
-            self.model, stem, candidate, MODULE, lambda values: seen.append(values) or values
-        )
+        if not (seen := self._seen.setdefault((*stem, *candidate[:-1]), [])):
+            candidates.log_probabilities(
+                self.model, stem, candidate, MODULE, lambda values: seen.append(values) or values
+            )
         return seen[0]
 
     def mean_score(self, change):

@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -58,6 +58,7 @@ class ByHand:
 
     def __init__(self, family, model, train):
         self._family, self._model, self._is_causal = family, model, tiny.kind(family) == "causal"
+        self._clean = {}
         # A token that candidates share counts once.
         tokens = {}
         for number, row in enumerate(train):
@@ -73,11 +74,13 @@ class ByHand:
     def score(self, row, ablated=(), ablation="mean", direct=False, only_scored=False):
         """With the components of these names ablated. If `direct`, all others keep their clean activations."""
 
-        def table(candidate):
-            ids, tail = [*row.input_ids, *candidate[:-1]], list(candidate[:-1])
+        @cache
+        def table(tail):
+            """For a candidate that is `tail` and one more token."""
+            ids = [*row.input_ids, *tail]
             others = self.means if ablation == "mean" else self._read([*row.counterfactual_ids, *tail])
             clean = self._read(ids) if direct else None
-            places = range(row.target, row.target + len(candidate)) if only_scored else range(len(ids))
+            places = range(row.target, row.target + len(tail) + 1) if only_scored else range(len(ids))
             places = [place for place in places if place or ablation != "mean" or not self._is_causal]
 
             def edit(key, own):
@@ -92,14 +95,16 @@ class ByHand:
                         mine[places] = theirs[places]
                 return new
 
-            return self._logits(ids, edit)[row.target : row.target + len(candidate)].double().log_softmax(-1)
+            return self._logits(ids, edit)[row.target : row.target + len(tail) + 1].double().log_softmax(-1)
 
-        listed = row.candidates or [[row.answer_id], [row.foil_id]]
-        return float(candidates.judged(SimpleNamespace(candidates=listed, answers=row.answers), table)[0])
+        listed = SimpleNamespace(
+            candidates=row.candidates or [[row.answer_id], [row.foil_id]], answers=row.answers
+        )
+        return float(candidates.judged(listed, lambda candidate: table(tuple(candidate[:-1])))[0])
 
     def _read(self, ids):
-        read = {}
-        self._logits(ids, lambda key, own: read.setdefault(key, own.clone()).clone())
+        if not (read := self._clean.setdefault(tuple(ids), {})):
+            self._logits(ids, lambda key, own: read.setdefault(key, own.clone()).clone())
         return read
 
     @torch.no_grad()

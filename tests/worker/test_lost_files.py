@@ -242,6 +242,7 @@ def test_token_ids_that_come_out_otherwise_are_not_used(
     assert audit.rows(database, RESULTS) == finished_once
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_a_result_stands_while_its_source_dictionary_cannot_be_made_again(
     database, study, drain, lose, other_fits, cdtrack, tmp_path
 ):
@@ -257,6 +258,7 @@ def test_a_result_stands_while_its_source_dictionary_cannot_be_made_again(
     assert audit.rows(database, RESULTS) == before
 
 
+@pytest.mark.usefixtures("brief_fits")
 def test_a_worker_that_cannot_compute_the_results_again_declines_once(
     database, study, drain, lose, other_fits, tmp_path
 ):

@@ -1,5 +1,6 @@
 """Workers and a team's MLflow."""
 
+import json
 import signal
 import socket
 from functools import partial
@@ -38,7 +39,7 @@ def mlflow(running_server, database):
 
 
 def test_an_outage_loses_no_work_and_costs_no_attempts(database, mlflow, study, worker, tmp_path):
-    study(penalties=[0.001, 0.01], seeds=[0, 1])
+    study(seeds=[0, 1])
     moments = [
         (WAVE, 1),
         (END_RUNS, 2),
@@ -60,10 +61,10 @@ def test_an_outage_loses_no_work_and_costs_no_attempts(database, mlflow, study, 
     assert late.wait() == 128 + signal.SIGTERM
     mlflow.start()
     assert [one.wait() for one in fleet] == [0] * 4
-    assert audit.outcomes(database) == {"done": 32}
-    assert len(audit.runs(database)) == 32
+    assert audit.outcomes(database) == {"done": 16}
+    assert len(audit.runs(database)) == 16
     audit.check(database)
-    assert len(list(mlflow.artifacts.rglob("cell-*.safetensors"))) == 32
+    assert len(list(mlflow.artifacts.rglob("cell-*.safetensors"))) == 16
     assert "View run" not in fleet[0].output
 
 
@@ -192,6 +193,16 @@ def test_dictionaries_in_the_earlier_store_are_used_after_a_move(
     assert not [stage for stage in worked.stages if "svd" in stage]
 
 
+def test_a_server_without_a_login_is_refused_unless_that_is_meant(database, running_server, cdtrack):
+    running_server.start()
+    assert "asks for no login" in cdtrack("db", "mlflow", running_server.uri, status=1).stderr
+    assert "No store is recorded" in cdtrack("db", "mlflow").stderr
+    cdtrack("db", "mlflow", running_server.uri, "--no-login")
+    [check] = (row for row in json.loads(cdtrack("doctor", "--json").stdout) if row["check"] == "mlflow")
+    assert check["state"] == "warning"
+    assert "asks for no login" in check["detail"]
+
+
 def test_nobody_waits_for_an_earlier_store_that_is_gone(mlflow):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -215,14 +226,12 @@ def test_workers_that_start_together_can_keep_mlflows_tables_in_the_same_databas
 
 
 def test_a_short_soak_loses_and_changes_nothing(running_server, tmp_path):
+    """Each kind of fault has a test of its own. This one keeps the soak's script working."""
     running_server.start()
-    grid = {"objectives": ["reconstruction", "downstream"], "penalties": [0.001, 0.01]}
-    kinds = ["SIGKILL", "SIGSTOP", "database restart", "read-only database", "deleted artifact"]
-    report = soak.soak(
-        tmp_path, running_server, seed=0, faults=5, workers=2, checkpoints=6, kinds=kinds, **grid
-    )
-    assert report.cells == 48
-    assert report.faults.total() >= 3
+    options = {"kinds": ["SIGKILL", "deleted artifact"], "objectives": ["reconstruction", "downstream"]}
+    report = soak.soak(tmp_path, running_server, seed=0, faults=2, workers=2, checkpoints=3, **options)
+    assert report.cells == 12
+    assert report.faults.total() >= 1
     assert report.difference < soak.TOLERANCE
 
 

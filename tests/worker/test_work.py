@@ -15,7 +15,7 @@ from cdtrack.domain.store import address
 from cdtrack.tracking import artifacts
 from cdtrack_runner.engine.dictionaries import dictionary
 from cdtrack_runner.worker import loop, retry, timings
-from tests.support import audit, tiny
+from tests.support import audit, fits, tiny
 from tests.support.mishaps import FIT, Gate
 from tests.support.services import wait_until
 
@@ -113,7 +113,7 @@ def test_four_workers_load_each_of_eight_checkpoints_but_the_last_at_most_twice_
     database, study, worker, tmp_path
 ):
     models = one_layer(tmp_path, range(1, 9))
-    fleet = [worker("--lease", 30) for _ in range(4)]
+    fleet = [worker("--lease", 30, prelude=fits.shorten) for _ in range(4)]
     for one in fleet:
         one.wait_for("is ready")
     study(objectives=["reconstruction", "transfer"], models=models)
