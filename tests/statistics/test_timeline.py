@@ -167,10 +167,25 @@ def test_replicates_are_compared_and_their_heads_matched_by_role(db, said):
     columns = ["runs", "forms_in", "step_earliest", "step_median", "step_latest", "intervals_overlap"]
     assert list(runs.loc["behaviour", columns]) == [2, 2, 500, 600, 700, False]
     assert list(runs.loc["component", ["role", "forms_in"]]) == ["induction", 2]
-    assert "%, induction score 0.90)" in said("learns", "where")
     assert said("learns", "runs").startswith(
         "t forms in 2 of 2 runs, from step 500 to step 700. Their intervals do not all overlap"
     )
+
+
+@pytest.mark.parametrize(("score", "ending"), [(0.9, "%, induction score 0.90)."), (0.45, "%).")])
+def test_a_heads_attention_score_is_told_as_a_number_and_only_if_it_is_most_of_its_attention(
+    db, score, ending
+):
+    # The connection's transaction is rolled back.
+    with db.engine.connect() as changing:
+        changing.exec_driver_sql(
+            f"UPDATE cdtrack.circuit_components SET verdict = 'supports', induction_score = {score} WHERE head = 0"
+        )
+        sentences = changing.exec_driver_sql(
+            "SELECT sentence FROM cdtrack.findings WHERE (study, model) = ('s', 'learns')"
+        ).scalars()
+        [largest] = (sentence for sentence in sentences if sentence.startswith("The largest effects"))
+    assert largest.endswith(ending)
 
 
 def test_task_onset_has_the_timelines_onsets_under_its_own_names(db):
