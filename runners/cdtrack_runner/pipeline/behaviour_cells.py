@@ -13,7 +13,7 @@ from cdtrack.domain.cells import CellDefinition, TableResult
 from cdtrack_runner.engine import task_examples
 from cdtrack_runner.engine.behaviour import Behaviours
 from cdtrack_runner.engine.evaluation import intervals
-from cdtrack_runner.pipeline.group import Finished, Group
+from cdtrack_runner.pipeline.group import Group
 from cdtrack_runner.pipeline.inputs import TokenizedInput
 from cdtrack_runner.pipeline.model_cache import ModelCache
 from cdtrack_runner.pipeline.store import ResultStore
@@ -31,11 +31,7 @@ class BehaviourCells:
         self._probe: TokenizedInput | None = None
 
     def run(self) -> None:
-        self._group.attempt(self._compute, self._group.open)
-
-    def _compute(self, cells: Sequence[CellDefinition]) -> None:
-        for cell in cells:
-            self._group.finish([Finished(cell, self._result(cell), {})])
+        self._group.finish_one_by_one(self._result)
 
     def _result(self, cell: CellDefinition) -> TableResult:
         """Scores the task a page of rows at a time, so that only a few numbers for each row stay in memory."""

@@ -1,13 +1,11 @@
 """Cells of the kind `circuit`: each fits or measures circuits of heads and MLPs, for one task at one checkpoint."""
 
-from collections.abc import Sequence
-
 from cdtrack.domain.cells import HALVES, LAST_CIRCUIT, CellDefinition, TableResult
 from cdtrack_runner.engine import examples
 from cdtrack_runner.engine.cells import MaskSettings
 from cdtrack_runner.engine.circuits.run import CircuitCell, Findings
 from cdtrack_runner.engine.circuits.subject import CircuitSubject
-from cdtrack_runner.pipeline.group import Finished, Group
+from cdtrack_runner.pipeline.group import Group
 from cdtrack_runner.pipeline.model_cache import ModelCache
 from cdtrack_runner.pipeline.store import ResultStore
 
@@ -17,11 +15,7 @@ class CircuitCells:
         self._group, self._inputs, self._model_cache = group, store.inputs, model_cache
 
     def run(self) -> None:
-        self._group.attempt(self._compute, self._group.open)
-
-    def _compute(self, cells: Sequence[CellDefinition]) -> None:
-        for cell in cells:
-            self._group.finish([Finished(cell, self._result(cell), {})])
+        self._group.finish_one_by_one(self._result)
 
     def _result(self, cell: CellDefinition) -> TableResult:
         """A cell finds its checkpoint's circuit, unless its objective asks for `HALVES` or the `LAST_CIRCUIT`."""

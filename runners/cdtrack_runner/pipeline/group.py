@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from cdtrack.domain.cells import CellDefinition
+from cdtrack.domain.cells import CellDefinition, TableResult
 
 C = TypeVar("C", bound=CellDefinition)
 
@@ -45,6 +45,15 @@ class Group(Generic[C]):
     def attempt(self, compute: Callable[[Sequence[C]], None], cells: Sequence[C]) -> None:
         """Calls `compute`, which runs the target checkpoint and finishes the cells that it is given."""
         compute(cells)
+
+    def finish_one_by_one(self, result_of: Callable[[C], TableResult]) -> None:
+        """For cells that have rows and no file. Each is stored as soon as it is computed."""
+
+        def compute(cells: Sequence[C]) -> None:
+            for cell in cells:
+                self.finish([Finished(cell, result_of(cell), {})])
+
+        self.attempt(compute, self.open)
 
     def still_open(self, cells: Sequence[C]) -> list[C]:
         return [cell for cell in cells if cell in self.open]
