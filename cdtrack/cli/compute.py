@@ -90,9 +90,7 @@ def work(
 ) -> None:
     """Claim cells and run them."""
     require_worker()
-    from cdtrack.db.connection import connect
-
-    database = connect()
+    database = connect_to_work()
     from cdtrack_runner.worker.loop import Options
 
     room = math.ceil(memory * 1e9) if memory else None, int(disk * 1e9)
@@ -113,6 +111,18 @@ def work(
     )
     if not is_whole:
         sys.exit(1)
+
+
+def connect_to_work() -> "sa.Engine":
+    """Call it before importing torch. MLflow then starts meanwhile."""
+    from cdtrack.db import stores
+    from cdtrack.db.connection import connect
+    from cdtrack.tracking import client
+
+    database = connect()
+    with database.connect() as connection:
+        client.start_ahead(stores.current(connection))
+    return database
 
 
 def run_worker(database: "sa.Engine", options: "Options", display: "Display | None" = None) -> bool:

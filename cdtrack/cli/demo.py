@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from cdtrack.cli.compute import DEVICE
+from cdtrack.cli.compute import DEVICE, connect_to_work
 from cdtrack.cli.group import main
 from cdtrack.cli.trace import tell, work_through
 from cdtrack.domain.extras import require_worker
@@ -33,11 +33,10 @@ def demo(device: str | None, quick: bool) -> None:
     from cdtrack.cli import output
     from cdtrack.cli.enqueue import sentence
     from cdtrack.db import query
-    from cdtrack.db.connection import connect
     from cdtrack.launch.supervisor import Supervisor
     from cdtrack.study.enqueue import enqueue
 
-    database = connect()
+    database = connect_to_work()
     from cdtrack_runner import demo
     from cdtrack_runner.worker.device import choose, side_by_side
     from cdtrack_runner.worker.loop import Options

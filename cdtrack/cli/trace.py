@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from cdtrack.cli.compute import DEVICE, TRUST_CODE, TRUST_PICKLES, run_worker
+from cdtrack.cli.compute import DEVICE, TRUST_CODE, TRUST_PICKLES, connect_to_work, run_worker
 from cdtrack.cli.group import main
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.extras import require_worker
@@ -57,7 +57,7 @@ def trace(
 
     path = tracing.study_file(runs, tasks, name)
     click.echo(f"The study is in {path}.", err=True)
-    database = connect()
+    database = connect() if dry_run else connect_to_work()
     tracing.require_own_name(database, path)
     try:
         summary = enqueue.enqueue(database, path, dry_run=dry_run)

@@ -84,9 +84,14 @@ def record_first(connection: sa.Connection) -> None:
         log.warning("%s", problem)
 
 
+def current(connection: sa.Connection) -> Address:
+    """The recorded store or, if there is none yet, the one that the first `enqueue` from here would record."""
+    return next(iter(history(connection)), None) or address(os.environ.get(VARIABLE))
+
+
 def for_writing(connection: sa.Connection) -> Address:
     """The recorded store, with this machine's credentials. Raises if work written from here would be lost."""
-    store = next(iter(history(connection)), None) or address(os.environ.get(VARIABLE))
+    store = current(connection)
     if problem := mismatch(store):
         raise CdtrackError(problem)
     if store.host not in (None, socket.gethostname()):

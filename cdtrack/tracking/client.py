@@ -54,6 +54,13 @@ def environment() -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in _ENVIRONMENT.items()}
 
 
+def start_ahead(address: Address) -> None:
+    """For a command that will soon run a worker: starts the process that calls a SQLite store."""
+    if address.sqlite_file:
+        os.environ.update(environment())
+        local_client.start_ahead()
+
+
 def backend_uri(address: Address) -> str:
     """PostgreSQL puts a role's tables in the schema of its own name. In ours, MLflow's tables would collide."""
     if not address.uri.startswith("postgresql") or (url := sa.make_url(address.uri)).username != "cdtrack":

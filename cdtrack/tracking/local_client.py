@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from filelock import FileLock
@@ -39,7 +41,7 @@ def connect(uri: str, folder: Path, file: Path | None) -> Any:
 
 
 class Detached:
-    """Has the methods of what `connect` gives for the same arguments."""
+    """Has the methods of what `connect` gives for the same arguments. Their answers have the attributes, but no methods."""
 
     def __init__(self, *store: Any) -> None:
         self._store = store
@@ -68,13 +70,31 @@ class Detached:
         return answer
 
 
+def start_ahead() -> None:
+    """Lets the detached process import MLflow now, so that the first call need not wait seconds for that."""
+    global _process
+    with _lock:
+        _process = _process or _start()
+
+
 def _start() -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", __name__]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
 
 
+class _PlainPickler(pickle.Pickler):
+    """Leaves out MLflow's classes, so that reading an answer does not import MLflow."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not type(value).__module__.startswith("mlflow.") or not isinstance(value, Iterable):
+            return NotImplemented
+        # MLflow's records iterate over their attributes' names and values.
+        return (list, ([*value],)) if isinstance(value, list) else (SimpleNamespace, (), dict(value))
+
+
 def _serve() -> None:
     answers, sys.stdout, client = sys.stdout.buffer, sys.stderr, lru_cache(4)(connect)
+    import_module("mlflow.store.tracking.sqlalchemy_store")
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             store, name, arguments = pickle.load(sys.stdin.buffer)
@@ -82,7 +102,7 @@ def _serve() -> None:
                 answer = getattr(client(*store), name)(*arguments)
             except Exception as error:
                 answer = error
-            pickle.dump(answer, answers)
+            _PlainPickler(answers).dump(answer)
             answers.flush()
 
 

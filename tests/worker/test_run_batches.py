@@ -1,5 +1,6 @@
 """Runs that are written in one transaction, against those of MLflow's own calls."""
 
+import pickle
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pytest
 from cdtrack.domain.store import address
 from cdtrack.tracking import artifacts, batches
 from cdtrack.tracking.cell_run import CellRun
+from cdtrack.tracking.client import CELLS
 
 CURVE = [("loss_curve", 1 / 3, 7), ("loss_curve", 2.5, 0)]
 
@@ -64,3 +66,18 @@ def test_runs_end_together_but_for_one_that_was_deleted(store):
         ("KILLED", True),
         ("RUNNING", False),
     ]
+
+
+def test_a_detached_store_answers_without_classes_that_would_import_mlflow(tmp_path):
+    store = artifacts.Store(address(None), detached=True)
+    store.prepare()
+    run_id = store.client.create_run(CELLS, "plain", {"test": tmp_path.name})
+    answers = (
+        store.client.experiment(CELLS),
+        store.client.run(run_id),
+        store.client.find_runs(CELLS, {"test": tmp_path.name}),
+    )
+    store.client.delete_run(run_id)
+    assert [(run.info.run_id, run.data.tags["test"]) for run in answers[2]] == [(run_id, tmp_path.name)]
+    assert b"mlflow.entities" not in pickle.dumps(answers)
+    assert b"PagedList" not in pickle.dumps(answers)
