@@ -31,9 +31,11 @@ function narrowed(spec, factor, checkpoints) {
 // Two panels to a line, for a phone's screen.
 function wrapped(spec) {
   if (spec.vconcat) return { ...spec, vconcat: spec.vconcat.map(wrapped) };
-  if (spec.facet) return { ...spec, facet: spec.facet.column ?? spec.facet, columns: 2 };
+  const isText = (part) => part.mark?.type === "text";
+  // A panel with numbers written in it needs the whole line.
+  if (spec.facet) return { ...spec, facet: spec.facet.column ?? spec.facet, columns: spec.spec.layer?.some(isText) ? 1 : 2 };
   // Columns of text belong beside the tiles that they describe.
-  if (!spec.hconcat || spec.hconcat.some((panel) => panel.mark?.type === "text")) return spec;
+  if (!(spec.hconcat?.length > 2) || spec.hconcat.some(isText)) return spec;
   const { hconcat, ...rest } = spec;
   return { ...rest, concat: hconcat, columns: 2 };
 }
@@ -113,7 +115,7 @@ class Figure extends Exhibit {
     const embed = async (factor) => {
       this.embedded?.finalize();
       const spec = structuredClone(factor < 1 ? narrowed(laidOut, factor, new Set(this.shown.map((row) => row.checkpoint)).size) : laidOut);
-      this.embedded = await vegaEmbed(chart, spec, { actions: false, renderer, tooltip: { formatTooltip: tooltip } });
+      this.embedded = await vegaEmbed(chart, spec, { mode: "vega-lite", actions: false, renderer, tooltip: { formatTooltip: tooltip } });
       const drawn = chart.querySelector("svg, canvas");
       return drawn.getAttribute("width") / (renderer === "canvas" ? devicePixelRatio : 1);
     };

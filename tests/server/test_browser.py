@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -320,6 +321,13 @@ def test_the_menus_model_has_its_largest_effects_by_size_and_its_means_over_all_
         assert labels == sorted({checkpoint.removeprefix("step") for _, checkpoint in whole}, key=int)
         orders.append(labels)
     assert any(labels != sorted(labels) for labels in orders)
+
+    # Its four panels wrap on a phone.
+    reader.pick(sites, "By layer")
+    reader.page.set_viewport_size({"width": 400, "height": 800})
+    expect(sites.locator("svg")).to_have_attribute("width", re.compile(r"^3\d\d$"))
+    expect(sites).to_have_attribute("data-state", "drawn")
+    assert len(reader.marks(sites)) >= 4
 
     reader.page.locator("#what a:visible", has_text="layer 0's attention").first.click()
     expect(reader.page.locator("h1")).to_have_text("Concepts")

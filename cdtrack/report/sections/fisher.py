@@ -118,7 +118,7 @@ def _scatter(cells: Result) -> View:
         .encode(
             x=charts.changed(
                 alt.X(**across.position("x", KL.title)),
-                axis=alt.Axis(format="~g", tickCount=3, grid=False, labelOverlap=True),
+                axis=alt.Axis(format="~g", tickCount=3, grid=False, labelOverlap=True, labelSeparation=6),
             ),
             y=alt.Y(**y),
             color=charts.depth(),

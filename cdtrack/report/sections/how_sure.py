@@ -7,10 +7,10 @@ from cdtrack.report import findings
 from cdtrack.report.findings import NAME
 from cdtrack.report.parts import Column, Note, Part, Section, Table
 from cdtrack.report.snapshot import Row, StudyScope
-from cdtrack.report.words import count, percent, whole
+from cdtrack.report.words import count, percent, some, whole
 
 VERDICTS = f"""
-    SELECT task, model, what,
+    SELECT task, model, what, {NAME} AS site_name,
            CASE WHEN what = 'behaviour' THEN task
                 ELSE concat_ws(', ', {NAME}, nullif(positions, 'target') || ' positions', 'K = ' || series_k, method, 'seed ' || nullif(seed, 0),
                                CASE WHEN sign < 0 THEN 'against the behaviour' END)
@@ -49,10 +49,10 @@ WARNINGS = """
 
 _OPEN = {"unsure": "Unsure", "incomplete": "Waiting for cells"}
 _KINDS = {
-    "behaviour": "the behaviour itself",
-    "component": "a component's effect",
-    "concepts": "a site's concepts",
-    "transfer": "whether concepts came first",
+    "behaviour": "whether it has",
+    "component": "the effect of",
+    "concepts": "the concepts of",
+    "transfer": "whether concepts came first in",
 }
 
 
@@ -117,8 +117,12 @@ def _settled(verdicts: list[Row]) -> list[str]:
         f"{verdicts[0]['model']}'s {count(len(verdicts), 'verdict')} below."
     )
     for verdict, label in _OPEN.items():
-        if kinds := dict.fromkeys(_KINDS[row["what"]] for row in verdicts if row["verdict"] == verdict):
-            sentence += f" {label}: {', '.join(kinds)}."
+        names = defaultdict(list)
+        for row in verdicts:
+            if row["verdict"] == verdict:
+                names[row["what"]].append(row["task" if row["what"] == "behaviour" else "site_name"])
+        if clauses := [f"{_KINDS[what]} {some(list(dict.fromkeys(own)), 3)}" for what, own in names.items()]:
+            sentence += f" {label}: {'; '.join(clauses)}."
     return [sentence]
 
 

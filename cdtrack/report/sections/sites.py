@@ -26,7 +26,7 @@ def _by_layer(cells: Result) -> View:
     x = alt.X("layer:O", title="Layer", axis=alt.Axis(labelAngle=0))
     measures = KL_MEAN, CEILING, RECOVERED, OCCUPANCY
     chart, notes = site_charts.side_by_side(cells, x, measures, site_charts.by_site(cells), margin=50)
-    caption = f"From the left: how much the site matters, how much of that the dictionary and then the mask keep, and the mask's size.{site_charts.over_seeds(cells)}"
+    caption = f"In turn: how much the site matters, how much of that the dictionary and then the mask keep, and the mask's size.{site_charts.over_seeds(cells)}"
     return View(chart, caption + notes, {"show": "By layer"}, pick=["checkpoint"])
 
 

@@ -161,7 +161,7 @@ def build(scope: StudyScope) -> list[Part]:
             ],
             "The sparsest mask that is nearly as faithful on calibration as all gates open, measured on the test rows. "
             "Brackets hold 95% intervals. Its rivals are as many concepts in order of variance, and at random. "
-            "A site's share is over 100% where ablating it reverses the answer.",
+            "A site's share is of the score itself, and not of what all heads and MLPs add to it. It is over 100% where ablating the site reverses the answer.",
             folded=max(Counter((row["task"], row["model"]) for row in sites.rows).values()) > _MOST_OPEN_ROWS,
         ),
         Excerpts(
