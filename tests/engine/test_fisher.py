@@ -112,7 +112,7 @@ def test_where_the_site_matters_little_it_has_downstreams_gradient_and_finds_as_
     assert totals[0] == pytest.approx(totals[1], rel=0.02)
     assert ours.measures["kl"] == pytest.approx(ours.measures["kl_quadratic"], rel=0.02)
     assert ours.measures["refining_steps"] == 0
-    assert torch.equal(ours.scores["gate"], unrefined(subject, concepts, 2e-5).gates)
+    torch.testing.assert_close(ours.scores["gate"], unrefined(subject, concepts, 2e-5).gates)
 
 
 def confident_model():

@@ -287,11 +287,13 @@ def test_in_a_new_database_its_files_give_its_hashes_and_its_numbers(
     cdtrack("pause", "causal", *{V010: ["--penalty", 0.05], V030: ["--layer", 1]}[release])
     cdtrack("work", "--drain")
     keys = COORDINATES + AXES * (release != V010)
-    done = fresh.view("cell_results")[keys]
+    # An ICA that does not converge ends wherever rounding takes it, so the release itself differs between processors.
+    wandering = fresh.query("SELECT id FROM dictionaries WHERE method = 'ica' AND NOT converged").id
+    done = fresh.view("cell_results").loc[lambda cells: ~cells.dictionary_id.isin(wandering), keys]
     assert set(done.study) == set(studies)
     for name, own_keys in (("cell_results", keys), ("concept_results", [*keys, "concept"])):
         expected = recorded(views[name], studies).merge(done)
-        assert_same_rows(fresh.view(name), expected, name, own_keys, IDS, rtol=2e-3, atol=2e-5)
+        assert_same_rows(fresh.view(name).merge(done), expected, name, own_keys, IDS, rtol=2e-3, atol=2e-5)
 
 
 @only(V030)

@@ -197,7 +197,10 @@ def test_the_report_compares_sites_and_sizes_only_where_a_study_has_them(db):
         of_sites, (*warnings, of_sizes) = (section.build(whole) for section in leading)
     figures = [*of_sites, of_sizes]
     assert len(warnings) == len(db.view("study_warnings", "sweep", kind="k_too_small")) > 0
-    assert [figure.pick for figure in figures] == [["positions", "concepts"], ["site", "positions"]]
+    assert [figure.pick for figure in figures] == [
+        ["on", "model", "positions", "concepts"],
+        ["on", "model", "site", "positions"],
+    ]
     cells = db.view("cell_results", "sweep").set_index(["site", "positions", "k"])
     for figure in figures:
         assert all(view.chart.to_dict(validate=True) for view in figure.views)
