@@ -53,7 +53,7 @@ def private_database() -> Iterator[sa.Engine]:
 
 def run(engine: sa.Engine, path: Path, study: spec.Study, memory: float | None) -> tuple[float, Counter[str]]:
     start = machine.now()
-    with patch.object(spec, "load", return_value=study):
+    with patch.object(spec, "read", return_value=(path, study)):
         summary = enqueue.enqueue(engine, path)
     worked = loop.work(
         engine, loop.Options(study=study.name, drain=True, memory=memory and int(memory * 1e9))
