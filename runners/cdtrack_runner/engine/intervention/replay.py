@@ -160,8 +160,19 @@ class _Prefix:
         if (sharing := call.query.shape[1] // call.key.shape[1]) > 1:
             own_key, own_value = own_key.repeat(1, 1, sharing, 1), own_value.repeat(1, 1, sharing, 1)
         scores = call.capped(torch.cat([query @ self.key.mT, (query * own_key).sum(-1, keepdim=True)], -1))
-        earlier, own = (scores + self.bias).softmax(-1).split([self.key.shape[2], 1], -1)
+        scores = scores + self.bias
+        if scores.is_cpu:
+            scores = _without_negligible(scores)
+        earlier, own = scores.softmax(-1).split([self.key.shape[2], 1], -1)
         return call.ungrouped(torch.addcmul(earlier @ self.value, own, own_value))
+
+
+def _without_negligible(scores: Tensor) -> Tensor:
+    """Attention scores, with -inf for the tokens whose weight would be under e⁻⁴⁰ of the largest: far too little to change a sum.
+
+    Such weights and their gradients can be subnormal numbers, which Intel's processors multiply very slowly.
+    """
+    return scores.masked_fill(scores < scores.amax(-1, keepdim=True) - 40, -torch.inf)
 
 
 class CausalRecording(_TokenRecording):
@@ -178,8 +189,11 @@ class CausalRecording(_TokenRecording):
         itself = torch.arange(call.key.shape[2], device=position.device) == position[:, None]
         blocked = call.blocked(position, causal=True) | itself[:, None, None]
         bias = torch.zeros_like(blocked, dtype=call.key.dtype).masked_fill(blocked, -torch.inf)
-        # Copied, since these may be views that hold on to the queries too.
-        key, value = (part.clone(memory_format=torch.contiguous_format) for part in (call.key, call.value))
+        # Copied, since these may be views that hold on to the queries too. The copies have the tokens side by side in
+        # memory, which makes a CPU's products with a few queries quicker.
+        key, value = (
+            part.mT.clone(memory_format=torch.contiguous_format).mT for part in (call.key, call.value)
+        )
         self._prefixes[layer] = _Prefix(key, value, nn.functional.pad(bias, (0, 1)))
         self.nbytes += key.nbytes + value.nbytes
 
