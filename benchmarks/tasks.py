@@ -1,4 +1,4 @@
-"""A task from enqueue to the last commit: 1,000 prompts on Pythia-70M, 6 layers, SVD and the three default objectives.
+"""A task from enqueue to the last commit: 1,000 prompts on Pythia-70M, 6 layers, SVD and the default objectives.
 
 python -m benchmarks.tasks [--against COMMIT]
 """

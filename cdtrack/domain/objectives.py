@@ -86,7 +86,6 @@ _RECORDS = (
         rank=2,
         step_cost=_through_the_model,
         is_default=True,
-        is_task_default=True,
     ),
     Objective(
         TRANSFER,

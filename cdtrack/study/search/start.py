@@ -86,7 +86,7 @@ def _plan(
         tasks[name] = replace(
             tasks[name],
             concept_inputs={seed: given.id for seed, given in pattern.inputs.items()},
-            sizes=pattern.sizes and replace(pattern.sizes, layers=1, objectives=study.searched_objectives),
+            sizes=pattern.sizes and replace(pattern.sizes, layers=1, objectives=study.task_objectives),
             train_rows=pattern.train_rows,
         )
     methods = {
@@ -108,7 +108,7 @@ def _plan(
         circuit_settings=next((planned.settings for planned in series if planned.kind == CIRCUIT), {}),
         mask_settings=study.mask_settings,
         methods=[methods[name] for name in study.searched_methods if name in methods],
-        objectives=study.searched_objectives,
+        objectives=study.task_objectives,
         k=model.concepts,
         penalties=study.penalties if "penalties" in study.model_fields_set else None,
         width=model.shape.width,

@@ -116,8 +116,12 @@ class Study(Table):
         return self.methods if "methods" in self.model_fields_set else ["svd"]
 
     @property
-    def searched_objectives(self) -> list[str]:
-        return self.objectives if "objectives" in self.model_fields_set else ["task", catalogue.TRANSFER]
+    def task_objectives(self) -> list[str]:
+        if "objectives" in self.model_fields_set:
+            return self.objectives
+        if self.has_first_defaults:
+            return ["task", "downstream", catalogue.TRANSFER]
+        return [*catalogue.DEFAULT_TASK_OBJECTIVES]
 
     @property
     def mask_settings(self) -> dict[str, Any]:
@@ -142,9 +146,7 @@ class Study(Table):
             return [
                 name for name in self.objectives if name not in catalogue.TASK_ONLY_OBJECTIVES and self.data
             ]
-        return (
-            self.objectives if "objectives" in self.model_fields_set else [*catalogue.DEFAULT_TASK_OBJECTIVES]
-        )
+        return self.task_objectives
 
     def model(self, name: str) -> ModelEntry:
         return next(model for model in self.models if model.name == name)
