@@ -117,6 +117,7 @@ class Sizes:
             k=k if trained_on is None else None,
             calibration=self.calibration,
             all_positions=self.all_positions,
+            is_task=self.is_task,
             cells_per_dictionary=self.penalties,
             cells_per_site=self.penalties * len(self.methods),
             cells_per_checkpoint=self.penalties * len(self.methods) * self.layers,
@@ -124,8 +125,8 @@ class Sizes:
         record = objectives.BY_NAME[objective]
         decoding = 4 * changed * width * (k if trained_on is None else 64)
         fitting = self.steps * min(self.batch_size, self.calibration) * (record.step_cost(work) + decoding)
-        # The mask and its controls on test, and the mask on calibration. A task has seven further controls.
-        measuring = (8 * self.test + self.calibration) * (rest + head) + 7 * self.is_task * self.test * rest
+        # The mask and its controls on test, and the mask on calibration. A task has 37 further controls, which need no logits.
+        measuring = (8 * self.test + self.calibration) * (rest + head) + 37 * self.is_task * self.test * rest
         resumed = record.setup_cost(work) + fitting + measuring
 
         examples, whole = self.train + self.calibration + self.test, self._blocks(self.blocks, self.tokens)

@@ -25,6 +25,7 @@ class Workload:
     k: int | None  # None for a sparse dictionary
     calibration: int  # examples
     all_positions: bool
+    is_task: bool
     # How many cells share what is computed once for a dictionary, a site or a checkpoint.
     cells_per_dictionary: int
     cells_per_site: int
@@ -48,6 +49,15 @@ class Objective:
 
 def _through_the_model(work: Workload) -> float:
     return 2 * (work.later_blocks + work.head)
+
+
+def _to_the_score(work: Workload) -> float:
+    """A task's score reads a few logits, so the head costs nothing."""
+    return 2 * work.later_blocks
+
+
+def _transfer_step_cost(work: Workload) -> float:
+    return _to_the_score(work) if work.is_task else _through_the_model(work)
 
 
 def _fisher_labels(work: Workload) -> int:
@@ -92,8 +102,8 @@ _RECORDS = (
         keeps="the last checkpoint's prediction, with an earlier checkpoint's concepts mapped onto its own",
         colour="#CC79A7",
         rank=1,
-        step_cost=_through_the_model,
-        setup_cost=lambda work: _ADAPTER_EXAMPLES * _through_the_model(work) / work.cells_per_dictionary,
+        step_cost=_transfer_step_cost,
+        setup_cost=lambda work: _ADAPTER_EXAMPLES * _transfer_step_cost(work) / work.cells_per_dictionary,
         is_default=True,
         is_task_default=True,
         measured_on="the predictions of the last checkpoint, once they are mapped onto its own concepts",
@@ -103,8 +113,7 @@ _RECORDS = (
         keeps="a task's logit difference",
         colour="#D55E00",
         rank=3,
-        # Its loss reads two logits, so the head costs nothing.
-        step_cost=lambda work: 2 * work.later_blocks,
+        step_cost=_to_the_score,
         is_task_default=True,
         needs_task=True,
     ),
