@@ -22,18 +22,21 @@ if TYPE_CHECKING:
 
 _MOST_TASKS_SHOWN = 6
 
-
-@main.command()
-@click.argument("study_file", metavar="STUDY.toml", type=click.Path(path_type=Path))
-@click.option("--dry-run", is_flag=True, help="Check the study and show what would be added.")
-@click.option(
+REPLACE = click.option(
     "--replace", is_flag=True, help="Take over the name, though its owner, data or mask settings differ."
 )
-@click.option(
+SET_ASIDE = click.option(
     "--set-aside",
     is_flag=True,
     help="Go on though results of deleted checkpoints leave the grid. The study keeps them, outside its statistics.",
 )
+
+
+@main.command()
+@click.argument("study_file", metavar="STUDY.toml", type=click.Path(path_type=Path))
+@click.option("--dry-run", is_flag=True, help="Check the study and show what would be added.")
+@REPLACE
+@SET_ASIDE
 @click.option(
     "--follow",
     is_flag=True,

@@ -1,6 +1,7 @@
 """`cdtrack trace`, from runs and a task to findings, and `cdtrack findings`, which shows them again."""
 
 import os
+import shlex
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cdtrack.cli.compute import DEVICE, TRUST_CODE, TRUST_PICKLES, connect_to_work, run_worker
+from cdtrack.cli.enqueue import REPLACE, SET_ASIDE, show_summary
 from cdtrack.cli.group import main
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.extras import require_worker
@@ -32,6 +34,8 @@ _QUESTIONS = {"when": "When", "where": "Where", "what": "What", "order": "Order"
 )
 @click.option("--name", help="Of the study, its file and its report.  [default: TASK-RUN]")
 @click.option("--dry-run", is_flag=True, help="Write the study file, and show the most that it could take.")
+@REPLACE
+@SET_ASIDE
 @DEVICE
 @TRUST_CODE
 @TRUST_PICKLES
@@ -40,6 +44,8 @@ def trace(
     tasks: tuple[str, ...],
     name: str | None,
     dry_run: bool,
+    replace: bool,
+    set_aside: bool,
     device: str | None,
     trust_remote_code: bool,
     trust_pickles: bool,
@@ -51,7 +57,6 @@ def trace(
     """
     require_worker()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    from cdtrack.cli.enqueue import show_summary
     from cdtrack.db.connection import connect
     from cdtrack.study import enqueue, spec, tracing
 
@@ -60,16 +65,17 @@ def trace(
     database = connect() if dry_run else connect_to_work()
     tracing.require_own_name(database, path)
     try:
-        summary = enqueue.enqueue(database, path, dry_run=dry_run)
+        summary = enqueue.enqueue(database, path, dry_run=dry_run, replace=replace, set_aside=set_aside)
     except CdtrackError as error:
-        replacing = f" That is an option of `cdtrack enqueue {path}`." * ("pass --" in str(error))
-        raise CdtrackError(
-            f"{error}{replacing}\nKeys go in {path}. Edit it, and give this command again."
-        ) from None
+        raise CdtrackError(f"{error}\nThe study's keys are in {path}.") from None
     show_summary(spec.load(path), summary, dry_run, err=not dry_run)
     if not dry_run:
         from cdtrack_runner.worker.loop import Options
 
+        click.echo(
+            f"Meanwhile, `cdtrack findings {shlex.quote(summary.study)}` shows what is known so far.",
+            err=True,
+        )
         options = Options(
             device,
             summary.study,

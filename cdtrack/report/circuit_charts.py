@@ -24,7 +24,7 @@ _TIPS = charts.tips(
 _BARE: dict[str, Any] = {"ticks": False, "domain": False, "labelPadding": 5}
 _COLOURS = (
     "Blue supports the behaviour and orange opposes it, as a share of the most that all components together add to the score "
-    "at any checkpoint. Framed tiles are in the best circuit, and grey ones were not measured."
+    "at any checkpoint, on a square-root scale. Framed tiles are in the best circuit, and any grey ones were not measured."
 )
 
 

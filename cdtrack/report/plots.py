@@ -165,7 +165,7 @@ def _chart(figure: Figure, menus: "_Menus", titled: bool = True) -> alt.TopLevel
         ]
         chart = alt.vconcat(*panels).resolve_scale(color="independent", shape="independent")
     if not titled:
-        about = f"{figure.title} ({'; '.join(menus.shown)}). {views[0].caption}"
+        about = f"{figure.title}. {views[0].caption}\nChoices: {'; '.join(menus.shown)}."
         return chart.properties(description=about).configure(**charts.THEME)
     subtitle = [" · ".join(menus.shown), *textwrap.wrap(views[0].caption, 150)]
     return chart.properties(

@@ -17,9 +17,7 @@ _COLOURS = [
 ]  # fmt: skip
 # About the width of a paper's page, so that labels keep their size there.
 _WIDTH, _HEIGHT = 640, 240
-_MARKS = (
-    "A diamond marks the onset and a cross a loss; the bar through either is the 95% interval of its step."
-)
+_MARKS = "A diamond marks the onset, and a cross where it is lost again, if it is. The bar through either is the 95% interval of its step."
 
 
 def axis(column: str, title: str, values: Sequence[float], is_log: bool) -> alt.X:

@@ -94,6 +94,18 @@ def test_the_dry_run_gives_an_upper_bound_and_the_same_command_again_adds_nothin
     assert audit.rows(db.engine, CELLS) == cells
 
 
+def test_an_edit_that_changes_every_result_needs_replace(traced, cdtrack):
+    *_, folder, command = traced
+    study = folder / "classes-early.toml"
+    before = study.read_text()
+    try:
+        study.write_text(before.replace("steps = 12", "steps = 13"))
+        assert "or pass --replace" in cdtrack(*command, "--dry-run", status=1).stderr
+        assert "would be added" in cdtrack(*command, "--dry-run", "--replace").stdout
+    finally:
+        study.write_text(before)
+
+
 def test_a_run_of_the_same_name_in_another_folder_does_not_take_over_the_study(
     traced, cdtrack, tmp_path, monkeypatch
 ):

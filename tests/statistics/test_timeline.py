@@ -25,6 +25,7 @@ RUNS = [
         accuracy=[0.5] * 6 + [0.99] * 2,
         effects=[[0] * 6 + [2] * 2],
     ),
+    replace(LEARNS, name="grows", effects=[[0] * 4 + [0.6] * 2 + [2] * 2]),
     replace(LEARNS, name="always", accuracy=[0.95] * 8, effects=[[-2.0] * 8]),
     replace(
         LEARNS, name="forgets", accuracy=[0.5, 0.99, 0.99, *[0.5] * 5], effects=[[0, 2, 2, 0, 0, 0, 0, 0]]
@@ -186,6 +187,11 @@ def test_a_heads_attention_score_is_told_as_a_number_and_only_if_it_is_most_of_i
         ).scalars()
         [largest] = (sentence for sentence in sentences if sentence.startswith("The largest effects"))
     assert largest.endswith(ending)
+
+
+def test_a_head_that_forms_after_the_behaviour_is_explained(said):
+    assert "head 0.0 at step 700 (600 to 700). An effect can go on growing" in said("grows", "where")
+    assert "go on growing" not in said("learns", "where")
 
 
 def test_task_onset_has_the_timelines_onsets_under_its_own_names(db):

@@ -64,7 +64,7 @@ def build(scope: StudyScope) -> list[Part]:
     of_runs = findings.answers(
         scope,
         "runs",
-        otherwise="This is one training run, so the intervals do not show how far another run would differ. To see that, add runs with “replicate_of”.",
+        otherwise="This is one training run, so the intervals do not show how far another run would differ. To see that, give “cdtrack trace” several runs, or list them in the study file with “replicate_of”.",
     )
     own = defaultdict(list)
     for row in verdicts.rows:

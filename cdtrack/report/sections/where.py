@@ -159,8 +159,8 @@ def map_of(components: Result, pick: list[str]) -> Figure:
 def _components(last: Result) -> Table:
     effects = {
         "effect": "Effect",
-        "effect_low": "From",
-        "effect_high": "To",
+        "effect_low": "95% low",
+        "effect_high": "95% high",
         "direct_effect": "Direct effect",
         "mean_effect": "Under the mean",
     }

@@ -100,7 +100,8 @@ class LoadedTask:
             warn(
                 f"{place} {summaries.describe(left_out, len(self.rows), readings.curve.left_out(self.rows))}"
             )
-        for doubt in doubts.of_task(self.planned, reading, model.shape.kind) if has_masks else ():
+        of_splits = doubts.of_task(self.planned, reading, model.shape.kind) if has_masks else ()
+        for doubt in (*of_splits, *doubts.of_first_token(given, model, reader.vocabulary)):
             warn(f"{place} {doubt}")
         shown = readings if has_masks else Readings(readings.curve, readings.curve)
         summary = summaries.of_task(

@@ -27,6 +27,11 @@ class Vocabulary:
     def adds_bos(self) -> bool:
         return self.tokenizer.encode("a").sequence_ids[:1] == [None]
 
+    @property
+    def first(self) -> int | None:
+        """The token that begins a text, if one must and the tokenizer adds none."""
+        return self.eos if self.bos is None else self.bos
+
     def tokenize(self, text: str, bos: bool | None) -> Tokenized:
         """With `bos` None, the tokenizer's habit decides."""
         encoded = self.tokenizer.encode(text)
@@ -34,8 +39,8 @@ class Vocabulary:
         start, stop = (own[0], own[-1] + 1) if own else (0, 0)
         ids = encoded.ids
         leading = [] if bos is False else ids[:start]
-        if bos and not leading and (first := self.eos if self.bos is None else self.bos) is not None:
-            leading = [first]
+        if bos and not leading and self.first is not None:
+            leading = [self.first]
         if leading and ids[start : start + len(leading)] == leading:
             leading = []  # The text spells it already.
         return Tokenized(leading, ids[start:stop], encoded.offsets[start:stop], ids[stop:])

@@ -31,7 +31,8 @@ WITH things AS MATERIALIZED (
     WHERE what = 'behaviour'
 ), explained AS (
     -- Where it lies is told only of a behaviour that the model has, or had.
-    SELECT model, task FROM behaviours WHERE (has_formed OR verdict = 'lost') AND is_enough IS NOT true
+    SELECT model, task, CASE WHEN has_formed THEN checkpoint_rank END AS learned_rank
+    FROM behaviours WHERE (has_formed OR verdict = 'lost') AND is_enough IS NOT true
 ), last_circuits AS (
     SELECT * FROM (
         SELECT DISTINCT ON (model, task) * FROM cdtrack.circuit_cells c WHERE c.study = findings_at.study AND objective IS NULL
@@ -121,7 +122,7 @@ WITH things AS MATERIALIZED (
     LATERAL (SELECT count(*) AS components FROM cdtrack.circuit_components WHERE cell_id = c.cell_id) AS counted
     UNION ALL
     SELECT model, task, 2, array_position(ARRAY['supports', 'compensated', 'opposes'], verdict), 'where', format(
-        CASE verdict WHEN 'supports' THEN 'The largest effects, as shares of what all add to the score: %s.%s'
+        CASE verdict WHEN 'supports' THEN 'The largest effects, as shares of what all add to the score (they overlap): %s.%s'
                      WHEN 'opposes' THEN 'Working against the behaviour: %s.%s'
                      ELSE 'Acting on the answer directly, but made up for by later layers when ablated: %s.%s' END,
         {{ listed("format('%s (%s)', name, concat_ws(', ', cdtrack.percent(size / whole) || CASE WHEN size = mean_effect AND size <> effect THEN ' under the mean' ELSE '' END, " ~
@@ -136,10 +137,11 @@ WITH things AS MATERIALIZED (
     UNION ALL
     -- An effect may go on growing long after the behaviour has formed, so the sentence says what the step means.
     SELECT model, task, 2, 5 + (NOT has_formed)::integer, 'where', format(
-        CASE WHEN has_formed THEN 'Half of the peak effect is reached by %s.' ELSE 'An earlier effect is lost by %s.' END,
-        {{ listed("name || CASE WHEN verdict = 'from_start' THEN ' from the start' ELSE ' ' || at END", "checkpoint_rank, place") }})
+        CASE WHEN has_formed THEN 'Half of the peak effect is reached by %s.%s' ELSE 'An earlier effect is lost by %s.' END,
+        {{ listed("name || CASE WHEN verdict = 'from_start' THEN ' from the start' ELSE ' ' || at END", "checkpoint_rank, place") }},
+        CASE WHEN bool_or(checkpoint_rank > learned_rank) THEN ' An effect can go on growing after accuracy has risen.' END)
     FROM (
-        SELECT things.*, row_number() OVER (PARTITION BY model, task, has_formed ORDER BY rise DESC) AS place
+        SELECT things.*, learned_rank, row_number() OVER (PARTITION BY model, task, has_formed ORDER BY rise DESC) AS place
         FROM things JOIN explained USING (model, task)
         WHERE what = 'component' AND sign > 0 AND checkpoints > 1 AND (has_formed OR verdict = 'lost')
     ) AS main
@@ -164,14 +166,15 @@ WITH things AS MATERIALIZED (
     SELECT model, task, 3, place, 'what', format('In %s%s, %s %s %s concepts %s %s%s of its effect%s.%s%s',
         name, CASE WHEN positions = 'all' THEN ' at all positions' END,
         -- Faithfulness is measured with the gates as they are, and not rounded.
-        CASE WHEN gate_sum - selected >= 0.5 THEN format('gates that add up to %s over', round(gate_sum::numeric, 1))
+        CASE WHEN gate_sum - selected >= 0.5 THEN format('partly open gates worth %s of', round(gate_sum::numeric, 1))
              WHEN selected = k THEN 'all' ELSE selected || ' of' END,
         k, method, CASE WHEN selected = 1 AND gate_sum < 1.5 THEN 'keeps' ELSE 'keep' END, cdtrack.percent(faithfulness),
         ' (' || cdtrack.percent(faithfulness_low) || ' to ' || cdtrack.percent(faithfulness_high) || ')',
         CASE WHEN selected < k THEN format('; as many in order of variance keep %s, and at random %s ± %s',
             cdtrack.percent(faithfulness_by_variance), cdtrack.percent(faithfulness_random), cdtrack.percent(faithfulness_random_sd)) END,
-        CASE WHEN verdict = 'forms' THEN ' That forms ' || at || '.' WHEN verdict = 'lost' THEN ' That is lost ' || at || '.'
-             WHEN verdict = 'from_start' AND checkpoints > 1 THEN ' That holds from the start.' WHEN verdict = 'unsure' THEN ' ' || reason END,
+        CASE WHEN verdict = 'forms' THEN ' What they keep reaches half of its peak ' || at || '.'
+             WHEN verdict = 'lost' THEN ' What they keep falls under half of its peak ' || at || '.'
+             WHEN verdict = 'from_start' AND checkpoints > 1 THEN ' They keep half of their peak from the start.' WHEN verdict = 'unsure' THEN ' ' || reason END,
         CASE WHEN seeds > 1 THEN format(' It forms with %s of %s seeds.', formed_seeds, seeds) END)
     FROM told_sites WHERE faithfulness IS NOT NULL
     UNION ALL
@@ -184,7 +187,7 @@ WITH things AS MATERIALIZED (
     FROM things t JOIN told_sites s USING (series_id, layer, method, seed),
     LATERAL (SELECT CASE
         WHEN t.precedes_behaviour THEN 'Concepts came first in %s: the last checkpoint can use them from before the behaviour began.'
-        WHEN NOT t.precedes_behaviour THEN 'No checkpoint shows concepts before the behaviour in %s.'
+        WHEN NOT t.precedes_behaviour THEN 'In %s, no checkpoint shows concepts from before accuracy began to rise.'
         WHEN t.reason LIKE 'Concepts of untrained%' THEN 'Whether concepts came first in %s cannot be told, since those of untrained weights do nearly as well.'
         ELSE 'Whether concepts came first in %s is undecided: see timeline.' END AS outcome) AS worded
     WHERE t.what = 'transfer' AND t.checkpoints > 1 AND t.verdict <> 'incomplete'
