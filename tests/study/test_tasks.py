@@ -44,8 +44,8 @@ def test_a_dry_run_shows_rows_as_the_model_reads_them_and_what_is_left_out_and_w
         2,
     ):
         assert f"pairs.jsonl, line {line}, which {cause}." in printed
-    assert "on each task: methods svd; objectives task, downstream, transfer;" in printed
-    assert "tiny has 30 cells: 30 would be added" in printed
+    assert "on each task: methods svd; objectives task, transfer;" in printed
+    assert "tiny has 26 cells: 26 would be added" in printed
 
 
 @pytest.mark.parametrize(
@@ -115,10 +115,10 @@ def test_a_first_token_that_a_run_may_never_have_seen_is_named(enqueue, task, fo
 
 def test_tasks_and_text_come_and_go_without_changing_each_others_cells(enqueue, task, sql):
     assert "16 added" in enqueue().stdout
-    assert "14 added" in enqueue(tasks=[task()]).stdout
-    assert sql(CELLS) == [("", 16), ("pairs", 14)]
+    assert "10 added" in enqueue(tasks=[task()]).stdout
+    assert sql(CELLS) == [("", 16), ("pairs", 10)]
     assert " 0 added" in enqueue(tasks=[task(ROWS[::-1], "renamed")], data=False).stdout
-    assert sql(CELLS) == [("renamed", 14)]
+    assert sql(CELLS) == [("renamed", 10)]
     assert " 0 added" in enqueue(tasks=[task()], effects=True).stdout
 
 
@@ -131,8 +131,8 @@ def test_a_changed_task_needs_replace_and_only_its_own_cells_are_new(enqueue, re
     enqueue(tasks=[task()])
     assert "the task pairs has other rows, or other" in refused(tasks=[task(**change)])
     # The curve has no dictionary.
-    added = 12 if "fit_on" in change else 14
-    assert f"30 cells: {added} added" in enqueue("--replace", tasks=[task(**change)]).stdout
+    added = 8 if "fit_on" in change else 10
+    assert f"26 cells: {added} added" in enqueue("--replace", tasks=[task(**change)]).stdout
 
 
 def test_each_series_keeps_its_k_as_checkpoints_are_added(enqueue, task, train, sql):
@@ -148,7 +148,7 @@ def test_each_series_keeps_its_k_as_checkpoints_are_added(enqueue, task, train, 
 
 def test_steering_picks_a_task_or_the_plain_text(enqueue, task, cdtrack, sql):
     enqueue(tasks=[task(), task(ROWS[1:], "it's")])
-    assert "6 cells paused" in cdtrack("pause", "tiny", "--task", "it's", "--layer", 0).stdout
+    assert "4 cells paused" in cdtrack("pause", "tiny", "--task", "it's", "--layer", 0).stdout
     assert "16 cells cancelled" in cdtrack("cancel", "tiny", "--task", "").stdout
     held = sql("SELECT DISTINCT state, task FROM cell_status WHERE state <> 'pending' ORDER BY 1")
     assert held == [("cancelled", None), ("paused", "it's")]
@@ -209,4 +209,4 @@ def test_a_task_that_comes_later_has_the_cells_that_it_has_alone(enqueue, task):
     small = task(name="small", splits=[0.2, 0.4, 0.4])
     enqueue(name="alone", tasks=[small], data=False)
     enqueue(tasks=[task()], data=False)
-    assert "28 cells: 0 added" in enqueue(tasks=[task(), small], data=False).stdout
+    assert "20 cells: 0 added" in enqueue(tasks=[task(), small], data=False).stdout
