@@ -3,7 +3,6 @@ CREATE OR REPLACE VIEW cdtrack.task_scores AS
 SELECT study, model, task, checkpoint, checkpoint_rank, step, curve.cell_id, scored.*
 FROM cdtrack.behaviour_curves curve
 JOIN cdtrack.cells c ON c.id = curve.cell_id
-JOIN cdtrack.behaviour_results result ON result.cell_id = c.id
 -- The rows as arrays, in the order of the scores. These depend on the input alone, so all checkpoints can share them.
 CROSS JOIN LATERAL (
     SELECT {% for column in of_rows %}array_agg({{ column }} ORDER BY split, position) AS {{ column }}{{ ", " if not loop.last }}{% endfor %}
@@ -17,6 +16,8 @@ CROSS JOIN LATERAL (
 CROSS JOIN LATERAL (
     SELECT {% for column in of_rows %}unnest(used.{{ column }}) AS {{ column }}, {% endfor %}
            unnest(scores) AS score, unnest(are_right) AS is_right, unnest(probability_diffs) AS probability_diff
+    -- Joined above, this table can lead the planner to make the arrays anew for each checkpoint.
+    FROM cdtrack.behaviour_results WHERE cell_id = curve.cell_id
 ) AS scored
 WHERE curve.accuracy IS NOT NULL;
 
