@@ -150,7 +150,7 @@ def test_a_figure_for_a_paper_has_real_steps_and_no_title(db, cdtrack, tmp_path,
     said = cdtrack(
         "figure", "planted", "when", f"task={NAME}", "scale=logarithmic", "-o", tmp_path / "when.svg"
     )
-    assert said.stdout.startswith("The behaviour through training (")
+    assert said.stdout.startswith("The behaviour through training. ")
     texts = set(ElementTree.parse(tmp_path / "when.svg").getroot().itertext())
     assert texts == {
         "built",
