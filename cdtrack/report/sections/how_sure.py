@@ -15,7 +15,8 @@ VERDICTS = f"""
                 ELSE concat_ws(', ', {NAME}, nullif(positions, 'target') || ' positions', 'K = ' || series_k, method, 'seed ' || nullif(seed, 0),
                                CASE WHEN sign < 0 THEN 'against the behaviour' END)
            END AS name,
-           replace(verdict, '_', ' ') AS verdict, cdtrack.moment(step, checkpoint) AS onset,
+           CASE WHEN verdict = 'from_start' AND checkpoints = 1 THEN 'present' ELSE replace(verdict, '_', ' ') END AS verdict,
+           cdtrack.moment(step, checkpoint) AS onset,
            nullif(concat_ws(', ', 'after ' || cdtrack.moment(step_low, checkpoint_low), 'by ' || cdtrack.moment(step_high, checkpoint_high)), '') AS interval,
            checkpoints, reason
     FROM (

@@ -73,7 +73,7 @@ BEST = """
 LAST = f"""
     SELECT task, model, checkpoint, cell_id, component, {NAME} AS name, CASE WHEN in_circuit THEN 'yes' ELSE 'no' END AS in_circuit,
            replace(verdict, '_', ' ') AS verdict, effect, effect_low, effect_high, direct_effect, mean_effect,
-           (SELECT string_agg(role, ', ' ORDER BY role) FROM cdtrack.head_roles r
+           (SELECT string_agg(role || ' ' || round(score::numeric, 2), ', ' ORDER BY role) FROM cdtrack.head_roles r
             WHERE {{scope}} AND (r.model, r.task, r.layer, r.head) = (main.model, main.task, main.layer, main.head)) AS roles
     FROM (
         SELECT *, row_number() OVER (PARTITION BY series_id ORDER BY greatest(abs(effect), abs(direct_effect), abs(mean_effect)) DESC, position) AS place
@@ -170,10 +170,12 @@ def _components(last: Result) -> Table:
         Column("name", "Component", opens="component"),
         Column("in_circuit", "In the circuit"),
         Column("verdict", "Verdict"),
-        *[Column("roles", "Attends as")] * bool(last.values("roles")),
+        *[Column("roles", "Attention score")] * bool(last.values("roles")),
         *(Column(name, heading, number) for name, heading in effects.items() if last.values(name)),
     ]
     caption = "Up to eight, at the last checkpoint. Effects are falls in the logit difference, with their 95% interval."
+    if last.values("roles"):
+        caption += " An attention score is measured on random tokens, so it does not show what the head does in this task."
     return Table("The main components", last, columns, caption)
 
 
