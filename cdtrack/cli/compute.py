@@ -1,5 +1,6 @@
 """The commands that compute cells. They load the runner, and with it torch."""
 
+import logging
 import math
 import sys
 from typing import TYPE_CHECKING, Any
@@ -72,6 +73,7 @@ class _Number(click.FloatRange):
     metavar="GB",
     help="The space for downloaded checkpoints, which workers with one CDTRACK_HOME share.",
 )
+@click.option("--quiet", is_flag=True, help="Leave out the lines of progress.")
 @TRUST_CODE
 @TRUST_PICKLES
 @click.option("--workers-on-device", type=click.IntRange(1), default=1, hidden=True)
@@ -84,12 +86,15 @@ def work(
     lease: float,
     memory: float | None,
     disk: float,
+    quiet: bool,
     trust_remote_code: bool,
     trust_pickles: bool,
     workers_on_device: int,
 ) -> None:
     """Claim cells and run them."""
     require_worker()
+    if quiet:
+        logging.getLogger("cdtrack_runner").setLevel(logging.WARNING)
     database = connect_to_work()
     from cdtrack_runner.worker.loop import Options
 

@@ -45,7 +45,16 @@ def demo(device: str | None, quick: bool) -> None:
     workers = min(side_by_side(choose(device)), 1 if quick else _MOST_WORKERS)
     summary = enqueue(database, demo.prepare(demo.QUICK if quick else demo.FULL))
     click.echo(sentence(summary), err=True)
-    arguments = ["--device", "cpu", "--study", summary.study, "--drain", "--group-size", str(_GROUP)]
+    arguments = [
+        "--device",
+        "cpu",
+        "--study",
+        summary.study,
+        "--drain",
+        "--quiet",
+        "--group-size",
+        str(_GROUP),
+    ]
     others = {
         f"worker {number}": arguments for number in range(2, workers + 1) if summary.done < summary.cells
     }

@@ -75,6 +75,13 @@ def test_a_worker_claims_no_more_than_its_group_size(database, study, cdtrack):
     ]
 
 
+def test_a_quiet_worker_says_only_what_it_has_finished(database, study, cdtrack):
+    study()
+    assert "took 1 cell." in cdtrack("work", "--device", "cpu", "--max-cells", 1).stderr
+    [line] = cdtrack("work", "--device", "cpu", "--max-cells", 1, "--quiet").stderr.splitlines()
+    assert line.startswith("This worker finished 1 ")
+
+
 def one_layer(folder, steps=(10, 20)):
     tiny.save_run(folder / "run", steps)
     return [{"name": "tiny", "path": "run", "layers": [1]}]

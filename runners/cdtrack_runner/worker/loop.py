@@ -253,7 +253,9 @@ class _Worker:
         self._connect_to_store()
         # Each cell's model, checkpoint and other coordinates by name, for the log and for MLflow.
         places = cell_rows.places(self._database, [cell.id for cell in cells])
-        self._display.line(f"{_group_name(places[cells[0].id])}: took {len(cells)} cells.")
+        self._display.line(
+            f"{_group_name(places[cells[0].id])}: took {len(cells)} cell{'s' * (len(cells) > 1)}."
+        )
         self._cells_taken += len(cells)
         claim = Claim(cells, self._store, partial(self._publish, places), self._decline, self._signals)
         self._claim, self._claimed_at = claim, time.monotonic()
