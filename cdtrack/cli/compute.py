@@ -119,7 +119,10 @@ def work(
 
 
 def connect_to_work() -> "sa.Engine":
-    """Call it before importing torch. MLflow then starts meanwhile."""
+    """Connects to the database and, if MLflow's store is a SQLite file, starts the process that writes to it.
+
+    Call it before importing torch, so that the two slow starts overlap.
+    """
     from cdtrack.db import stores
     from cdtrack.db.connection import connect
     from cdtrack.tracking import client

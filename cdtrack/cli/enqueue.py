@@ -80,7 +80,7 @@ def show_summary(study: "Study", summary: "Summary", dry_run: bool, err: bool = 
     from cdtrack.cli import output
 
     with redirect_stdout(sys.stderr if err else sys.stdout):
-        _show_grid(study, summary)
+        _show_grid(study.with_first_defaults() if summary.has_first_defaults else study, summary)
         # Of a suite, the first few stand for all. Warnings have named every row that is left out.
         for task in summary.tasks[:_MOST_TASKS_SHOWN]:
             _show_task(task, with_rows=dry_run)

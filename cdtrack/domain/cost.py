@@ -60,6 +60,7 @@ class Sizes:
     tasks: int = 1  # that share one loading of a checkpoint
     heads: int = 1  # of a block
     has_counterfactual: bool = False
+    has_zero_ablation: bool = True  # as plain text has, and a task under the paper's rule
 
     def cost(self, layer: Any, method: Any, objective: Any) -> Cost:
         """Of the series' cell with these coordinates, which are None for a cell of the whole model."""
@@ -117,7 +118,7 @@ class Sizes:
             k=k if trained_on is None else None,
             calibration=self.calibration,
             all_positions=self.all_positions,
-            is_task=self.is_task,
+            has_zero_ablation=self.has_zero_ablation,
             cells_per_dictionary=self.penalties,
             cells_per_site=self.penalties * len(self.methods),
             cells_per_checkpoint=self.penalties * len(self.methods) * self.layers,
@@ -125,8 +126,11 @@ class Sizes:
         record = objectives.BY_NAME[objective]
         decoding = 4 * changed * width * (k if trained_on is None else 64)
         fitting = self.steps * min(self.batch_size, self.calibration) * (record.step_cost(work) + decoding)
-        # The mask and its controls on test, and the mask on calibration. A task has 37 further controls, which need no logits.
-        measuring = (8 * self.test + self.calibration) * (rest + head) + 37 * self.is_task * self.test * rest
+        # The mask and its controls on test, and the mask on calibration.
+        measuring = (8 * self.test + self.calibration) * (rest + head)
+        if self.is_task:
+            # These need no logits: the random masks, four removals of concepts, and the concepts in order of variance.
+            measuring += ((3 if self.has_zero_ablation else 32) + 5) * self.test * rest
         resumed = record.setup_cost(work) + fitting + measuring
 
         examples, whole = self.train + self.calibration + self.test, self._blocks(self.blocks, self.tokens)

@@ -25,7 +25,7 @@ class Workload:
     k: int | None  # None for a sparse dictionary
     calibration: int  # examples
     all_positions: bool
-    is_task: bool
+    has_zero_ablation: bool  # if not, it is a task's, and transfer keeps the score
     # How many cells share what is computed once for a dictionary, a site or a checkpoint.
     cells_per_dictionary: int
     cells_per_site: int
@@ -57,7 +57,7 @@ def _to_the_score(work: Workload) -> float:
 
 
 def _transfer_step_cost(work: Workload) -> float:
-    return _to_the_score(work) if work.is_task else _through_the_model(work)
+    return _through_the_model(work) if work.has_zero_ablation else _to_the_score(work)
 
 
 def _fisher_labels(work: Workload) -> int:

@@ -74,6 +74,7 @@ class Summary:
     stages: dict[str, str] = field(default_factory=dict)  # of the searches that will add more cells, by model
     # In a dry run: the most cells that those searches could have in all, and their time.
     bound: tuple[int, estimates.Estimate] | None = None
+    has_first_defaults: bool = False  # those of 0.3.0 or an earlier release, which first enqueued the study
 
 
 @dataclass(frozen=True)
@@ -275,6 +276,7 @@ def write(
         study_id=study_id,
         stages={each.search.model: str(each.search.stage) for each in open_searches},
         bound=bound,
+        has_first_defaults=study.has_first_defaults,
     )
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from cdtrack.domain import methods
-from cdtrack.domain.catalogue import ALL, COUNTERFACTUAL, TOPK
+from cdtrack.domain.catalogue import ALL, COUNTERFACTUAL, TOPK, ZERO
 from cdtrack.domain.cost import Sizes
 from cdtrack.domain.plan import Dataset, PlannedMethod, PlannedSeries
 from cdtrack.study.spec import Study
@@ -63,4 +63,5 @@ def of_series(study: Study, series: PlannedSeries, datasets: Mapping[int, Datase
         tasks=tasks,
         heads=shape.heads or 1,
         has_counterfactual=series.inputs[seed].ablation == COUNTERFACTUAL,
+        has_zero_ablation=series.inputs[seed].ablation == ZERO,
     )

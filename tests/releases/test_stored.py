@@ -248,6 +248,15 @@ def test_enqueueing_the_same_files_adds_nothing(release, stored, upgraded):
     assert upgraded.view("cell_status").equals(before[1])
 
 
+@only(V030)
+def test_enqueue_names_the_defaults_that_its_task_keeps(stored, upgraded, cdtrack):
+    study = stored.root / "by-default.toml"
+    study.write_text(re.sub(r"objectives = .*\n", "", (stored.root / "task.toml").read_text()))
+    printed = cdtrack("enqueue", study, "--dry-run").stdout
+    assert "Each task has the stages: concepts." in printed
+    assert "objectives task, downstream, transfer;" in printed
+
+
 @pytest.mark.usefixtures("brief_fits")
 def test_a_run_that_it_followed_is_taken_up_again(stored, upgraded, cdtrack):
     assert states(upgraded, "live") == {"done": 1, "pending": 1}

@@ -120,6 +120,7 @@ class Study(Table):
         if "objectives" in self.model_fields_set:
             return self.objectives
         if self.has_first_defaults:
+            # As in 0.3.0.
             return ["task", "downstream", catalogue.TRANSFER]
         return [*catalogue.DEFAULT_TASK_OBJECTIVES]
 

@@ -16,7 +16,7 @@ CROSS JOIN LATERAL (
 CROSS JOIN LATERAL (
     SELECT {% for column in of_rows %}unnest(used.{{ column }}) AS {{ column }}, {% endfor %}
            unnest(scores) AS score, unnest(are_right) AS is_right, unnest(probability_diffs) AS probability_diff
-    -- Joined above, this table can lead the planner to make the arrays anew for each checkpoint.
+    -- If this table were joined in the outer FROM, the planner might make the arrays anew for each checkpoint.
     FROM cdtrack.behaviour_results WHERE cell_id = curve.cell_id
 ) AS scored
 WHERE curve.accuracy IS NOT NULL;

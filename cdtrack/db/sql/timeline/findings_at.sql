@@ -137,7 +137,7 @@ WITH things AS MATERIALIZED (
     UNION ALL
     -- An effect may go on growing long after the behaviour has formed, so the sentence says what the step means.
     SELECT model, task, 2, 5 + (NOT has_formed)::integer, 'where', format(
-        CASE WHEN has_formed THEN 'Half of the peak effect is reached by %s.%s' ELSE 'An earlier effect is lost by %s.' END,
+        CASE WHEN has_formed THEN 'Half of the peak effect is reached for good by %s.%s' ELSE 'An earlier effect is lost by %s.' END,
         {{ listed("name || CASE WHEN verdict = 'from_start' THEN ' from the start' ELSE ' ' || at END", "checkpoint_rank, place") }},
         CASE WHEN bool_or(checkpoint_rank > learned_rank) THEN ' An effect can go on growing after accuracy has risen.' END)
     FROM (
@@ -172,10 +172,10 @@ WITH things AS MATERIALIZED (
         ' (' || cdtrack.percent(faithfulness_low) || ' to ' || cdtrack.percent(faithfulness_high) || ')',
         CASE WHEN selected < k THEN format('; as many in order of variance keep %s, and at random %s ± %s',
             cdtrack.percent(faithfulness_by_variance), cdtrack.percent(faithfulness_random), cdtrack.percent(faithfulness_random_sd)) END,
-        CASE WHEN verdict = 'forms' THEN ' What they keep reaches half of its peak ' || at || '.'
-             WHEN verdict = 'lost' THEN ' What they keep falls under half of its peak ' || at || '.'
-             WHEN verdict = 'from_start' AND checkpoints > 1 THEN ' They keep half of their peak from the start.' WHEN verdict = 'unsure' THEN ' ' || reason END,
-        CASE WHEN seeds > 1 THEN format(' It forms with %s of %s seeds.', formed_seeds, seeds) END)
+        CASE WHEN verdict = 'forms' THEN ' The score that its concepts carry passes half of its peak for good ' || at || '.'
+             WHEN verdict = 'lost' THEN ' The score that its concepts carry falls under half of its peak ' || at || '.'
+             WHEN verdict = 'from_start' AND checkpoints > 1 THEN ' The score that its concepts carry is over half of its peak from the start.' WHEN verdict = 'unsure' THEN ' ' || reason END,
+        CASE WHEN seeds > 1 THEN format(' Its concepts form with %s of %s seeds.', formed_seeds, seeds) END)
     FROM told_sites WHERE faithfulness IS NOT NULL
     UNION ALL
     SELECT model, task, 3, 9, 'what', format(
