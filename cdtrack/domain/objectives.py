@@ -25,7 +25,9 @@ class Workload:
     k: int | None  # None for a sparse dictionary
     calibration: int  # examples
     all_positions: bool
-    has_zero_ablation: bool  # if not, it is a task's, and transfer keeps the score
+    has_zero_ablation: (
+        bool  # under a task's other ablations, transfer is fitted to the score and not to the KL
+    )
     # How many cells share what is computed once for a dictionary, a site or a checkpoint.
     cells_per_dictionary: int
     cells_per_site: int

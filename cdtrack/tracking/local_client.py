@@ -94,6 +94,7 @@ class _PlainPickler(pickle.Pickler):
 
 def _serve() -> None:
     answers, sys.stdout, client = sys.stdout.buffer, sys.stderr, lru_cache(4)(connect)
+    # Before the first call arrives: see `start_ahead`.
     import_module("mlflow.store.tracking.sqlalchemy_store")
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:

@@ -7,8 +7,7 @@ from cdtrack.domain.catalogue import FEWEST_DOCUMENTS, SPLITS
 from cdtrack.domain.plan import Dataset, Model, PlannedTask
 from cdtrack.domain.tasks import Reading, Row
 from cdtrack.domain.thresholds import DEFAULTS
-from cdtrack.study import spec
-from cdtrack.study.tasks.tokens import Vocabulary
+from cdtrack.study.tasks.reading import Reader
 
 
 def usable(dataset: Dataset, reading: Reading) -> dict[str, Counter[int]]:
@@ -64,10 +63,11 @@ def of_task(task: PlannedTask, reading: Reading, kind: str) -> Iterator[str]:
         )
 
 
-def of_first_token(given: spec.Task, model: Model, vocabulary: Vocabulary) -> Iterator[str]:
+def of_first_token(reader: Reader, model: Model) -> Iterator[str]:
     """Published models have seen the token that whole sentences get first. A run of the user's own may not have."""
-    is_added = given.good and given.bos is None and model.shape.kind == "causal" and not vocabulary.adds_bos
-    if is_added and model.path and not given.chat and vocabulary.first is not None:
+    vocabulary = reader.vocabulary
+    gets_bos_by_default = reader.are_sentences and reader.kind == "causal" and reader.bos is None
+    if gets_bos_by_default and model.path and not vocabulary.adds_bos and vocabulary.first is not None:
         yield (
             f"each sentence is scored after {vocabulary.text_of(vocabulary.first).strip()}, which the tokenizer does not add by itself. "
             "If no text began with that token in training, accuracies may be far too low: set `bos = false` under [[tasks]]."

@@ -101,7 +101,7 @@ class LoadedTask:
                 f"{place} {summaries.describe(left_out, len(self.rows), readings.curve.left_out(self.rows))}"
             )
         of_splits = doubts.of_task(self.planned, reading, model.shape.kind) if has_masks else ()
-        for doubt in (*of_splits, *doubts.of_first_token(given, model, reader.vocabulary)):
+        for doubt in (*of_splits, *doubts.of_first_token(reader, model)):
             warn(f"{place} {doubt}")
         shown = readings if has_masks else Readings(readings.curve, readings.curve)
         summary = summaries.of_task(

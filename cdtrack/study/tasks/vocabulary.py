@@ -101,7 +101,7 @@ def _missing_role(vocabulary: Vocabulary, kind: str, bos: bool | None) -> str | 
     """The role of a special token that the task needs and the vocabulary lacks."""
     if kind == "masked" and vocabulary.mask is None:
         return "mask_token"
-    has_first_token = vocabulary.bos is not None or vocabulary.eos is not None or vocabulary.adds_bos
+    has_first_token = vocabulary.first is not None or vocabulary.adds_bos
     return "bos_token" if bos and not has_first_token else None
 
 
