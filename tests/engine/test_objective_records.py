@@ -17,6 +17,6 @@ def test_no_two_objectives_share_a_colour_or_a_rank():
     )
 
 
-def test_the_defaults_stay_as_released_since_a_new_one_would_grow_stored_studies():
+def test_no_objective_joins_the_defaults_since_it_would_grow_stored_studies():
     assert catalogue.DEFAULT_OBJECTIVES == ("reconstruction", "fixed_head", "downstream", "transfer")
     assert catalogue.DEFAULT_TASK_OBJECTIVES == ("task", "transfer")

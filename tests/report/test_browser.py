@@ -25,8 +25,10 @@ def report(database, read, tmp_path):
     return opened
 
 
-def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read):
-    reader = read(demo.folder / "demo-report.html", width=400, unfolded=False)
+# On a phone, Onset's columns of numbers are left to scroll.
+@pytest.mark.parametrize(("width", "least_scale", "scrolling"), [(800, 0.85, []), (400, 0.7, ["Onset"])])
+def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read, width, least_scale, scrolling):
+    reader = read(demo.folder / "demo-report.html", width=width, unfolded=False)
     assert reader.page.locator("section:not(#paper, #frontiers, #how-sure):not(:has(.figure))").count() == 0
     assert not reader.page.locator("#answer").is_visible()
     reader.page.locator("#task").select_option("plain text")
@@ -35,14 +37,14 @@ def test_every_chart_of_the_demo_draws_offline_without_complaint(demo, read):
     assert reader.page.locator(".excerpts:visible mark").count() >= 3
     # The half-finished study tries the other views.
     reader.check_every_chart(every_view=False)
-    # They are drawn for a phone's width, and not just shrunk.
+    # They are drawn for this width, and not just shrunk.
     assert reader.page.evaluate(
-        """() => [...document.querySelectorAll(".chart svg")].filter((svg) => svg.checkVisibility())
-            .every((svg) => svg.getBoundingClientRect().width > 0.7 * svg.getAttribute("width"))"""
+        """(least) => [...document.querySelectorAll(".chart svg")].filter((svg) => svg.checkVisibility())
+            .every((svg) => svg.getBoundingClientRect().width > least * svg.getAttribute("width"))""",
+        least_scale,
     )
     assert reader.page.locator(".chart svg:visible").count() > 10
-    # Onset's columns of numbers are left to scroll.
-    assert (reader.cut_off(), reader.overprinted()) == (["Onset"], [])
+    assert (reader.cut_off(), reader.overprinted()) == (scrolling, [])
     (cells,) = query.run(
         demo.engine, "SELECT count(*) FROM cell_results WHERE study = %s AND task IS NULL", [demo.study]
     ).rows[0]
