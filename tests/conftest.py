@@ -7,6 +7,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -68,11 +69,17 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(name))
 
 
+def pytest_collection_finish():
+    """A worker collects garbage whenever it unloads a model, and need not search the libraries for it."""
+    gc.freeze()
+
+
 class Server:
     def __init__(self, url):
         self.url = url
         self.admin = connection.open_engine(url).execution_options(isolation_level="AUTOCOMMIT")
         self._numbers = itertools.count()
+        self._dropper, self._drops = ThreadPoolExecutor(1), []
         template = connection.open_engine(self.create("template0", name="migrated"))
         migrate.upgrade(template)
         template.dispose()
@@ -84,7 +91,12 @@ class Server:
         return self.url.set(database=name)
 
     def drop(self, url):
-        self._execute(f"DROP DATABASE {url.database} WITH (FORCE)")
+        """In the background: PostgreSQL sleeps for a tenth of a second while it ends the connections."""
+        self._drops.append(self._dropper.submit(self._execute, f"DROP DATABASE {url.database} WITH (FORCE)"))
+
+    def finish_dropping(self):
+        for drop in self._drops:
+            drop.result()
 
     def _execute(self, sql):
         with self.admin.connect() as admin:
@@ -111,7 +123,9 @@ def server(memory):
             admin.execute("ALTER SYSTEM SET max_connections = 300")
         local.stop()
         url = local.start()
-    yield Server(url)
+    server = Server(url)
+    yield server
+    server.finish_dropping()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_HOME", home)
         local.stop()

@@ -130,7 +130,9 @@ def _fork_the_store_process():
             os.setsid()
             os.close(calls_in)
             os.close(answers_out)
-            sys.stdin, sys.stdout = os.fdopen(calls_out), os.fdopen(answers_in, "w")
+            # It has a name of its own, or it would be closed as soon as `_serve` replaces sys.stdout.
+            answers = os.fdopen(answers_in, "w")
+            sys.stdin, sys.stdout = os.fdopen(calls_out), answers
             local_client._serve()
         finally:
             os._exit(0)
