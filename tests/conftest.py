@@ -90,6 +90,13 @@ class Server:
         self._execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self.url.set(database=name)
 
+    def copy(self, url):
+        """The URL of a copy. PostgreSQL copies only a database that nobody is connected to."""
+        self._execute(
+            f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{url.database}'"
+        )
+        return self.create(url.database)
+
     def drop(self, url):
         """In the background: PostgreSQL sleeps for a tenth of a second while it ends the connections."""
         self._drops.append(self._dropper.submit(self._execute, f"DROP DATABASE {url.database} WITH (FORCE)"))

@@ -71,7 +71,7 @@ def empty(connection: sa.Connection) -> None:
                 _run_generated(connection, _LOCK_TABLES)
                 _run_generated(connection, _DROP_TRIGGERS, functions=_oids(connection, "pg_proc"))
                 _run_generated(connection, _EMPTY_VIEWS, views=_oids(connection, "pg_class"))
-            _record(connection, digest=None, names=sorted(_ours(connection)))
+            _record(connection, digest=None, names=sorted({row.name for row in _our_rows(connection)}))
             return
         except sa.exc.OperationalError as error:
             # A running worker may hold one table and wait for another. The rollback has let it through.
@@ -142,17 +142,20 @@ def _rewrites(connection: sa.Connection) -> dict[str, str]:
 
 
 def _ours(connection: sa.Connection) -> dict[str, DatabaseObject]:
+    return {row.name: describe(connection, row.catalog, row.oid) for row in _our_rows(connection)}
+
+
+def _our_rows(connection: sa.Connection) -> list[sa.Row]:
     """The views and functions that cdtrack has made. A user's own may stand in the same schema."""
     names = installed(connection).get("names")
     if names is None:
         # Releases up to 0.3.0 recorded none. Where a user's view called a function of 0.1.0, they kept that as NAME_0003.
         names = [*sql_files.paths(), *(f"{name}_0003" for name in sql_files.paths()), *_RETIRED_SINCE_0_3_0]
-    rows = connection.execute(sa.text(_OBJECTS)).all()
-    return {row.name: describe(connection, row.catalog, row.oid) for row in rows if row.name in names}
+    return [row for row in connection.execute(sa.text(_OBJECTS)) if row.name in names]
 
 
 def _oids(connection: sa.Connection, catalog: str) -> list[int]:
-    return [target.oid for target in _ours(connection).values() if target.catalog == catalog]
+    return [row.oid for row in _our_rows(connection) if row.catalog == catalog]
 
 
 def _record(connection: sa.Connection, digest: str | None, names: list[str]) -> None:

@@ -18,14 +18,14 @@ CORRECTED = ("cells", "retractions", "results", "task_results", "concept_effects
 
 
 @pytest.fixture
-def stored(server, tmp_path):
-    with restored(RELEASE, server, tmp_path) as stored:
+def stored(server, tmp_path, request):
+    """Not yet upgraded, unless the test also asks for `db`."""
+    with restored(RELEASE, server, tmp_path, upgraded="db" in request.fixturenames) as stored:
         yield stored
 
 
 @pytest.fixture
-def db(stored, cdtrack):
-    cdtrack("db", "upgrade")
+def db(stored):
     with package.connect() as db:
         yield db
 

@@ -25,12 +25,6 @@ def owned(server, cdtrack):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_DATABASE_URL", logins.text(owner))
         cdtrack("db", "upgrade")
-    # A database cannot be copied while it has connections, and the command has left one.
-    execute(
-        server.admin,
-        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = :name",
-        name=empty.database,
-    )
     yield owner
     server.drop(empty)
 
@@ -38,7 +32,7 @@ def owned(server, cdtrack):
 @pytest.fixture
 def team(server, owned, monkeypatch, cdtrack):
     """A copy of that database. `team(kinds)` makes a member; `team.be(url)` logs in."""
-    copy = server.create(owned.database)
+    copy = server.copy(owned)
     owner = owned.set(database=copy.database)
     hand_over(server, copy, owner)
 

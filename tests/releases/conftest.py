@@ -12,14 +12,13 @@ def release(request):
 
 
 @pytest.fixture
-def stored(release, server, tmp_path):
-    """Not yet upgraded."""
-    with restored(release, server, tmp_path) as stored:
+def stored(release, server, tmp_path, request):
+    """Not yet upgraded, unless the test also asks for `upgraded`."""
+    with restored(release, server, tmp_path, upgraded="upgraded" in request.fixturenames) as stored:
         yield stored
 
 
 @pytest.fixture
-def upgraded(stored, cdtrack):
-    cdtrack("db", "upgrade")
+def upgraded(stored):
     with package.connect() as db:
         yield db

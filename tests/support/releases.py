@@ -1,6 +1,9 @@
 """Databases, stores and studies as each release left them. `scripts/record_release.py` writes the records."""
 
+import functools
+import io
 import json
+import lzma
 import socket
 import sqlite3
 import tarfile
@@ -11,13 +14,30 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import sqlalchemy as sa
+from click.testing import CliRunner
 
+from cdtrack.cli import main
 from cdtrack.db import connection
 
 RECORDS = Path(__file__).parents[1] / "releases"
 # 3c3d8f6 is 0.1.0, and ca3f991 is 0.3.0.
 RELEASES = sorted(path.parent for path in RECORDS.glob("*/stored.tar.xz"))
 ROLES = ("reader", "submitter", "worker")
+# Replaces one folder's name by another wherever a table has it, without firing any trigger.
+_MOVE = """
+    SET LOCAL session_replication_role = replica;
+    DO $$ DECLARE statement text; BEGIN
+        FOR statement IN
+            SELECT format('UPDATE %1$s SET %2$I = replace(%2$I::text, $1, $2)::%3$s WHERE strpos(%2$I::text, $1) > 0',
+                          attrelid::regclass, attname, atttypid::regtype)
+            FROM pg_attribute JOIN pg_class t ON t.oid = attrelid
+            WHERE relnamespace = 'cdtrack'::regnamespace AND relkind = 'r' AND attgenerated = ''
+              AND atttypid::regtype::text IN ('text', 'text[]', 'json', 'jsonb')
+        LOOP EXECUTE statement USING '{old}', '{new}'; END LOOP;
+    END $$"""
+# Loading and upgrading take a second, so each is done once. A template is a database that later tests copy, and its
+# root is the folder that its rows name.
+_templates, _roots = {}, {}
 
 
 @dataclass(frozen=True)
@@ -51,20 +71,41 @@ def recorded(view, studies=None):
 
 
 @contextmanager
-def restored(release, server, folder):
-    """Unpacks a release's record into `folder` and a new database, not yet upgraded. Commands then use both."""
-    with tarfile.open(release / "stored.tar.xz") as archive:
+def restored(release, server, folder, upgraded=False):
+    """Unpacks a release's record into `folder` and a new database. Commands then use both.
+
+    With `upgraded`, the database is a copy of one that `cdtrack db upgrade` has brought up to date.
+    """
+    with tarfile.open(fileobj=io.BytesIO(_unpacked(release))) as archive:
         archive.extractall(folder, filter="data")
-    stored = Stored(folder, server.create("template0"))
-    existing = {name for (name,) in stored.execute("SELECT rolname FROM pg_roles")}
-    for role in {f"released_{kind}" for kind in ROLES} - existing:
-        stored.execute(f"CREATE ROLE {role}")
-    stored.execute(stored.text("database.sql"))
+    template = _templates.get((release, upgraded))
+    stored = Stored(folder, server.create(template or "template0"))
     with closing(sqlite3.connect(folder / "home" / "mlflow" / "mlflow.db")) as store:
         store.executescript(stored.text("mlflow.sql"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_HOME", str(folder / "home"))
         patch.setenv("CDTRACK_DATABASE_URL", stored.url.render_as_string())
         patch.setenv("LOGNAME", "owner")
+        if template:
+            stored.execute(_MOVE.format(old=_roots[template], new=folder))
+        else:
+            _load(stored, upgraded)
+            _templates[release, upgraded] = template = server.copy(stored.url).database
+            _roots[template] = folder
         yield stored
     server.drop(stored.url)
+
+
+@functools.cache
+def _unpacked(release):
+    return lzma.decompress((release / "stored.tar.xz").read_bytes())
+
+
+def _load(stored, upgraded):
+    existing = {name for (name,) in stored.execute("SELECT rolname FROM pg_roles")}
+    for role in {f"released_{kind}" for kind in ROLES} - existing:
+        stored.execute(f"CREATE ROLE {role}")
+    stored.execute(stored.text("database.sql"))
+    if upgraded:
+        result = CliRunner().invoke(main, ["db", "upgrade"], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
