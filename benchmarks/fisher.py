@@ -36,7 +36,7 @@ SITES = (
 
 
 def speed(tokens: int) -> None:
-    """What a mask costs where the approximation holds. One that is refined costs as much as `downstream`'s on top."""
+    """What a mask costs where the approximation holds. One that is refined costs further checks, or `downstream`'s fit."""
     (plain, kind), (model, _) = machine.random_model("bert-base"), machine.random_model("bert-base")
     examples, width = machine.random_batch(BATCH, kind, tokens), model.config.hidden_size
     sites = [Site("mlp", layer) for layer in (0, 2, 4, 7, 9, 11)]
@@ -97,23 +97,23 @@ def quality(repo: str, kind: str, layers: list[int], tokens: int, count: int, se
     }
     click.echo(f"\n{repo}, svd, K = 64, {count} calibration and 128 test examples of {tokens} tokens")
     click.echo(
-        "layer kl_mean penalty  refined  occupancy, downstream's  kl_recovered, downstream's  estimate / kl"
+        "layer kl_mean penalty refining  occupancy, downstream's  kl_recovered, downstream's  estimate / kl"
     )
     for site, penalty in product(sites, PENALTIES):
         own, exact = measures[site, "fisher", penalty], measures[site, "downstream", penalty]
         click.echo(
-            f"{site.layer:5} {own['kl_mean']:7.3f} {penalty:7g} {'yes' if own['refining_steps'] else 'no':>8} "
+            f"{site.layer:5} {own['kl_mean']:7.3f} {penalty:7g} {own['refining_steps']:8} "
             f"{own['soft_occupancy']:10.1%} {exact['soft_occupancy']:13.1%} "
             f"{own['kl_recovered']:13.1%} {exact['kl_recovered']:13.1%} {own['kl_quadratic'] / own['kl']:14.2f}"
         )
 
 
-def whole_study() -> None:
-    """DistilBERT's six layers and the four default methods. The examples and the steps are an eighth of the defaults."""
+def whole_study(fraction: int) -> None:
+    """DistilBERT's six layers and the four default methods, with the default examples and steps divided by `fraction`."""
     model = {"repo": "distilbert/distilbert-base-uncased"}
-    data = {"tokens": 16, "train": 256, "calibration": 64, "test": 64}
+    data = {"tokens": 16, "train": 2048 // fraction, "calibration": 512 // fraction, "test": 512 // fraction}
     quick, exact = (
-        study.on_real_text(model, data, objectives=objective, mask={"steps": 16})[0]
+        study.on_real_text(model, data, objectives=objective, mask={"steps": 128 // fraction})[0]
         for objective in ("fisher", "downstream")
     )
     click.echo(f"With fisher, the study is {exact / quick:.2f} times as fast as with downstream.")
@@ -124,7 +124,10 @@ def whole_study() -> None:
 @click.option(
     "--tokens", type=click.IntRange(4, 512), default=32, help="For the speed. Both sides grow with them."
 )
-def main(parts: tuple[str, ...], tokens: int) -> None:
+@click.option(
+    "--fraction", type=click.IntRange(1, 8), default=8, help="For the study: divides its examples and steps."
+)
+def main(parts: tuple[str, ...], tokens: int, fraction: int) -> None:
     machine.describe()
     parts = parts or PARTS
     if "speed" in parts:
@@ -132,7 +135,7 @@ def main(parts: tuple[str, ...], tokens: int) -> None:
     for site in SITES if "quality" in parts else ():
         quality(*site)
     if "study" in parts:
-        whole_study()
+        whole_study(fraction)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 from cdtrack_runner.engine import positions
 from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.evaluation.predictions import Predictions
-from cdtrack_runner.engine.masks import fitting
+from cdtrack_runner.engine.masks import fitting, refining
 from cdtrack_runner.engine.masks.objectives import downstream, fisher
 from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.subject import Subject
@@ -115,10 +115,10 @@ def test_where_the_site_matters_little_it_has_downstreams_gradient_and_finds_as_
     torch.testing.assert_close(ours.scores["gate"], unrefined(subject, concepts, 2e-5).gates)
 
 
-def confident_model():
+def confident_model(sharpness=30):
     """Its predictions are so sharp that the Fisher matrix sees little of the harm that closing a gate does."""
     model = tiny.model("llama")
-    model.lm_head.weight.data *= 30
+    model.lm_head.weight.data *= sharpness
     return model
 
 
@@ -143,7 +143,30 @@ def test_where_a_sites_effect_is_large_the_mask_is_downstreams_whatever_the_test
 
 
 def test_a_mask_is_refined_if_only_the_slope_is_misjudged(monkeypatch):
-    monkeypatch.setattr(fisher, "_KL_FACTOR", torch.inf)
+    monkeypatch.setattr(refining, "_KL_FACTOR", torch.inf)
     subject = tiny_subject("llama", model=confident_model(), calibration=32)
     (outcome,) = outcomes(subject, [cell(fitted(subject, k=16), "fisher", penalty=0.1)], LONGER)
-    assert outcome.measures["refining_steps"] == LONGER.steps
+    assert outcome.measures["refining_steps"] > 0
+
+
+def test_where_the_estimate_is_a_little_off_corrections_give_nearly_downstreams_mask(monkeypatch):
+    subject = tiny_subject("llama", model=confident_model(5), calibration=32)
+    concepts, penalties = fitted(subject, k=16), (0.02, 0.03)
+
+    def masks(objective, penalties):
+        return outcomes(
+            subject, [cell(concepts, objective, penalty=penalty) for penalty in penalties], LONGER
+        )
+
+    corrected, exact = masks("fisher", penalties), masks("downstream", penalties)
+    for penalty, ours, wanted in zip(penalties, corrected, exact, strict=True):
+        kept = wanted.scores["gate"].sum()
+        assert ours.measures["refining_steps"] == 2
+        assert abs(ours.scores["gate"].sum() - kept) < 0.5
+        assert unrefined(subject, concepts, penalty).gates.sum() < kept - 1.5
+    torch.testing.assert_close(masks("fisher", penalties[1:])[0].scores["gate"], corrected[1].scores["gate"])
+
+    monkeypatch.setattr(refining._Check, "has_settled", False)
+    (never_settled,) = masks("fisher", penalties[1:])
+    assert never_settled.measures["refining_steps"] == LONGER.steps
+    torch.testing.assert_close(never_settled.scores["gate"], exact[1].scores["gate"])

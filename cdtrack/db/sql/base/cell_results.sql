@@ -115,7 +115,7 @@ COMMENT ON COLUMN cdtrack.cell_results.logit_diff_closed IS 'With keep_error: th
 COMMENT ON COLUMN cdtrack.cell_results.live_occupancy IS 'The sum of the live concepts'' gates, over their number; NULL if there are none.';
 COMMENT ON COLUMN cdtrack.cell_results.dead_share IS 'The share of concepts that have no atom; for topk, that were silent at the end of its training; for another autoencoder, that fire in no split.';
 COMMENT ON COLUMN cdtrack.cell_results.kl_rounding IS 'For a model that is held in bfloat16, the KL from the checkpoint''s predictions to the rounded model''s, on up to 64 test examples. NULL in float32.';
-COMMENT ON COLUMN cdtrack.cell_results.refining_steps IS 'For fisher: the steps taken on the real KL, where the approximation failed on calibration; 0 where it held. NULL for other objectives, and in results from 0.3.0.';
+COMMENT ON COLUMN cdtrack.cell_results.refining_steps IS 'For fisher: the corrections or steps made with the real KL, where the approximation failed on calibration; 0 where it held. NULL for other objectives, and in results from 0.3.0.';
 COMMENT ON COLUMN cdtrack.cell_results.faithfulness_by_variance IS 'faithfulness_centred with the same gates given to the concepts in the order of their variance on train, with no fitting.';
 COMMENT ON COLUMN cdtrack.cell_results.faithfulness_random_sd IS 'The standard deviation of the permutations whose mean is faithfulness_random.';
 COMMENT ON COLUMN cdtrack.cell_results.direct_effect IS 'Of a task: the fall in the score when the site is ablated and only the last residual stream sees that. NULL for the residual stream, and in a post-norm model.';

@@ -40,4 +40,4 @@ COMMENT ON COLUMN cdtrack.fisher_comparison.downstream_occupancy IS 'The downstr
 COMMENT ON COLUMN cdtrack.fisher_comparison.downstream_kl IS 'The downstream cell''s.';
 COMMENT ON COLUMN cdtrack.fisher_comparison.downstream_kl_recovered IS 'The downstream cell''s.';
 COMMENT ON COLUMN cdtrack.fisher_comparison.excess IS 'By what share kl + λ Σ z on test lies above the downstream cell''s. 0 is as good.';
-COMMENT ON COLUMN cdtrack.fisher_comparison.is_refined IS 'Whether the approximation failed on calibration, so that the mask was fitted again on the real KL.';
+COMMENT ON COLUMN cdtrack.fisher_comparison.is_refined IS 'Whether the approximation failed on calibration, so that the mask was refined on the real KL.';

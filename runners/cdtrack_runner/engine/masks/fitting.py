@@ -33,7 +33,7 @@ class FittedMask:
     gates: Tensor  # (K,)
     loss_curve: Tensor  # (steps,): each batch's loss before its step, without the penalty
     occupancy_curve: Tensor  # (steps,)
-    # For `fisher`, which approximates the KL: the steps that were then taken on the real KL. 0 if none were needed.
+    # For `fisher`, which approximates the KL: the corrections or steps that then used the real KL. 0 if none.
     refining_steps: int | None = None
 
 

@@ -2,25 +2,22 @@
 
 δ is the change of the activation. G is the mean of g gᵀ, where g is the gradient by the activation of the
 log-probability of a label drawn from the clean prediction p. Where a site's effect is large the approximation
-fails, and the mask is fitted again on the real KL.
+fails, and `refining` mends the mask.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from cdtrack_runner.engine import gradients, kernels, tables
-from cdtrack_runner.engine.cells import MaskSettings
+from cdtrack_runner.engine import gradients, tables
 from cdtrack_runner.engine.decoder import Decoder
 from cdtrack_runner.engine.errors import require_finite
 from cdtrack_runner.engine.intervention.chunks import Chunk
-from cdtrack_runner.engine.masks import fitting
-from cdtrack_runner.engine.masks.fitting import FittedMask, MaskProblem
+from cdtrack_runner.engine.masks import refining
 from cdtrack_runner.engine.masks.losses import Loss, SiteLoss, by_site, differences
-from cdtrack_runner.engine.masks.objectives import downstream
 from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.subject import Subject
 from cdtrack_runner.engine.tables import sent
@@ -30,13 +27,7 @@ from cdtrack_runner.engine.tables import sent
 _LABELS, _LABELS_AT_ALL = 16, 4
 _NOISE_WINDOWS = 2**20
 
-# The approximation is checked on this many calibration examples, which cost as much as four steps of `downstream`.
-_CHECKED_EXAMPLES = 128
-# The approximation fails if it misses the real KL by more than this factor, or the number of kept concepts by more
-# than this share.
-_KL_FACTOR, _KEPT_SHARE = 1.25, 0.1
-# An error is ignored if it is below this many concepts, or the penalty for that many, or float32's rounding of a KL.
-_NEGLIGIBLE_CONCEPTS, _NEGLIGIBLE_KL = 0.5, 1e-6
+refine = refining.refine
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,60 +54,6 @@ class _Quadratic(SiteLoss):
 def loss(subject: Subject, decoder: Decoder) -> Loss:
     of_site = subject.once("fisher", lambda: _label_gradients(subject))
     return _Quadratic(subject, decoder.site, require_finite(of_site[decoder.site], "the labels' gradients"))
-
-
-def refine(
-    subject: Subject, problems: Sequence[MaskProblem], masks: Sequence[FittedMask], settings: MaskSettings
-) -> list[FittedMask]:
-    """Checks the approximation on calibration.
-
-    A mask for which it fails is replaced by one that is fitted to the real KL.
-
-    The new fit starts afresh, since a gate that has closed has too small a gradient to open again.
-    """
-    real = [replace(problem, loss=downstream.loss(subject, problem.decoder)) for problem in problems]
-    failed = _failures(subject, problems, real, masks, settings)
-    refined = [replace(mask, refining_steps=0) for mask in masks]
-    if failed:
-        with kernels.precision(settings.precision):
-            refitted = fitting.fit(subject, [real[index] for index in failed], settings)
-        for index, mask in zip(failed, refitted, strict=True):
-            refined[index] = replace(mask, refining_steps=settings.steps)
-    return refined
-
-
-def _failures(
-    subject: Subject,
-    quadratic: Sequence[MaskProblem],
-    real: Sequence[MaskProblem],
-    masks: Sequence[FittedMask],
-    settings: MaskSettings,
-) -> list[int]:
-    """The indices of the masks at which the quadratic gets the real KL wrong, or its gradient with respect to the gates.
-
-    Comparing the KLs is not enough: most of a KL may come from the dictionary's own error, whereas the gradient
-    decides which gates close. So each mask is fitted again on the quadratic, with the gradient's error added to
-    each gate's penalty. That needs no pass through the model. The mask passes if it then keeps about as many
-    concepts.
-    """
-    gates = torch.stack([mask.gates for mask in masks])
-    examples = min(_CHECKED_EXAMPLES, len(subject.splits["calibration"]))
-    estimate, estimated_slope = fitting.evaluate(subject, quadratic, gates, examples)
-    kl, slope = fitting.evaluate(subject, real, gates, examples)
-
-    penalties = gates.new_tensor([problem.penalty for problem in quadratic])
-    matters = (kl - estimate).abs() > _NEGLIGIBLE_CONCEPTS * penalties + _NEGLIGIBLE_KL
-    misses_kl = matters & (torch.maximum(kl, estimate) > _KL_FACTOR * torch.minimum(kl, estimate))
-
-    slope_errors = require_finite(slope - estimated_slope, "a mask's gradient")
-    corrected = [
-        replace(problem, penalty=problem.penalty + error)
-        for problem, error in zip(quadratic, slope_errors, strict=True)
-    ]
-    kept = gates.sum(1)
-    kept_if_corrected = torch.stack([mask.gates.sum() for mask in fitting.fit(subject, corrected, settings)])
-    misses_slope = (kept_if_corrected - kept).abs() > _KEPT_SHARE * kept + _NEGLIGIBLE_CONCEPTS
-    return (misses_kl | misses_slope).nonzero()[:, 0].tolist()
 
 
 def _label_gradients(subject: Subject) -> dict[Site, Tensor]:
