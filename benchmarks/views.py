@@ -113,6 +113,21 @@ def read(engine: sa.Engine, view: views.ViewSchema, study: str | None, cpu: bool
         return clock() - start, rows
 
 
+def read_copy(engine: sa.Engine, view: views.ViewSchema, study: str, cpu: bool) -> float:
+    """The seconds to read the same rows from a plain table. No definition of the view can be much faster."""
+    with engine.connect() as open_:
+        open_.exec_driver_sql(
+            f"CREATE TEMP TABLE copy AS SELECT * {selection(view, study)}".replace("%", "%%")
+        )
+        clock = server_clock(open_) if cpu else time.perf_counter
+        times = []
+        for _ in range(3):
+            start = clock()
+            received(open_.connection.driver_connection.pgconn, "SELECT * FROM copy")
+            times.append(clock() - start)
+        return min(times)
+
+
 def received(link: pq.abc.PGconn, sql: str) -> int:
     """Counts the rows as they come. Python decodes none, and they need not all fit in memory."""
     link.send_query(sql.encode())
@@ -221,6 +236,11 @@ def main(
                     without_rows.discard(view)
                     has_missed |= bool(missed := misses(best))
                     base, rows = best["alone"]
+                    if "time" in missed:
+                        floor = read_copy(
+                            of_kind["alone"], known[view], DATABASES[kind]["alone"][0].name, cpu
+                        )
+                        missed[0] += f" (a table of these rows: {floor * 1000:,.0f} ms)"
                     ratios = " | ".join(
                         f"{best[case][0] / base:.1f}×" if case in best else ""
                         for case in ("tenfold", "ten_studies", "among")
