@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 DEVICE, SECOND_DEVICE = torch.device("meta"), torch.device("meta", 1)
 _aten = torch.ops.aten
+_LISTS = (list, tuple)
 _INDEXING = {_aten.index, _aten.index_put, _aten.index_put_, _aten._index_put_impl_}
 # The host needs a number from the device, if only the size of the result.
 _READING = {_aten._local_scalar_dense, _aten.nonzero, _aten.masked_select, _aten._unique2, _aten.equal}
@@ -40,9 +41,9 @@ class Remote(torch.Tensor):
 
 def _mapped(function, value):
     """Applies `function` to each tensor in nested lists. torch's own tree_map would take most of the stand-in's time."""
-    if isinstance(value, list | tuple):
-        return type(value)([_mapped(function, inner) for inner in value])
-    return function(value) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    return type(value)([_mapped(function, inner) for inner in value]) if isinstance(value, _LISTS) else value
 
 
 class _Devices(TorchDispatchMode):
@@ -54,6 +55,11 @@ class _Devices(TorchDispatchMode):
         self.blocking_copies = 0  # copies from the host, after each of which CUDA waits for all earlier work
         self.launches = 0  # operations that ran
         self._storages = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        """Nothing is compiled here, and torch's guard against that would take a quarter of the time."""
+        return False
 
     def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -126,7 +132,7 @@ class _Calls(TorchFunctionMode):
     """What must be done above the dispatcher. For `meta`, torch drops a literal's numbers before any operation sees them."""
 
     def __torch_function__(self, function, _types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
+        kwargs = kwargs or {}
         if function is torch.Tensor.new_tensor and args[0].is_meta:
             return torch.tensor(args[1], dtype=args[0].dtype).to(args[0].device)
         is_literal = function in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor)

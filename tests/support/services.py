@@ -33,7 +33,7 @@ def wait_until(condition, explain=str, seconds=DEADLINE):
     while not (value := condition()):
         if time.monotonic() > end:
             raise TimeoutError(f"Still waiting after {seconds} s. {explain()}")
-        time.sleep(0.1)
+        time.sleep(0.04)
     return value
 
 
