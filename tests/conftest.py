@@ -132,10 +132,12 @@ def server(memory):
         url = local.start()
     server = Server(url)
     yield server
-    server.finish_dropping()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_HOME", home)
-        local.stop()
+        try:
+            server.finish_dropping()
+        finally:
+            local.stop()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -121,7 +121,7 @@ _RECORDS = (
     ),
     Objective(
         "fisher",
-        keeps="the model's prediction by way of a quick quadratic approximation, or as downstream does where that fails",
+        keeps="the model's prediction by way of a quick quadratic approximation, refined on the real KL where that fails",
         colour="#56B4E9",
         rank=4,
         step_cost=lambda work: 4 * _fisher_labels(work) * work.changed_tokens * work.width,

@@ -90,7 +90,7 @@ def test_connections_have_timeouts_and_replace_themselves_when_they_die(server, 
 def test_commands_leave_nothing_on_a_connection_that_a_pooler_would_hand_to_another(database):
 
     state = """SELECT pg_backend_pid(), current_setting('search_path'), current_setting('transaction_read_only'),
-               (SELECT count(*) FROM pg_prepared_statements), (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory')"""
+               (SELECT count(*) FROM pg_prepared_statements), (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())"""
     before = execute(database, state)
     for _ in range(10):
         query.run(database, "SELECT 1")

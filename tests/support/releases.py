@@ -36,7 +36,7 @@ _MOVE = """
         LOOP EXECUTE statement USING '{old}', '{new}'; END LOOP;
     END $$"""
 # Loading and upgrading take a second, so each is done once. A template is a database that later tests copy, and its
-# root is the folder that its rows name.
+# root is the folder that its rows name. A copy has all but the grants on the database itself, such as CONNECT.
 _templates, _roots = {}, {}
 
 

@@ -107,13 +107,16 @@ class _Refiner:
         estimate, estimated_slope = fitting.evaluate(self._subject, approximate, gates, examples)
         kl, slope = fitting.evaluate(self._subject, real, gates, examples)
 
-        # Dividing the whole objective by the scale changes no mask, and leaves the approximation as it is.
+        # With Q the approximation and s the real KL over its estimate, the corrected mask z minimises
+        #     s Q(z) + (penalty + slope - s estimated_slope) · z.
+        # Divided by s, that is Q with other penalties. Where both KLs are only rounding, s is near 1.
         scale = (kl.clamp_min(0) + _NEGLIGIBLE_KL) / (estimate + _NEGLIGIBLE_KL)
         penalties = gates.new_tensor([problem.penalty for problem in real])
         corrected_penalties = (penalties[:, None] + slope) / scale[:, None] - estimated_slope
         require_finite(corrected_penalties, "a mask's gradient")
         if earlier:
-            # Half way, or a gate whose gradient is misjudged only while it is closed would open and close in turn.
+            # Half way from the last correction's penalties to these. Otherwise a gate whose gradient is misjudged only
+            # while it is closed would open and close in turn.
             before = torch.stack([earlier[index].corrected_penalties for index in masks])
             corrected_penalties = (before + corrected_penalties) / 2
         corrected = fitting.fit(
