@@ -23,6 +23,8 @@ from cdtrack_runner.engine.site import Site
 from cdtrack_runner.engine.tables import pieces
 
 _BATCH_SIZE = 8
+# A model with fewer parameters than this spends its time on calls, and little memory: its batches are larger.
+_TINY_MODEL, _TINY_MODEL_FACTOR = 500_000, 3
 
 
 @torch.no_grad()
@@ -137,10 +139,13 @@ def _effects(anatomy: Anatomy, examples: Batch, tried: Sequence[Replacement]) ->
 def _batches(anatomy: Anatomy, examples: Batch) -> Iterator[tuple[slice, Batch]]:
     """Each batch, with the slice of its changed rows.
 
-    Examples with several measured positions run singly, since their logits are large.
+    Examples with several measured positions run in smaller batches, since their logits are large.
     """
     changed = Rows(examples.changed, anatomy.model.device)
-    for indices in pieces(len(examples), _BATCH_SIZE if examples.measured is None else 1):
+    size = _BATCH_SIZE if examples.measured is None else 1
+    if anatomy.model.num_parameters() < _TINY_MODEL:
+        size *= _TINY_MODEL_FACTOR
+    for indices in pieces(len(examples), size):
         yield changed.of(indices), examples.take(indices, anatomy.model.device)
 
 
