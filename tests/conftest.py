@@ -29,7 +29,7 @@ for _name in ("CDTRACK_DATABASE_URL", "MLFLOW_TRACKING_URI"):
     os.environ.pop(_name, None)
 
 # At the default of 700, the libraries' million objects are searched for garbage again and again, and at exit.
-gc.set_threshold(20_000)
+gc.set_threshold(100_000)
 atexit.register(gc.freeze)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)

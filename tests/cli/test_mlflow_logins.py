@@ -1,13 +1,7 @@
 """A team's MLflow server keeps strangers out, and gives each role what it needs and no more."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 import requests
 from click.testing import CliRunner
@@ -15,7 +9,6 @@ from click.testing import CliRunner
 import cdtrack as package
 from cdtrack.cli import main
 from cdtrack.launch import devices
-from cdtrack.tracking.client import environment
 from tests.support import logins, services, tiny
 
 PASSWORD = "a password of this test"
@@ -31,38 +24,13 @@ auth_cache_ttl_seconds = 60
 def guarded(tmp_path):
     """The URI of a server with the team page's settings."""
     (tmp_path / "logins.ini").write_text(SETTINGS)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    uri, log = f"http://127.0.0.1:{port}", tmp_path / "mlflow.log"
-    options = f"--app-name basic-auth --port {port} --workers 1 --backend-store-uri sqlite:///mlflow.db"
     variables = {
         "MLFLOW_AUTH_CONFIG_PATH": str(tmp_path / "logins.ini"),
         "MLFLOW_AUTH_ADMIN_PASSWORD": PASSWORD,
         "MLFLOW_FLASK_SERVER_SECRET_KEY": "of this test",
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
-
-    def answers():
-        assert server.poll() is None, log.read_text()
-        with suppress(requests.ConnectionError):
-            return requests.get(f"{uri}/health").ok
-
-    with log.open("w") as output:
-        server = psutil.Popen(
-            [sys.executable, "-m", "mlflow", "server", *options.split()],
-            cwd=tmp_path,
-            env=os.environ | environment() | variables,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-        )
-    try:
-        services.wait_until(answers, log.read_text)
-        yield uri
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for process in (*server.children(recursive=True), server):
-                process.kill()
-        server.wait()
+    with services.Mlflow(tmp_path / "server", "--app-name", "basic-auth", **variables) as server:
+        yield server.uri
 
 
 @pytest.fixture
@@ -73,6 +41,7 @@ def mlflow_check(cdtrack, monkeypatch):
     )
 
 
+@pytest.mark.xdist_group("processes")
 def test_each_role_can_do_its_part_and_only_the_owner_can_delete(
     guarded, database, cdtrack, mlflow_check, monkeypatch, tmp_path
 ):
@@ -125,8 +94,8 @@ def test_each_role_can_do_its_part_and_only_the_owner_can_delete(
     cdtrack("db", "grant", names["reader"], "none")
     assert [status(kind, "set-tag", **tag) for kind in ("worker", "reader")] == [403, 401]
 
-    assert list(tmp_path.glob("mlartifacts/**/cell-*"))
+    assert list(tmp_path.glob("server/artifacts/**/cell-*"))
     cdtrack("delete", "tiny", "--yes")
     cdtrack("db", "gc", "--yes", "--keep-days", 0)
-    assert not list(tmp_path.glob("mlartifacts/**/cell-*"))
-    assert PASSWORD not in (tmp_path / "mlflow.log").read_text()
+    assert not list(tmp_path.glob("server/artifacts/**/cell-*"))
+    assert PASSWORD not in (tmp_path / "server" / "log").read_text()

@@ -2,8 +2,6 @@
 
 import shutil
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -17,7 +15,7 @@ from cdtrack.study import follow
 from cdtrack.study.follow import Follower
 from cdtrack.study.models import checkpoints
 from cdtrack.study.text import passages
-from tests.support import fits, services, tiny
+from tests.support import fits, mishaps, services, tiny
 from tests.support.mishaps import disguised
 
 MODEL = {"name": "tiny", "path": "run", "layers": [0, 2], "concepts": 4}
@@ -287,18 +285,14 @@ def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, g
     study = tiny.write_study(tmp_path, **STUDY)
     children, workers = [], []
 
-    def launch(*arguments):
-        with (tmp_path / "log").open("a") as log:
-            children.append(
-                subprocess.Popen([sys.executable, "-m", "cdtrack", *arguments], stdout=log, stderr=log)
-            )
-        return children[-1]
+    def follow():
+        arguments = ("enqueue", study, "--follow", "--interval", 0.1)
+        children.append(services.Command(tmp_path / "log", *arguments, prelude=mishaps.answer_own_questions))
 
     def wait_for(condition):
         deadline = time.monotonic() + 900
         while not condition():
-            alive = all(child.poll() is None for child in children)
-            alive &= all(worker.status is None for worker in workers)
+            alive = all(child.status is None for child in children + workers)
             assert alive and time.monotonic() < deadline, (tmp_path / "log").read_text()  # noqa: PT018
             time.sleep(0.2)
 
@@ -313,9 +307,8 @@ def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, g
             if step >= 6:
                 wait_for(lambda: {key[2] for key in grid()} == {"done"})
             if step == 8:
-                children[0].kill()
-                children.pop(0).wait()
-                launch("enqueue", study, "--follow", "--interval", "0.1")
+                children.pop().stop()
+                follow()
             assert not any(key[1] == "transfer" for key in grid())
 
     ids = torch.randint(5, tiny.VOCABULARY, (24, 12), generator=torch.Generator().manual_seed(0))
@@ -338,19 +331,16 @@ def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, g
         callbacks=[Pace()],
     )
     try:
-        launch("enqueue", study, "--follow", "--interval", "0.1")
+        follow()
         trainer.train()
         trainer.save_model()
         follower = children.pop()
-        follower.send_signal(signal.SIGINT)
-        assert follower.wait(900) == 0
+        follower.send(signal.SIGINT)
+        assert follower.wait() == 0
         wait_for(lambda: {key[2] for key in grid()} <= {"done", "failed"})
     finally:
-        for child in children:
-            child.kill()
-            child.wait()
-        for worker in workers:
-            worker.stop()
+        for child in children + workers:
+            child.stop()
 
     assert sorted(path.name for path in tmp_path.glob("run/checkpoint-*")) == [
         "checkpoint-10",

@@ -1,6 +1,7 @@
 """Preludes for `services.Worker`: each makes something happen at a chosen call in the worker's own code."""
 
 import itertools
+import json
 import os
 import pkgutil
 import signal
@@ -12,6 +13,8 @@ from pathlib import Path
 import sqlalchemy as sa
 from huggingface_hub import constants
 
+from cdtrack.study.models import questions, tensors
+from cdtrack_runner.engine.model import answers
 from cdtrack_runner.worker import signals
 from tests.support.services import wait_until
 
@@ -111,6 +114,21 @@ def use_hub():
         True,
         True,
     )
+
+
+def with_short_grace(prelude):
+    """The worker gives a call that hangs less time to end after a signal."""
+    signals._GRACE_SECONDS = 2
+    prelude()
+
+
+def answer_own_questions():
+    """`enqueue` would start a process that spends seconds on importing transformers."""
+
+    def ask(question):
+        return json.loads(json.dumps(answers._answer(**json.loads(question))))
+
+    questions.ask = tensors._ask_once = ask
 
 
 def leave_a_thread():

@@ -8,7 +8,7 @@ import sqlalchemy.orm
 
 from cdtrack.tracking import client
 
-gc.set_threshold(20_000)
+gc.set_threshold(100_000)
 os.environ.update(client.environment(), TRANSFORMERS_VERBOSITY="error")
 for _name in (
     "cdtrack.cli",
@@ -30,4 +30,7 @@ sqlalchemy.orm.configure_mappers()
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("gpt_neox")
 _device = import_module("cdtrack_runner.worker.device")
 _device.matmul_rate(_device.choose("cpu"))
+# These workers look again sooner than a team's, for cells and for a service that is down.
+import_module("cdtrack_runner.worker.loop")._POLL_SECONDS = 0.3
+import_module("cdtrack_runner.worker.retry")._LONGEST_PAUSE_SECONDS = 1
 gc.freeze()

@@ -147,9 +147,13 @@ def _fork_the_store_process():
 
 
 class Mlflow(_Service):
-    """`mlflow server` on loopback, with proxied artifacts. It keeps its port and its data across restarts."""
+    """`mlflow server` on loopback, with proxied artifacts. It keeps its port and its data across restarts.
 
-    def __init__(self, folder):
+    `options` are further arguments of the command, and `variables` further ones of its environment.
+    """
+
+    def __init__(self, folder, *options, **variables):
+        self._options, self._variables = options, variables
         self.folder, self.artifacts = Path(folder), Path(folder, "artifacts")
         self.artifacts.mkdir(parents=True, exist_ok=True)
         self._backend = f"sqlite:///{self.folder / 'mlflow.db'}"
@@ -165,7 +169,8 @@ class Mlflow(_Service):
         arguments = ["--host", "127.0.0.1", "--port", str(self._port), "--workers", "1"]
         settings = {"MLFLOW_BACKEND_STORE_URI": self._backend, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         log = self.folder / "log"
-        arguments += ["--artifacts-destination", str(self.artifacts)]
+        arguments += ["--artifacts-destination", str(self.artifacts), *self._options]
+        settings |= self._variables
         self._process = _fork(_serve, client.environment() | settings, log, self.folder, arguments)
         try:
             wait_until(lambda: self._answers() or not self._process.is_alive(), log.read_text)

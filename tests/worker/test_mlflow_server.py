@@ -17,7 +17,7 @@ from cdtrack.tracking import artifacts
 from cdtrack_runner.worker import retry
 from scripts import soak
 from tests.support import audit, services
-from tests.support.mishaps import COMMIT, END_RUNS, WAVE, Gate, die_before
+from tests.support.mishaps import COMMIT, END_RUNS, WAVE, Gate, die_before, with_short_grace
 from tests.support.services import wait_until
 
 DRAIN = ("work", "--device", "cpu", "--drain")
@@ -73,7 +73,7 @@ def test_a_worker_told_to_stop_while_the_server_hangs_hands_its_cells_back(
 ):
     study()
     gate = Gate(tmp_path / "gate", "cdtrack.tracking.artifacts:Store.open_cells")
-    stopped = worker(prelude=gate)
+    stopped = worker(prelude=partial(with_short_grace, gate))
     gate.reached_by(stopped)
     mlflow.send(signal.SIGSTOP)
     try:
