@@ -1,13 +1,15 @@
 """One real PostgreSQL per test process, started by cdtrack's own code, and a fresh database per test."""
 
 import atexit
-import functools
 import gc
+import io
 import itertools
+import json
 import os
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -148,16 +150,17 @@ def shared_home(memory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def gpus_listed_once():
-    """Each `doctor` would otherwise spend seconds on importing torch in other processes."""
-    ask = devices._answer
-    remembered = functools.cache(lambda script, _visible: ask(script))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            devices, "_answer", lambda script: remembered(script, os.getenv("CUDA_VISIBLE_DEVICES"))
-        )
-        yield
+@pytest.fixture(autouse=True)
+def gpus_listed_here(request, monkeypatch):
+    """`doctor` asks torch in another process, which takes seconds. Outside its own tests, this process answers."""
+
+    def answer(script):
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(script, {})
+        return json.loads(printed.getvalue())
+
+    if request.path.name != "test_doctor.py":
+        monkeypatch.setattr(devices, "_answer", answer)
 
 
 @pytest.fixture(autouse=True)

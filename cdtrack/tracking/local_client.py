@@ -4,6 +4,7 @@ SQLite has one lock for all. A worker that was frozen while it held that lock wo
 worker's calls run in a process that Ctrl-Z and SIGSTOP do not reach. That process ends when its input does.
 """
 
+import gc
 import pickle
 import subprocess
 import sys
@@ -108,4 +109,6 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
+    # At the default of 700, searching for garbage is a sixth of the time that importing MLflow takes.
+    gc.set_threshold(100_000)
     _serve()
