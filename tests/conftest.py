@@ -71,11 +71,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(name))
 
 
-def pytest_collection_finish():
-    """A worker collects garbage whenever it unloads a model, and need not search the libraries for it."""
-    gc.freeze()
-
-
 class Server:
     def __init__(self, url):
         self.url = url

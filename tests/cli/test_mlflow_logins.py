@@ -8,7 +8,6 @@ from click.testing import CliRunner
 
 import cdtrack as package
 from cdtrack.cli import main
-from cdtrack.launch import devices
 from tests.support import logins, services, tiny
 
 PASSWORD = "a password of this test"
@@ -34,8 +33,7 @@ def guarded(tmp_path):
 
 
 @pytest.fixture
-def mlflow_check(cdtrack, monkeypatch):
-    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("cuda:0", "Test GPU", 1)])
+def mlflow_check(cdtrack):
     return lambda: next(
         row for row in json.loads(cdtrack("doctor", "--json").stdout) if row["check"] == "mlflow"
     )

@@ -146,7 +146,7 @@ def test_a_mask_is_refined_if_only_the_slope_is_misjudged(monkeypatch):
     monkeypatch.setattr(refining, "_KL_FACTOR", torch.inf)
     subject = tiny_subject("llama", model=confident_model(), calibration=32)
     (outcome,) = outcomes(subject, [cell(fitted(subject, k=16), "fisher", penalty=0.1)], LONGER)
-    assert outcome.measures["refining_steps"] > 0
+    assert outcome.measures["refining_steps"] == LONGER.steps
 
 
 def test_where_the_estimate_is_a_little_off_corrections_give_nearly_downstreams_mask(monkeypatch):

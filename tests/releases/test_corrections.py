@@ -12,7 +12,6 @@ from cdtrack.corrections.intervals import TOO_NARROW
 from cdtrack.db import queue
 from cdtrack.db.statement import execute
 from cdtrack.domain.errors import CdtrackError
-from cdtrack.launch import devices
 from cdtrack.tracking.artifacts import Archive
 from tests.support.releases import RELEASES, recorded
 
@@ -23,8 +22,7 @@ def release():
 
 
 @pytest.fixture
-def doctor(cdtrack, monkeypatch):
-    monkeypatch.setattr(devices, "gpus", lambda: [devices.Gpu("cuda:0", "Test GPU", 1)])
+def doctor(cdtrack):
 
     def run():
         [found] = (row for row in json.loads(cdtrack("doctor", "--json").stdout) if row["check"] == "results")

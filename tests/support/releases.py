@@ -35,9 +35,9 @@ _MOVE = """
               AND atttypid::regtype::text IN ('text', 'text[]', 'json', 'jsonb')
         LOOP EXECUTE statement USING '{old}', '{new}'; END LOOP;
     END $$"""
-# Loading and upgrading take a second, so each is done once. A template is a database that later tests copy, and its
-# root is the folder that its rows name. A copy has all but the grants on the database itself, such as CONNECT.
-_templates, _roots = {}, {}
+# Loading and upgrading take a second, so each is done once. Each value is a `Stored` whose database later tests
+# copy. A copy has all but the grants on the database itself, such as CONNECT.
+_templates = {}
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def restored(release, server, folder, upgraded=False):
     with tarfile.open(fileobj=io.BytesIO(_unpacked(release))) as archive:
         archive.extractall(folder, filter="data")
     template = _templates.get((release, upgraded))
-    stored = Stored(folder, server.create(template or "template0"))
+    stored = Stored(folder, server.create(template.url.database if template else "template0"))
     with closing(sqlite3.connect(folder / "home" / "mlflow" / "mlflow.db")) as store:
         store.executescript(stored.text("mlflow.sql"))
     with pytest.MonkeyPatch.context() as patch:
@@ -87,11 +87,10 @@ def restored(release, server, folder, upgraded=False):
         patch.setenv("CDTRACK_DATABASE_URL", stored.url.render_as_string())
         patch.setenv("LOGNAME", "owner")
         if template:
-            stored.execute(_MOVE.format(old=_roots[template], new=folder))
+            stored.execute(_MOVE.format(old=template.root, new=folder))
         else:
             _load(stored, upgraded)
-            _templates[release, upgraded] = template = server.copy(stored.url).database
-            _roots[template] = folder
+            _templates[release, upgraded] = Stored(folder, server.copy(stored.url))
         yield stored
     server.drop(stored.url)
 
