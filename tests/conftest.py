@@ -169,6 +169,12 @@ def same_database_afterwards():
 
 
 @pytest.fixture
+def monkeypatch(same_database_afterwards, monkeypatch):
+    """pytest's own, but always undone before `same_database_afterwards` has the last word."""
+    return monkeypatch
+
+
+@pytest.fixture
 def database(server, monkeypatch):
     """An engine on a fresh, migrated database, which commands and child processes use too."""
     url = server.create()
