@@ -40,6 +40,7 @@ def mlflow(running_server, database):
 
 def test_an_outage_loses_no_work_and_costs_no_attempts(database, mlflow, study, worker, tmp_path):
     study(seeds=[0, 1])
+    of_other_tests = set(mlflow.artifacts.rglob("cell-*.safetensors"))
     moments = [
         (WAVE, 1),
         (END_RUNS, 2),
@@ -64,7 +65,7 @@ def test_an_outage_loses_no_work_and_costs_no_attempts(database, mlflow, study, 
     assert audit.outcomes(database) == {"done": 16}
     assert len(audit.runs(database)) == 16
     audit.check(database)
-    assert len(list(mlflow.artifacts.rglob("cell-*.safetensors"))) == 16
+    assert len(set(mlflow.artifacts.rglob("cell-*.safetensors")) - of_other_tests) == 16
     assert "View run" not in fleet[0].output
 
 
