@@ -41,7 +41,7 @@ WRITES: dict[str, dict[str, str]] = {
     "trashed_cells": {SUBMITTER: "DELETE"},
     "discarded_files": {},
     "study_tasks": {SUBMITTER: "INSERT, DELETE"},
-    "series": {SUBMITTER: "INSERT, UPDATE (dtype, budget_id, sizes, is_searched), DELETE"},
+    "series": {SUBMITTER: "INSERT, UPDATE (dtype, budget_id, sizes, is_searched, bos), DELETE"},
     "studies": {SUBMITTER: "INSERT, UPDATE, DELETE"},
     "study_models": {SUBMITTER: "INSERT, DELETE"},
     "study_cells": {SUBMITTER: "INSERT, UPDATE (steering)"},

@@ -87,13 +87,11 @@ def _earlier_model(connection: sa.Connection, model: sa.Row) -> EarlierModel:
     ]
     checkpoints = connection.execute(sa.union_all(*listed)).all()
     parts = [t.conditions.c[field.name] for field in fields(Condition)]
-    series = sa.select(t.series.c.budget_id, *parts).join_from(t.series, t.conditions)
-    series = series.where(
-        t.series.c.study_id == model.study_id,
-        t.series.c.model == model.model,
-        t.series.c.budget_id.is_not(None),
-        ~t.series.c.is_searched,
+    query = sa.select(t.series.c.budget_id, t.series.c.bos, *parts).join_from(t.series, t.conditions)
+    query = query.where(
+        t.series.c.study_id == model.study_id, t.series.c.model == model.model, ~t.series.c.is_searched
     )
+    series = connection.execute(query.order_by(t.series.c.id)).all()
     return EarlierModel(
         model.model,
         model.origin,
@@ -103,9 +101,11 @@ def _earlier_model(connection: sa.Connection, model: sa.Row) -> EarlierModel:
         {row.checkpoint_id: row.files for row in checkpoints},
         {
             Condition.of(row._mapping): _earlier_budget(connection, row.budget_id)
-            for row in connection.execute(series.order_by(t.series.c.id)).all()
+            for row in series
+            if row.budget_id
         },
         is_current=True,
+        bos={row.task: row.bos for row in series if row.task},
     )
 
 

@@ -234,6 +234,7 @@ def _name_series(
             "budget_id": planned.budget and planned.budget.id,
             "sizes": planned.sizes and asdict(planned.sizes),
             "is_searched": planned.is_searched,
+            "bos": planned.bos,
         }
         upsert = (
             insert(t.series)

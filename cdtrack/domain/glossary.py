@@ -27,7 +27,7 @@ TERMS = (
     Term("objective", f"What a mask is fitted to keep: one of {', '.join(objectives.BY_NAME)}."),
     # The word "task" has a meaning of its own, below.
     *(Term(name, f"The objective of keeping {objective.keeps}.") for name, objective in objectives.BY_NAME.items() if name != "task"),
-    Term("BOS", "The token that marks the beginning of a text. Whole sentences are scored after it, unless the task has `bos = false`."),
+    Term("BOS", "The token that marks the beginning of a text. Whole sentences are scored after it, unless it clearly lowers the run's accuracy, or the task has `bos = false`."),
     Term("cell", "One unit of work, with its result: a task's scores at a checkpoint, a circuit, or one mask of concepts."),
     Term("study", "Models, what they read and the settings, under one name. A study file describes it."),
     Term("grid", "A cell for every checkpoint, layer, method, objective, penalty and seed that a study names."),

@@ -188,6 +188,7 @@ class EarlierModel:
     budgets: dict[Condition, EarlierBudget] = field(default_factory=dict)  # of its series
     abandoned: frozenset[str] = frozenset()  # ids of the checkpoints that a rollback left behind
     is_current: bool = False
+    bos: dict[str, str | None] = field(default_factory=dict)  # the column `series.bos`, for each of its tasks
 
 
 class LeavingResult(NamedTuple):
@@ -249,6 +250,7 @@ class PlannedSeries:
     kind: str = CONCEPTS  # of its cells
     is_searched: bool = False  # whether a search chose its site and K
     train_rows: int = 0  # of a task: the fewest usable ones that a seed has
+    bos: str | None = None  # the column `series.bos`
 
 
 @dataclass(frozen=True)

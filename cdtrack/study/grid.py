@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import product
 
 from cdtrack.domain.catalogue import TRANSFER
@@ -29,6 +30,7 @@ from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.series_cells import SeriesCells
 from cdtrack.study.spec import Study
 from cdtrack.study.tasks import doubts
+from cdtrack.study.tasks.bos_trials import Scorer
 from cdtrack.study.tasks.plan import CURVE_SEED, LoadedTask, ReadTask
 from cdtrack.study.tasks.summaries import TaskSummary
 
@@ -54,6 +56,7 @@ class ModelPlan:
     former_budgets: Sequence[EarlierBudget]  # of the results that the study has set aside
     methods: Methods
     retracted: RetractedInputs = field(default_factory=RetractedInputs)
+    score: Scorer | None = None  # runs its last checkpoint, unless it is taken to have seen BOS
 
     def series(
         self, sample: Sample, tasks: Sequence[LoadedTask], warn: Warn
@@ -69,21 +72,25 @@ class ModelPlan:
             for condition in conditions()
             if None in self.study.measured
         ]
+        # The tasks of a suite share some warnings.
+        warn_once = cache(warn)
         for task in tasks:
-            read, planned = task.read(self.study, self.model, self.tokenizer, warn), task.planned
+            read = task.read(self.study, self.model, self.tokenizer, warn_once, self.score, self.earlier)
+            planned, of_task = task.planned, []
             if BEHAVIOUR in stages:
-                series.append(
+                of_task.append(
                     self._sized(self._curve_series(planned, read), {CURVE_SEED: planned.of_curve}, len(tasks))
                 )
             if CIRCUIT in stages:
-                series.append(self._sized(self._circuit_series(planned, read), planned.datasets))
-            series += [
+                of_task.append(self._sized(self._circuit_series(planned, read), planned.datasets))
+            of_task += [
                 self._sized(
                     self.task_series(Axes(condition, self._dtype), planned, read, sample), planned.datasets
                 )
                 for condition in conditions(task.spec.name)
                 if CONCEPTS in stages
             ]
+            series += [replace(each, bos=read.bos) for each in of_task]
             summaries.append(read.summary)
         return [planned for planned in series if planned.methods or planned.kind != CONCEPTS], summaries
 

@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from tokenizers import processors
 
 from cdtrack.study.follow import Follower
 from cdtrack_runner.worker import loop
@@ -93,24 +92,6 @@ def test_what_would_mislead_gets_a_warning(enqueue, task):
     ):
         assert warning in said
     assert "Warning" not in enqueue("--dry-run", tasks=[task()]).stderr
-
-
-def test_a_first_token_that_a_run_may_never_have_seen_is_named(enqueue, task, folder):
-    pairs = [
-        {"good": f"{row['prompt']} {row['answer']}", "bad": f"{row['prompt']} {row['foil']}"} for row in ROWS
-    ]
-    plain = tiny.tokenizer()
-    plain.backend_tokenizer.post_processor = processors.Sequence([])
-    plain.save_pretrained(folder / "plain")
-
-    def said(tokenizer, **keys):
-        model = {"name": "tiny", "path": "run"} | ({"tokenizer": tokenizer} if tokenizer else {})
-        return enqueue(
-            "--dry-run", tasks=[task(pairs, good="good", bad="bad", **keys)], models=[model]
-        ).stderr
-
-    assert "each sentence is scored after [CLS], which the tokenizer does not add" in said("plain")
-    assert "scored after" not in said("plain", bos=False) + said(None)
 
 
 def test_tasks_and_text_come_and_go_without_changing_each_others_cells(enqueue, task, sql):

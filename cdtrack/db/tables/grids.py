@@ -73,6 +73,9 @@ series = sa.Table(
     required("kind", sa.Text, server_default="concepts"),  # of its cells
     # Whether a search chose its site and K. Its layers then differ in their checkpoints and penalties.
     required("is_searched", sa.Boolean, server_default="false"),
+    # NULL unless BOS lowers the run's accuracy on sentence pairs. They are then scored without it, or still after it.
+    sa.Column("bos", sa.Text),
+    one_of("bos", "omitted", "harmful"),
     sa.UniqueConstraint("study_id", "model", "condition_id"),
     comment="A model of a study, with one choice of task, site, positions, K and dtype.",
 )

@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from cdtrack.domain.catalogue import FEWEST_DOCUMENTS, SPLITS
-from cdtrack.domain.plan import Dataset, Model, PlannedTask
+from cdtrack.domain.plan import Dataset, PlannedTask
 from cdtrack.domain.tasks import Reading, Row
 from cdtrack.domain.thresholds import DEFAULTS
-from cdtrack.study.tasks.reading import Reader
 
 
 def usable(dataset: Dataset, reading: Reading) -> dict[str, Counter[int]]:
@@ -60,17 +59,6 @@ def of_task(task: PlannedTask, reading: Reading, kind: str) -> Iterator[str]:
         yield (
             "most rows have more words after the answer than before it, and a causal model reads none of those. "
             "If they decide the answer, give whole sentences as `good` and `bad`."
-        )
-
-
-def of_first_token(reader: Reader, model: Model) -> Iterator[str]:
-    """Published models have seen the token that whole sentences get first. A run of the user's own may not have."""
-    vocabulary = reader.vocabulary
-    gets_bos_by_default = reader.are_sentences and reader.kind == "causal" and reader.bos is None
-    if gets_bos_by_default and model.path and not vocabulary.adds_bos and vocabulary.first is not None:
-        yield (
-            f"each sentence is scored after {vocabulary.text_of(vocabulary.first).strip()}, which the tokenizer does not add by itself. "
-            "If no text began with that token in training, accuracies may be far too low: set `bos = false` under [[tasks]]."
         )
 
 

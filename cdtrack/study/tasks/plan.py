@@ -10,11 +10,12 @@ from cdtrack.domain.catalogue import CENTRED_METHODS, COUNTERFACTUAL, LOW_RANK_M
 from cdtrack.domain.cells import BEHAVIOUR, CONCEPTS
 from cdtrack.domain.errors import CdtrackError
 from cdtrack.domain.identity import digest
-from cdtrack.domain.plan import Dataset, Model, PlannedTask, Tokenizer
+from cdtrack.domain.plan import Dataset, EarlierModel, Model, PlannedTask, Tokenizer
 from cdtrack.domain.tasks import Reading, Row
 from cdtrack.study import spec
 from cdtrack.study.models.checkpoints import Warn
-from cdtrack.study.tasks import chats, doubts, rows, splits, summaries, vocabulary
+from cdtrack.study.tasks import bos, chats, doubts, rows, splits, summaries, vocabulary
+from cdtrack.study.tasks.bos_trials import Scorer, Trials
 from cdtrack.study.tasks.reading import Reader, Readings
 from cdtrack.study.tasks.summaries import TaskSummary
 
@@ -38,13 +39,14 @@ class ReadTask:
     readings: Readings
     ablation: str
     summary: TaskSummary
+    bos: str | None  # for the column `series.bos`
 
 
 class LoadedTask:
     """A task's rows, with their splits and their token ids for each tokenizer."""
 
-    def __init__(self, given: spec.Task, rows: list[Row], study: spec.Study) -> None:
-        self.spec, self.rows, self._seeds = given, rows, study.seeds
+    def __init__(self, given: spec.Task, rows: list[Row], study: spec.Study, trials: Trials) -> None:
+        self.spec, self.rows, self._seeds, self._trials = given, rows, study.seeds, trials
         # 0.3.0 kept sentences that begin alike in one split, and its studies keep their splits.
         self._by_sentence = bool(given.good) and not study.has_first_defaults
         self.ablation = given.ablation or (MEAN if rows[0].counterfactual is None else COUNTERFACTUAL)
@@ -72,12 +74,23 @@ class LoadedTask:
     def _dealt(self, seed: int) -> Dataset:
         return splits.deal(self.rows, self.spec.splits, seed, self._by_sentence)
 
-    def read(self, study: spec.Study, model: Model, tokenizer: Tokenizer, warn: Warn) -> ReadTask:
+    def read(
+        self,
+        study: spec.Study,
+        model: Model,
+        tokenizer: Tokenizer,
+        warn: Warn,
+        score: Scorer | None,
+        earlier: EarlierModel | None = None,
+    ) -> ReadTask:
         """The rows as this model's token ids. Raises if too few are usable, and warns of what could mislead."""
         given, ablation, has_masks = self.spec, self.ablation, study.stages_of(model.name) != [BEHAVIOUR]
         place = f"In {given.name}, for {model.name},"
         try:
-            reader, readings = self._read(model, tokenizer, ablation)
+            choice = self._choose_bos(model, tokenizer, score, earlier)
+            if choice.warning:
+                warn(f"In {self._trials.name}, for {model.name}, {choice.warning}")
+            reader, readings = self._read(model, tokenizer, ablation, omits_bos=choice.bos == bos.OMITTED)
             if (
                 given.builtin
                 and not given.ablation
@@ -100,8 +113,7 @@ class LoadedTask:
             warn(
                 f"{place} {summaries.describe(left_out, len(self.rows), readings.curve.left_out(self.rows))}"
             )
-        of_splits = doubts.of_task(self.planned, reading, model.shape.kind) if has_masks else ()
-        for doubt in (*of_splits, *doubts.of_first_token(reader, model)):
+        for doubt in doubts.of_task(self.planned, reading, model.shape.kind) if has_masks else ():
             warn(f"{place} {doubt}")
         shown = readings if has_masks else Readings(readings.curve, readings.curve)
         summary = summaries.of_task(
@@ -113,13 +125,32 @@ class LoadedTask:
             reader.vocabulary,
             ablation if has_masks else None,
         )
-        return ReadTask(readings, ablation, summary)
+        return ReadTask(readings, ablation, summary, choice.bos)
 
-    def _read(self, model: Model, tokenizer: Tokenizer, ablation: str) -> tuple[Reader, Readings]:
+    def _choose_bos(
+        self, model: Model, tokenizer: Tokenizer, score: Scorer | None, earlier: EarlierModel | None
+    ) -> bos.Choice:
+        if not (score and self.spec.good):
+            return bos.Choice()
+        reader, _ = self._read(model, tokenizer, self.ablation)
+        if not bos.is_in_question(reader):
+            return bos.Choice()
+
+        def can_omit() -> bool:
+            _, readings = self._read(model, tokenizer, self.ablation, omits_bos=True)
+            return not self._mostly_left_out(readings.masks)
+
+        trial = self._trials.of(model, tokenizer.id, reader, score)
+        return bos.choose(self.spec.name, model, earlier, trial, can_omit)
+
+    def _read(
+        self, model: Model, tokenizer: Tokenizer, ablation: str, omits_bos: bool = False
+    ) -> tuple[Reader, Readings]:
         given, kind = self.spec, model.shape.kind
         longest = min(given.tokens, model.shape.longest_input or given.tokens)
-        if (key := (tokenizer.id, tokenizer.chat_template, kind, longest, ablation)) not in self._readings:
-            rendered, bos = None, given.bos
+        key = tokenizer.id, tokenizer.chat_template, kind, longest, ablation, omits_bos
+        if key not in self._readings:
+            rendered, has_bos = None, False if omits_bos else given.bos
             if given.chat:
                 prompts = {
                     prompt
@@ -128,10 +159,12 @@ class LoadedTask:
                     if prompt is not None
                 }
                 # A template writes its own first token.
-                rendered, bos = chats.render(tokenizer, sorted(prompts)), bool(given.bos)
-            wants_bos = bool(given.good) and kind == "causal" and bos is None
-            of_model = vocabulary.load(tokenizer, kind, bos, wants_bos)
-            reader = Reader(of_model, kind, bos, longest, bool(given.good), bool(given.token_ids), rendered)
+                rendered, has_bos = chats.render(tokenizer, sorted(prompts)), bool(given.bos)
+            wants_bos = bool(given.good) and kind == "causal" and has_bos is None
+            of_model = vocabulary.load(tokenizer, kind, has_bos, wants_bos)
+            reader = Reader(
+                of_model, kind, has_bos, longest, bool(given.good), bool(given.token_ids), rendered
+            )
             self._readings[key] = reader, reader.read(self.rows, ablation == COUNTERFACTUAL)
         return self._readings[key]
 
@@ -189,11 +222,14 @@ class LoadedTask:
 
 def read_all(study: spec.Study, records: Iterable[Any] | None = None) -> list[LoadedTask]:
     """`records` stand in for the rows of the tasks' files. A task with `split_by` gives several."""
-    tasks = [
-        LoadedTask(given.model_copy(update={"name": name}), own_rows, study)
-        for given in study.tasks
-        for name, own_rows in rows.read(given, records).items()
-    ]
+    tasks = []
+    for given in study.tasks:
+        by_name = rows.read(given, records)
+        trials = Trials(given.name, [row for own_rows in by_name.values() for row in own_rows])
+        tasks += [
+            LoadedTask(given.model_copy(update={"name": name}), own_rows, study, trials)
+            for name, own_rows in by_name.items()
+        ]
     if repeated := [name for name, count in Counter(task.spec.name for task in tasks).items() if count > 1]:
         raise CdtrackError(
             f"`split_by` gives a task the name {repeated[0]!r}, which another has. Rename one."

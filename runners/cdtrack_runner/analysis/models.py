@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from cdtrack.domain.plan import Checkpoint, Shape, Tokenizer
 from cdtrack.study.models import architecture, snapshots
 from cdtrack.study.models import tokenizer_files as saved_tokenizers
 from cdtrack_runner.editing.site import unwrapped
-from cdtrack_runner.engine.model import adapters, optional_kernels, tensors
+from cdtrack_runner.engine.model import adapters, optional_kernels, sentences, tensors
 
 # What peft adds to the names of the base's own tensors.
 _PEFT_LAYERS = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
@@ -80,6 +80,11 @@ def private_copy(model: Any, kind: str, device: torch.device) -> Any:
         raise CdtrackError("Some of the model's weights are offloaded. Load it whole, without `device_map`.")
     copy = _merged(model, state, kind) if _has_adapter(model) else _built_from(model, state, kind)
     return copy.to(device)
+
+
+def score_sentences(model: Any, token_ids: Sequence[Sequence[int]]) -> list[list[float]]:
+    """On the CPU, as `enqueue` does it for a checkpoint in a folder."""
+    return sentences.log_probabilities(private_copy(model, "causal", torch.device("cpu")), token_ids)
 
 
 def _has_adapter(model: Any) -> bool:

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from cdtrack.domain.cells import CONCEPTS, CellDefinition
@@ -135,7 +135,10 @@ def make(
         if study.data
         else Sample({}, [])
     )
-    series, _ = grid.ModelPlan(study, model, files, None, (), methods).series(sample, tasks, log.warning)
+    score = partial(models.score_sentences, checkpoints[labels[-1]])
+    series, _ = grid.ModelPlan(study, model, files, None, (), methods, score=score).series(
+        sample, tasks, log.warning
+    )
     datasets = {
         dataset.id: dataset
         for by_seed in (sample.datasets, *(task.planned.datasets for task in tasks))

@@ -10,11 +10,10 @@ import logging
 import os
 import socket
 import sys
-import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -240,7 +239,7 @@ class _Loader:
 
     def load(self, paths: _Paths, adapter: _Paths | None = None) -> Loaded:
         where, memory, kl = self.where, self.allowance.memory, None
-        with _linked(paths) as folder:
+        with loading.linked(paths) as folder:
             saved = sum(map(_saved_numbers, folder.iterdir()), Counter())
             # Checked before loading as well as after, since on a CPU a model that is too large gets the process killed.
             self._require_room(
@@ -279,7 +278,7 @@ class _Loader:
                 "The checkpoint is an adapter, and peft is not installed here. Install cdtrack[worker] again."
             )
             raise CannotRunHere(self.checkpoint_id, reason)
-        with _linked(adapter) as folder:
+        with loading.linked(adapter) as folder:
             return adapters.merge_saved(base, folder)
 
     def _require_room(self, needed: int, memory: int) -> None:
@@ -288,15 +287,6 @@ class _Loader:
                 self.checkpoint_id,
                 f"The weights take at least {needed / 1e9:.2g} GB, and this worker may use {memory / 1e9:.2g} (--memory).",
             )
-
-
-@contextmanager
-def _linked(paths: _Paths) -> Iterator[Path]:
-    """A temporary folder of links to these files, so that transformers and peft can see no others."""
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, path in paths.items():
-            Path(scratch, Path(name).name).symlink_to(path)
-        yield Path(scratch)
 
 
 def _saved_numbers(path: Path) -> Counter[torch.dtype]:

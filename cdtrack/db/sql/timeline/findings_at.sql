@@ -101,6 +101,15 @@ WITH things AS MATERIALIZED (
     SELECT model, task, 1, 1, 'when', format('At %s it is clearly below chance, at %s.', cdtrack.moment(dip_step, dip_checkpoint), cdtrack.percent(dip))
     FROM behaviours WHERE dip IS NOT NULL AND verdict <> 'incomplete'
     UNION ALL
+    SELECT model, task, 1, 2, 'when', CASE bos
+        WHEN 'omitted' THEN 'The sentences are scored without BOS, since that token lowers this run''s accuracy.'
+        ELSE 'The sentences are scored after BOS, although that token lowers this run''s accuracy.' END
+    FROM behaviours JOIN (
+        SELECT DISTINCT model, task, bos
+        FROM cdtrack.studies s JOIN cdtrack.series ON series.study_id = s.id JOIN cdtrack.conditions c ON c.id = series.condition_id
+        WHERE s.name = findings_at.study AND bos IS NOT NULL
+    ) AS unusual USING (model, task)
+    UNION ALL
     SELECT model, task, 2, 0, 'where', format(
         'The embeddings alone do it: with every head and MLP ablated, %s of the score is kept and %s of the test rows are right. No component carries it.',
         cdtrack.percent(kept), cdtrack.percent(accuracy_empty))

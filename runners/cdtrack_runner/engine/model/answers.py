@@ -10,10 +10,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from cdtrack_runner.engine.errors import EngineError
-from cdtrack_runner.engine.model import families, loading, tensors
+from cdtrack_runner.engine.model import families, loading, sentences, tensors
 from cdtrack_runner.engine.site import Site
 
 # Some templates write the date, which would give an unchanged study other cells every day.
@@ -28,6 +29,10 @@ def _answer(about: str, **given: Any) -> dict[str, Any]:
     if about == "formats":
         return {"differing": tensors.first_difference(**given)}
     folder = Path(given["folder"])
+    if about == "sentences":
+        with loading.linked({name: folder / name for name in given["files"]}) as own_files:
+            model = loading.load_model(own_files, "causal", torch.device("cpu"))
+            return {"log_probabilities": sentences.log_probabilities(model, given["sentences"])}
     if about == "chats":
         return _rendered(folder, given["chats"], given["template"])
     return {

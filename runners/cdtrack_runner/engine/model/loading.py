@@ -7,7 +7,8 @@ import os
 import pickle
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,15 @@ def needs_own_code(config: Path) -> bool:
     """
     settings = json.loads(config.read_bytes())
     return "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING
+
+
+@contextmanager
+def linked(paths: Mapping[str, Path]) -> Iterator[Path]:
+    """A temporary folder of links to these files, so that transformers and peft can see no others."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, path in paths.items():
+            Path(scratch, Path(name).name).symlink_to(path)
+        yield Path(scratch)
 
 
 def load_model(folder: Path, kind: str, device: torch.device, trust: Trust | None = None) -> Any:

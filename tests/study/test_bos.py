@@ -1,0 +1,214 @@
+"""Sentence pairs on a run whose tokenizer adds no BOS, and which that token may throw off."""
+
+import shutil
+
+import pytest
+import torch
+from tokenizers import processors
+
+import cdtrack as package
+from cdtrack.study.follow import Follower
+from cdtrack.study.tasks.bos_trials import Trial
+from tests.support import mechanisms, tiny
+from tests.support.planted import CUE
+
+BOS = tiny.SPECIAL.index("[CLS]")
+PAIRS = [
+    {"good": f"{row['prompt']} {row['answer']}", "bad": f"{row['prompt']} {row['foil']}", "kind": "last"}
+    for row in mechanisms.rows(64)
+]
+ACCURACY = "SELECT accuracy FROM task_curves ORDER BY task, step"
+CHOICES = "SELECT task, bos FROM series JOIN conditions ON conditions.id = condition_id ORDER BY task"
+ON_BOS = "SELECT sentence FROM findings WHERE strpos(sentence, 'BOS') > 0"
+
+
+def tokenizer():
+    plain = tiny.tokenizer()
+    plain.backend_tokenizer.post_processor = processors.Sequence([])
+    return plain
+
+
+@torch.no_grad()
+def model(has_learned=True, bos_misleads=True):
+    """A head averages the words' cues. A BOS that misleads has one class's cue, and outweighs all words."""
+    made = mechanisms.model({"0.0": 40.0 * has_learned})
+    embedding = made.get_input_embeddings().weight
+    embedding -= 0.98 * (embedding @ CUE).outer(CUE)
+    if bos_misleads:
+        embedding[BOS] = CUE
+    return made
+
+
+@torch.no_grad()
+def accuracy(made, first):
+    def log_p(sentence):
+        ids = torch.tensor([first + tokenizer()(sentence).input_ids])
+        return -made(ids, labels=ids).loss * (ids.shape[1] - 1)
+
+    return sum(bool(log_p(pair["good"]) > log_p(pair["bad"])) for pair in PAIRS) / len(PAIRS)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tokenizer().save_pretrained(tmp_path / "run")
+    return tmp_path
+
+
+@pytest.fixture
+def train(folder):
+    def add(step, **how):
+        made = model(**how)
+        made.get_output_embeddings().weight.data[0, 0] += step * 1e-6
+        tiny.save_checkpoint(folder / "run", step, made)
+
+    return add
+
+
+@pytest.fixture
+def study(folder):
+    """The keys of a study of the curve alone."""
+
+    def keys(rows=PAIRS, **of_task):
+        task = {
+            "name": "pairs",
+            "path": tiny.write_rows(folder / "pairs.jsonl", rows),
+            "good": "good",
+            "bad": "bad",
+        }
+        models = [{"name": "tiny", "path": "run"}]
+        return {
+            "data": False,
+            "stages": ["behaviour"],
+            "search": False,
+            "tasks": [task | of_task],
+            "models": models,
+        }
+
+    return keys
+
+
+@pytest.fixture
+def work(cdtrack):
+    return lambda: cdtrack("work", "--drain", "--device", "cpu")
+
+
+def test_a_run_that_bos_throws_off_is_scored_without_it_unless_the_study_says_otherwise(
+    enqueue, study, train, work, sql
+):
+    assert (accuracy(model(), [BOS]), accuracy(model(), [])) == (0.5, 1)
+    train(10)
+    assert "right on 50% of 64 pairs after BOS, and on 100% without it, so" in enqueue(**study()).stderr
+    work()
+    assert sql(ACCURACY) == [1]
+    assert sql(ON_BOS) == [
+        "The sentences are scored without BOS, since that token lowers this run's accuracy."
+    ]
+    assert " 0 added" in enqueue(**study(PAIRS[::-1])).stdout
+
+    assert "BOS" not in enqueue("--replace", **study(bos=True)).stderr
+    work()
+    assert (sql(ACCURACY), sql(ON_BOS)) == ([0.5], [])
+
+
+def test_a_model_in_memory_gets_the_same_choice():
+    done = package.analyze(
+        model(),
+        tokenizer(),
+        task=PAIRS,
+        good="good",
+        bad="bad",
+        stages=["behaviour"],
+        device="cpu",
+        progress=False,
+    )
+    assert list(done.curves.accuracy) == [1]
+
+
+def test_a_run_that_bos_does_not_harm_keeps_it_without_a_word(enqueue, study, train):
+    train(10, bos_misleads=False)
+    said = enqueue("--dry-run", **study())
+    assert "[CLS]|" in said.stdout
+    assert "BOS" not in said.stderr
+
+
+def test_a_run_that_cannot_be_tried_keeps_bos_with_a_warning(enqueue, study, train):
+    train(10)
+    said = enqueue("--dry-run", **study(PAIRS[:31]))
+    assert "[CLS]|" in said.stdout
+    assert "could not be tried here" in said.stderr
+
+
+def test_a_followed_run_loses_bos_when_the_harm_shows_and_never_gets_it_back(
+    database, folder, study, train, work, sql
+):
+    def save(step, **how):
+        train(step, **how)
+        (folder / f"run/checkpoint-{step}/trainer_state.json").write_text(f'{{"global_step": {step}}}')
+        follower.poll()
+        work()
+        return sql(CHOICES)
+
+    follower = Follower(database, tiny.write_study(folder, **study()))
+    assert save(10, has_learned=False) == [("pairs", None)]
+    assert save(20) == [("pairs", "omitted")]
+    assert save(30, bos_misleads=False) == [("pairs", "omitted")]
+    assert sql(ACCURACY) == [accuracy(model(has_learned=False), []), 1, 1]
+
+
+def test_bos_stays_where_leaving_it_out_would_lose_the_results_of_deleted_checkpoints(
+    enqueue, folder, study, train, work, sql
+):
+    for step in (10, 20):
+        train(step, bos_misleads=False)
+    enqueue(**study())
+    work()
+    shutil.rmtree(folder / "run/checkpoint-10")
+    train(30)
+    assert "deleted checkpoints cannot be scored again" in enqueue(**study()).stderr
+    work()
+    assert sql(ACCURACY) == [1, 1, 0.5]
+    assert sql(ON_BOS) == [
+        "The sentences are scored after BOS, although that token lowers this run's accuracy."
+    ]
+
+
+def test_a_choice_is_not_passed_on_to_another_run_of_the_same_name(enqueue, folder, study, train, sql):
+    train(10)
+    enqueue(**study())
+    shutil.rmtree(folder / "run/checkpoint-10")
+    train(10, bos_misleads=False)
+    enqueue(**study())
+    assert sql(CHOICES) == [("pairs", None)]
+
+
+def test_a_suite_shares_one_trial_and_keeps_bos_for_pairs_that_differ_in_their_first_token(
+    enqueue, study, train, sql
+):
+    def turned(pair):
+        return {side: " ".join(pair[side].split()[::-1]) for side in ("good", "bad")} | {"kind": "first"}
+
+    train(10)
+    rows = [*map(turned, PAIRS), *PAIRS[:32], *(pair | {"kind": "other"} for pair in PAIRS[32:])]
+    said = enqueue(**study(rows, split_by="kind")).stderr
+    assert sql(CHOICES) == [("pairs/first", "harmful"), ("pairs/last", "omitted"), ("pairs/other", "omitted")]
+    assert said.count("of 64 pairs after BOS, and on 100% without it, so") == 1
+    assert "BOS stays in pairs/first" in said
+
+
+@pytest.mark.parametrize(
+    ("lost", "won", "extra_loss", "harm"),
+    [
+        (0, 0, 1, (False, False)),
+        (8, 0, 1, (False, False)),
+        (9, 0, 1, (True, False)),
+        (20, 0, 1, (True, True)),
+        (60, 40, 1, (False, False)),
+        (100, 0, 0.04, (False, False)),
+        (0, 100, 1, (False, False)),
+    ],
+)
+def test_harm_must_be_clear_and_show_in_the_loss_too(lost, won, extra_loss, harm):
+    """Of 200 pairs, BOS makes `lost` wrong and `won` right."""
+    rest = [True] * (200 - lost - won)
+    trial = Trial([False] * lost + [True] * won + rest, [True] * lost + [False] * won + rest, extra_loss)
+    assert (trial.shows_harm, trial.shows_much_harm) == harm
