@@ -189,6 +189,29 @@ def test_a_heads_attention_score_is_told_as_a_number_and_only_if_it_is_most_of_i
     assert largest.endswith(ending)
 
 
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ("direct_effect = 2, direct_resamples = effect_resamples", "later layers make up for"),
+        (
+            "effect_resamples = ARRAY(SELECT 10 * x FROM unnest(effect_resamples) x)",
+            "the test rows show no clear",
+        ),
+    ],
+)
+def test_a_site_whose_total_effect_is_not_clear_is_not_passed_over_in_silence(db, said, change, reason):
+    # The connection's transaction is rolled back.
+    with db.engine.connect() as changing:
+        changing.exec_driver_sql(
+            f"UPDATE cdtrack.task_results SET logit_diff_ablated = logit_diff_clean, {change}"
+        )
+        [what] = changing.exec_driver_sql(
+            "SELECT sentence FROM cdtrack.findings WHERE (study, model, question) = ('s', 'learns', 'what')"
+        ).scalars()
+    assert what.startswith(f"No concepts are named in layer 0's MLP: {reason}")
+    assert said("learns", "what").startswith("In layer 0's MLP")
+
+
 def test_a_head_that_forms_after_the_behaviour_is_explained(said):
     assert "head 0.0 at step 700 (600 to 700). An effect can go on growing" in said("grows", "where")
     assert "go on growing" not in said("learns", "where")

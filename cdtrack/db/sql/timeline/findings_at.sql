@@ -192,6 +192,13 @@ WITH things AS MATERIALIZED (
         name, cdtrack.percent(share))
     FROM constant_sites
     UNION ALL
+    SELECT model, task, 3, 10 + (site_verdict = 'unsure')::integer, 'what', format('No concepts are named in %s: %s.', {{ listed("name", "place") }},
+        CASE site_verdict WHEN 'compensated' THEN 'later layers make up for an ablation there, so a mask cannot show which ones matter'
+                          ELSE 'the test rows show no clear effect of an ablation there' END)
+    FROM sites
+    WHERE place <= 3 AND site_verdict IN ('compensated', 'unsure') AND (model, task, name) NOT IN (SELECT model, task, name FROM constant_sites)
+    GROUP BY model, task, site_verdict
+    UNION ALL
     SELECT t.model, t.task, 4, min(s.place), 'order', format(outcome, {{ listed("t.name || CASE WHEN t.precedes_behaviour THEN coalesce(', from ' || cdtrack.moment(t.step, t.checkpoint) || ' on', '') ELSE '' END", "s.place") }})
     FROM things t JOIN told_sites s USING (series_id, layer, method, seed),
     LATERAL (SELECT CASE
