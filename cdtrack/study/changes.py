@@ -21,7 +21,7 @@ def carried_over(
     tasks: Sequence[LoadedTask],
     replace: bool,
 ) -> list[EarlierModel]:
-    """The study's earlier models, without what was chosen for them on text that has changed."""
+    """The study's earlier models, without the budgets whose text has changed."""
     if earlier is None:
         return []
     changed_data = _data_changes(earlier, study, sample)
@@ -40,9 +40,7 @@ def carried_over(
 
     return [
         dataclasses.replace(
-            model,
-            budgets={key: budget for key, budget in model.budgets.items() if holds(key.task, budget)},
-            bos={task: choice for task, choice in model.bos.items() if task not in stale},
+            model, budgets={key: budget for key, budget in model.budgets.items() if holds(key.task, budget)}
         )
         for model in earlier.models
     ]

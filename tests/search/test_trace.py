@@ -128,6 +128,10 @@ def test_controls_count_only_as_controls_and_can_be_verified(traced, cdtrack):
     assert "agrees with the plain hook" in cdtrack("verify", controls.cell_id[0], "--device", "cpu").stdout
 
 
+def test_findings_of_an_unknown_study_are_refused_by_name(database, cdtrack):
+    assert "There is no study called 'nothing'" in cdtrack("findings", "nothing", status=1).stderr
+
+
 def test_an_archive_of_a_search_has_its_findings(traced, cdtrack, database, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CDTRACK_DATABASE_URL", traced[0].engine.url.render_as_string())
