@@ -49,6 +49,15 @@ def keep_cells(connection: sa.Connection, study_id: int, reasons: Mapping[int, s
     )
 
 
+def dropped_readings(connection: sa.Connection, study_id: int, model: str) -> frozenset[str]:
+    """The readings of the tasks whose results on this model an edit of the study has set aside."""
+    query = sa.text("""
+        SELECT DISTINCT reading FROM cdtrack.set_aside_cells
+        JOIN cdtrack.cells c ON c.id = cell_id JOIN cdtrack.inputs i ON i.id = c.input_id
+        WHERE (study_id, model, reason) = (:study_id, :model, 'dropped') AND reading IS NOT NULL""")
+    return frozenset(connection.scalars(query, {"study_id": study_id, "model": model}))
+
+
 def forget_returned(connection: sa.Connection, study_id: int) -> None:
     returned = sa.select(t.study_cells.c.cell_id).filter_by(study_id=study_id)
     kept = t.set_aside_cells

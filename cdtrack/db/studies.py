@@ -52,6 +52,7 @@ def earlier(connection: sa.Connection, name: str) -> Earlier | None:
         sa.select(t.study_models).filter_by(study_id=study.id).order_by("model")
     ).all()
     tasks = sa.select(t.study_tasks.c.task, t.study_tasks.c.content).filter_by(study_id=study.id)
+    contents: dict[str, str] = dict(connection.execute(tasks).all())
     former_budgets = sa.text("""
         SELECT budget_id FROM cdtrack.set_aside_cells JOIN cdtrack.cells ON id = cell_id
         WHERE study_id = :id AND budget_id IS NOT NULL GROUP BY budget_id ORDER BY max(created_at) DESC""")
@@ -64,10 +65,10 @@ def earlier(connection: sa.Connection, name: str) -> Earlier | None:
         study.definition,
         study.samples,
         [
-            *(_earlier_model(connection, model) for model in models),
+            *(_earlier_model(connection, model, contents) for model in models),
             *set_aside.former_models(connection, study.id),
         ],
-        dict(connection.execute(tasks).all()),
+        contents,
         [
             _earlier_budget(connection, id_)
             for id_ in connection.scalars(former_budgets, {"id": study.id}).all()
@@ -76,7 +77,8 @@ def earlier(connection: sa.Connection, name: str) -> Earlier | None:
     )
 
 
-def _earlier_model(connection: sa.Connection, model: sa.Row) -> EarlierModel:
+def _earlier_model(connection: sa.Connection, model: sa.Row, contents: dict[str, str]) -> EarlierModel:
+    """`contents` has the content of each of the study's tasks."""
     listed = [
         sa.select(
             table.c.checkpoint, table.c.step, table.c.checkpoint_id, table.c.location, t.checkpoints.c.files
@@ -105,7 +107,8 @@ def _earlier_model(connection: sa.Connection, model: sa.Row) -> EarlierModel:
             if row.budget_id
         },
         is_current=True,
-        bos={row.task: row.bos for row in series if row.task},
+        bos={contents[row.task]: row.bos for row in series if row.task},
+        dropped_readings=set_aside.dropped_readings(connection, model.study_id, model.model),
     )
 
 

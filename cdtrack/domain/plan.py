@@ -188,7 +188,10 @@ class EarlierModel:
     budgets: dict[Condition, EarlierBudget] = field(default_factory=dict)  # of its series
     abandoned: frozenset[str] = frozenset()  # ids of the checkpoints that a rollback left behind
     is_current: bool = False
-    bos: dict[str, str | None] = field(default_factory=dict)  # the column `series.bos`, for each of its tasks
+    bos: dict[str, str | None] = field(
+        default_factory=dict
+    )  # the column `series.bos`, by each task's content
+    dropped_readings: frozenset[str] = frozenset()  # of the results that an edit of the study has set aside
 
 
 class LeavingResult(NamedTuple):
@@ -251,6 +254,7 @@ class PlannedSeries:
     is_searched: bool = False  # whether a search chose its site and K
     train_rows: int = 0  # of a task: the fewest usable ones that a seed has
     bos: str | None = None  # the column `series.bos`
+    is_rescored: bool = False  # whether cdtrack has just chosen to leave BOS out, and so replaces its cells
 
 
 @dataclass(frozen=True)

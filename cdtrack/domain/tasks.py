@@ -19,7 +19,7 @@ CAUSES = {
     "unknown_token": "has a token that the tokenizer does not know",
     "merged": "has an answer or a foil that forms one token with the end of its prompt",
     "several_tokens": "has an answer or a foil of several tokens, where a masked model predicts one",
-    "no_prompt": "has no text before the answer for a causal model to read",
+    "no_prompt": "has nothing before its first scored token, not even BOS, for a causal model to read",
     "several_runs": "has sentences that differ in more than one run of words, where a masked model has one blank",
     "other_length": "has a counterfactual with another number of tokens than its prompt",
     "leaked": "gives the model the same input as a row in an earlier split",

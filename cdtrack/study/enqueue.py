@@ -33,7 +33,7 @@ from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.models.snapshots import Incomplete
 from cdtrack.study.search.start import Started, start
 from cdtrack.study.tasks import plan as task_plans
-from cdtrack.study.tasks.bos_trials import scorer_of_files
+from cdtrack.study.tasks.bos_trials import runs_to_try
 from cdtrack.study.tasks.plan import LoadedTask
 from cdtrack.study.tasks.summaries import TaskSummary
 from cdtrack.study.text import passages
@@ -164,7 +164,7 @@ def write(
     # Before the lock, which other submitters wait for. What this reads is kept, and its warnings come below.
     for model, task in product(pinned, texts.tasks):
         if len(model.tokenizers) == 1:
-            task.read(study, model, model.tokenizers[0], lambda _: None, scorer_of_files(model))
+            task.read(study, model, model.tokenizers[0], lambda _: None, runs_to_try(model, pinned))
     for model in pinned:
         # Its deleted checkpoints are not known yet.
         methods.check(model, is_growing=model.scanned)
@@ -203,8 +203,10 @@ def write(
             order.warn_of_repeats(whole, warn)
             methods.check(whole, is_growing=model.name in live)
             tokenizer = grid.choose_tokenizer(whole, earlier, warn)
-            score = scorer_of_files(whole)
-            plan = grid.ModelPlan(study, whole, tokenizer, earlier, former_budgets, methods, retracted, score)
+            runs = runs_to_try(whole, pinned)
+            plan = grid.ModelPlan(
+                study, whole, tokenizer, earlier, former_budgets, methods, retracted, runs=runs
+            )
             series, read = plan.series(texts.sample, texts.tasks, warn)
             readings += read
             patterns, fixed = [s for s in series if s.is_searched], [s for s in series if not s.is_searched]

@@ -30,7 +30,7 @@ from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.series_cells import SeriesCells
 from cdtrack.study.spec import Study
 from cdtrack.study.tasks import doubts
-from cdtrack.study.tasks.bos_trials import Scorer
+from cdtrack.study.tasks.bos_trials import Run
 from cdtrack.study.tasks.plan import CURVE_SEED, LoadedTask, ReadTask
 from cdtrack.study.tasks.summaries import TaskSummary
 
@@ -56,7 +56,7 @@ class ModelPlan:
     former_budgets: Sequence[EarlierBudget]  # of the results that the study has set aside
     methods: Methods
     retracted: RetractedInputs = field(default_factory=RetractedInputs)
-    score: Scorer | None = None  # runs its last checkpoint, unless it is taken to have seen BOS
+    runs: Sequence[Run] = ()  # to try with and without BOS: the model, and then its replicates
 
     def series(
         self, sample: Sample, tasks: Sequence[LoadedTask], warn: Warn
@@ -75,7 +75,7 @@ class ModelPlan:
         # The tasks of a suite share some warnings.
         warn_once = cache(warn)
         for task in tasks:
-            read = task.read(self.study, self.model, self.tokenizer, warn_once, self.score, self.earlier)
+            read = task.read(self.study, self.model, self.tokenizer, warn_once, self.runs, self.earlier)
             planned, of_task = task.planned, []
             if BEHAVIOUR in stages:
                 of_task.append(
@@ -90,7 +90,8 @@ class ModelPlan:
                 for condition in conditions(task.spec.name)
                 if CONCEPTS in stages
             ]
-            series += [replace(each, bos=read.bos) for each in of_task]
+            choice = read.choice_of_bos
+            series += [replace(each, bos=choice.bos, is_rescored=choice.is_change) for each in of_task]
             summaries.append(read.summary)
         return [planned for planned in series if planned.methods or planned.kind != CONCEPTS], summaries
 

@@ -75,13 +75,15 @@ def departures(
     existing = _existing(connection, needed, staying)
     # Transfer is measured in the last checkpoint, so it moves on when the run does.
     targets = {planned.model.checkpoints[-1].id for planned in series if planned.model.name not in live}
+    rescored = {planned.model.name for planned in series if planned.is_rescored}
 
     def reason(result: LeavingResult) -> str | None:
         needs = {result.checkpoint_id, result.target_id}
         if needs & abandoned:
             return ABANDONED
         if needs <= existing:
-            return None
+            # The user did not ask for the new cells, and the run may delete a checkpoint before a worker gets to it.
+            return SUPERSEDED if result.model in rescored else None
         has_moved_on = result.objective == TRANSFER and result.target_id in staying_ids - targets
         # So do the cells that compare circuits with the last checkpoint's, and those that follow from it.
         follows = result.objective in CIRCUIT_OBJECTIVES or result.is_derived

@@ -56,10 +56,10 @@ def folder(tmp_path):
 
 @pytest.fixture
 def train(folder):
-    def add(step, **how):
+    def add(step, run="run", **how):
         made = model(**how)
         made.get_output_embeddings().weight.data[0, 0] += step * 1e-6
-        tiny.save_checkpoint(folder / "run", step, made)
+        tiny.save_checkpoint(folder / run, step, made)
 
     return add
 
@@ -101,7 +101,7 @@ def test_a_run_that_bos_throws_off_is_scored_without_it_unless_the_study_says_ot
     work()
     assert sql(ACCURACY) == [1]
     assert sql(ON_BOS) == [
-        "The sentences are scored without BOS, since that token lowers this run's accuracy."
+        "The sentences are scored without BOS, since a trial showed that this token lowers the accuracy."
     ]
     assert " 0 added" in enqueue(**study(PAIRS[::-1])).stdout
 
@@ -135,7 +135,27 @@ def test_a_run_that_cannot_be_tried_keeps_bos_with_a_warning(enqueue, study, tra
     train(10)
     said = enqueue("--dry-run", **study(PAIRS[:31]))
     assert "[CLS]|" in said.stdout
-    assert "could not be tried here" in said.stderr
+    assert "was not tried, since it takes 32" in said.stderr
+
+
+def test_a_run_that_has_not_learned_the_task_keeps_bos_with_a_warning(enqueue, study, train):
+    train(10, has_learned=False)
+    assert "That does not show whether BOS does harm, so it stays" in enqueue("--dry-run", **study()).stderr
+
+
+def test_replicates_are_scored_alike_or_the_findings_say_that_they_are_not(
+    enqueue, folder, study, train, work, sql
+):
+    train(10)
+    train(10, "other", bos_misleads=False)
+    keys = study()
+    keys["models"].append({"name": "other", "path": "other", "tokenizer": "run", "replicate_of": "tiny"})
+    assert "for other, the last checkpoint of tiny is right on 50%" in enqueue(**keys).stderr
+    assert sql(CHOICES) == [("pairs", "omitted")] * 2
+    work()
+    assert len(sql(ON_BOS)) == 2
+    sql("UPDATE series SET bos = NULL WHERE model = 'other'")
+    assert "Only some of them are scored without BOS" in sql(ON_BOS)[-1]
 
 
 def test_a_followed_run_loses_bos_when_the_harm_shows_and_never_gets_it_back(
@@ -153,6 +173,8 @@ def test_a_followed_run_loses_bos_when_the_harm_shows_and_never_gets_it_back(
     assert save(20) == [("pairs", "omitted")]
     assert save(30, bos_misleads=False) == [("pairs", "omitted")]
     assert sql(ACCURACY) == [accuracy(model(has_learned=False), []), 1, 1]
+    # Had step 10 been deleted before it was scored again, this would be all that is left of it.
+    assert sql("SELECT step, reason FROM set_aside_cells") == [(10, "superseded")]
 
 
 def test_bos_stays_where_leaving_it_out_would_lose_the_results_of_deleted_checkpoints(
@@ -168,8 +190,21 @@ def test_bos_stays_where_leaving_it_out_would_lose_the_results_of_deleted_checkp
     work()
     assert sql(ACCURACY) == [1, 1, 0.5]
     assert sql(ON_BOS) == [
-        "The sentences are scored after BOS, although that token lowers this run's accuracy."
+        "The sentences are scored after BOS, although a trial showed that this token may lower the accuracy."
     ]
+
+    assert " 0 added" in enqueue(**study(name="renamed")).stdout
+    enqueue("--replace", "--set-aside", **study(name="renamed", bos=False))
+    assert " 0 added" in enqueue("--replace", **study(name="renamed")).stdout
+    assert sql(ACCURACY) == [1, 1, 0.5]
+
+
+def test_a_renamed_task_stays_without_bos_where_no_trial_can_be_made(enqueue, study, train, monkeypatch):
+    train(10)
+    enqueue(**study())
+    monkeypatch.setattr("cdtrack.study.tasks.bos_trials._MOST_WEIGHTS", 0)
+    assert " 0 added" in enqueue(**study(name="renamed")).stdout
+    assert "not tried, since the model is too large" in enqueue("--replace", **study(PAIRS[1:])).stderr
 
 
 def test_a_choice_is_not_passed_on_to_another_run_of_the_same_name(enqueue, folder, study, train, sql):
@@ -192,23 +227,27 @@ def test_a_suite_shares_one_trial_and_keeps_bos_for_pairs_that_differ_in_their_f
     said = enqueue(**study(rows, split_by="kind")).stderr
     assert sql(CHOICES) == [("pairs/first", "harmful"), ("pairs/last", "omitted"), ("pairs/other", "omitted")]
     assert said.count("of 64 pairs after BOS, and on 100% without it, so") == 1
-    assert "BOS stays in pairs/first" in said
+    assert "BOS stays, since most pairs of pairs/first differ" in said
 
 
 @pytest.mark.parametrize(
-    ("lost", "won", "extra_loss", "harm"),
+    ("lost", "won", "wrong", "extra_loss", "is_of_suite", "shown"),
     [
-        (0, 0, 1, (False, False)),
-        (8, 0, 1, (False, False)),
-        (9, 0, 1, (True, False)),
-        (20, 0, 1, (True, True)),
-        (60, 40, 1, (False, False)),
-        (100, 0, 0.04, (False, False)),
-        (0, 100, 1, (False, False)),
+        (0, 0, 0, 1, False, {"no_harm"}),
+        (8, 0, 0, 1, False, {"no_harm"}),
+        (9, 0, 0, 1, False, {"harm"}),
+        (9, 0, 0, 1, True, {"harm", "much_harm"}),
+        (20, 0, 0, 1, False, {"harm", "much_harm"}),
+        (40, 20, 0, 1, True, set()),
+        (100, 0, 0, 0.04, False, set()),
+        (0, 0, 100, 0, False, set()),
+        (0, 0, 100, -0.05, False, {"no_harm"}),
+        (0, 100, 0, 1, False, {"no_harm"}),
     ],
 )
-def test_harm_must_be_clear_and_show_in_the_loss_too(lost, won, extra_loss, harm):
-    """Of 200 pairs, BOS makes `lost` wrong and `won` right."""
-    rest = [True] * (200 - lost - won)
-    trial = Trial([False] * lost + [True] * won + rest, [True] * lost + [False] * won + rest, extra_loss)
-    assert (trial.shows_harm, trial.shows_much_harm) == harm
+def test_harm_must_be_clear_and_show_in_the_loss_too(lost, won, wrong, extra_loss, is_of_suite, shown):
+    """Of 200 pairs, BOS makes `lost` wrong and `won` right, and `wrong` are wrong either way."""
+    alike = [False] * wrong + [True] * (200 - lost - won - wrong)
+    after_bos, alone = [False] * lost + [True] * won + alike, [True] * lost + [False] * won + alike
+    trial = Trial("run", after_bos, alone, extra_loss, is_of_suite)
+    assert {name for name in ("harm", "much_harm", "no_harm") if getattr(trial, f"shows_{name}")} == shown

@@ -89,7 +89,7 @@ def _kind(label: str, config: Mapping[str, Any], text_config: Mapping[str, Any],
 
 
 def _rough_sizes(config: Mapping[str, Any], width: int) -> tuple[int, int, int]:
-    """`Shape.weights`. Only the estimates of time and memory use them."""
+    """`Shape.weights`. They serve only to estimate time and memory."""
     heads = _number(config, *_HEADS) or 1
     head_width = _number(config, "head_dim") or width // heads
     attention = 2 * width * head_width * (heads + (_number(config, "num_key_value_heads") or heads))

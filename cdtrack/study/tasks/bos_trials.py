@@ -5,11 +5,11 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, partial
+from itertools import accumulate, chain
 
 from cdtrack.domain.identity import digest
-from cdtrack.domain.plan import Model
+from cdtrack.domain.plan import Checkpoint, Model
 from cdtrack.domain.tasks import Example, Row, Tokens
 from cdtrack.study.models import questions
 from cdtrack.study.tasks.reading import Reader
@@ -20,22 +20,37 @@ log = logging.getLogger(__name__)
 Scorer = Callable[[Sequence[Tokens]], list[list[float]] | None]
 
 # The trial runs on the CPU of the machine that enqueues.
-_MOST_WEIGHTS, _MOST_TOKENS = 1e9, 12_000
+_MOST_WEIGHTS, _MOST_TOKENS = 1e9, 20_000
 _SLOW_WEIGHTS = 5e7
 _FEWEST_PAIRS, _MOST_PAIRS = 32, 256
-# BOS does harm if it costs the good sentences this many nats a token, and the accuracy this many standard errors.
-_LEAST_LOSS, _LEAST_Z = 0.05, 3
-# Models that did see BOS can lose a few points of accuracy by it too, and should keep the benchmarks' score.
-_LEAST_FALL_TO_OMIT = 0.1
+# A loss is clearly another if it differs by this many nats a token, and an accuracy by this many standard errors.
+_CLEAR_LOSS, _CLEAR_Z = 0.05, 3
+# On one task, models that did see BOS can lose a few points of accuracy by it too. They keep the benchmarks' score.
+_LEAST_FALL_TO_OMIT, _NEGLIGIBLE_FALL = 0.1, 0.05
+
+
+@dataclass(frozen=True)
+class Run:
+    """A model, and the means to run its last checkpoint."""
+
+    model: Model
+    score: Scorer
+
+
+@dataclass(frozen=True)
+class Untried:
+    reason: str
 
 
 @dataclass(frozen=True)
 class Trial:
-    """How one checkpoint scores some pairs after BOS, and alone."""
+    """How a run's last checkpoint scores some pairs after BOS, and alone."""
 
+    model: str
     right_after_bos: list[bool]
     right_alone: list[bool]
     extra_loss: float  # after BOS, in nats for each token of the good sentences
+    is_of_suite: bool = False
 
     @property
     def _net_wrong(self) -> int:
@@ -45,54 +60,81 @@ class Trial:
     def shows_harm(self) -> bool:
         """By McNemar's test. The loss must agree, since any disturbance raises an accuracy that is below chance."""
         changed = sum(a != b for a, b in zip(self.right_after_bos, self.right_alone, strict=True))
-        return self.extra_loss >= _LEAST_LOSS and self._net_wrong >= _LEAST_Z * math.sqrt(changed) > 0
+        return self.extra_loss >= _CLEAR_LOSS and self._net_wrong >= _CLEAR_Z * math.sqrt(changed) > 0
 
     @property
     def shows_much_harm(self) -> bool:
-        return self.shows_harm and self._net_wrong >= _LEAST_FALL_TO_OMIT * len(self.right_alone)
+        """In a suite any harm is much, since the tasks that BOS does not harm water it down."""
+        is_large = self._net_wrong >= _LEAST_FALL_TO_OMIT * len(self.right_alone)
+        return self.shows_harm and (is_large or self.is_of_suite)
+
+    @property
+    def shows_use(self) -> bool:
+        """Whether BOS helps to predict the sentences, as it does in a run that was trained with it."""
+        return self.extra_loss <= -_CLEAR_LOSS
+
+    @property
+    def shows_no_harm(self) -> bool:
+        """Equal accuracies show this only if they are above chance, where there is something to lose."""
+        pairs = len(self.right_alone)
+        is_above_chance = 2 * sum(self.right_after_bos) - pairs >= _CLEAR_Z * math.sqrt(pairs)
+        falls_little = self._net_wrong < _NEGLIGIBLE_FALL * pairs and not self.shows_harm
+        return self.shows_use or (is_above_chance and falls_little)
 
     def __str__(self) -> str:
         pairs = len(self.right_alone)
         return (
-            f"the last checkpoint is right on {sum(self.right_after_bos) / pairs:.0%} of {pairs} pairs after BOS, "
-            f"and on {sum(self.right_alone) / pairs:.0%} without it"
+            f"the last checkpoint of {self.model} is right on {sum(self.right_after_bos) / pairs:.0%} of {pairs} pairs "
+            f"after BOS, and on {sum(self.right_alone) / pairs:.0%} without it"
         )
 
 
 class Trials:
     """Of one `[[tasks]]` table. The tasks that `split_by` makes of it share a trial, and so its outcome."""
 
-    def __init__(self, name: str, rows: Sequence[Row]) -> None:
-        self.name, self._rows = name, rows
-        self._done: dict[tuple[str, str], Trial | None] = {}
+    def __init__(self, name: str, rows_by_task: Sequence[Sequence[Row]]) -> None:
+        self.name, self._rows_by_task = name, rows_by_task
+        self._done: dict[tuple[str, str, str], Trial | Untried] = {}
 
     @cached_property
     def _sample(self) -> list[Row]:
         """The same whatever the order of the rows. It has spare ones, since not all can be read both ways."""
-        return sorted(self._rows, key=lambda row: digest(good=row.text, foil=row.foil))[: 4 * _MOST_PAIRS]
+        rows = chain.from_iterable(self._rows_by_task)
+        return sorted(rows, key=lambda row: digest(good=row.text, foil=row.foil))[: 4 * _MOST_PAIRS]
 
-    def of(self, model: Model, tokenizer_id: str, reader: Reader, score: Scorer) -> Trial | None:
-        """None if the trial cannot be made. `reader` puts BOS first."""
-        if (key := (model.checkpoints[-1].id, tokenizer_id)) not in self._done:
-            self._done[key] = self._make(model, reader, score)
+    def deciding(self, runs: Sequence[Run], tokenizer_id: str, reader: Reader) -> Trial | Untried:
+        """For the first of these replicates: its own trial, or one that shows much harm, so that all are scored alike."""
+        own = self._of(runs[0], tokenizer_id, reader)
+        if isinstance(own, Trial) and (own.shows_much_harm or own.shows_use):
+            return own
+        others = (self._of(run, tokenizer_id, reader) for run in runs[1:])
+        return next((trial for trial in others if isinstance(trial, Trial) and trial.shows_much_harm), own)
+
+    def _of(self, run: Run, tokenizer_id: str, reader: Reader) -> Trial | Untried:
+        if (key := (run.model.name, run.model.checkpoints[-1].id, tokenizer_id)) not in self._done:
+            self._done[key] = self._make(run, reader)
         return self._done[key]
 
-    def _make(self, model: Model, reader: Reader, score: Scorer) -> Trial | None:
-        vocabulary_size, block_weights, _ = model.shape.weights
-        weights = model.shape.blocks * block_weights + vocabulary_size * model.shape.width
-        if weights > _MOST_WEIGHTS or len(pairs := self._pairs(reader)) < _FEWEST_PAIRS:
-            return None
+    def _make(self, run: Run, reader: Reader) -> Trial | Untried:
+        shape = run.model.shape
+        vocabulary_size, block_weights, _ = shape.weights
+        if (weights := shape.blocks * block_weights + vocabulary_size * shape.width) > _MOST_WEIGHTS:
+            return Untried("the model is too large")
+        if len(pairs := self._pairs(reader)) < _FEWEST_PAIRS:
+            return Untried(f"it takes {_FEWEST_PAIRS} short pairs whose sentences have the same first token")
         if weights > _SLOW_WEIGHTS:
-            log.info("Trying %s on %s, with and without BOS.", model.name, self.name)
-        if (scores := score([sentence for four in pairs for sentence in four])) is None:
-            return None
+            log.info("Trying %s on %s, with and without BOS.", run.model.name, self.name)
+        if (scores := run.score([sentence for four in pairs for sentence in four])) is None:
+            return Untried("the last checkpoint cannot be run here")
         # A sentence's first token has no probability without BOS, so it is left out after BOS too.
         good_after_bos, bad_after_bos = ([sum(tokens[1:]) for tokens in scores[start::4]] for start in (0, 1))
         good_alone, bad_alone = ([*map(sum, scores[start::4])] for start in (2, 3))
         return Trial(
+            run.model.name,
             [good > bad for good, bad in zip(good_after_bos, bad_after_bos, strict=True)],
             [good > bad for good, bad in zip(good_alone, bad_alone, strict=True)],
             (sum(good_alone) - sum(good_after_bos)) / sum(map(len, scores[2::4])),
+            len(self._rows_by_task) > 1,
         )
 
     def _pairs(self, reader: Reader) -> list[list[Tokens]]:
@@ -115,15 +157,23 @@ def _sentences(example: Example) -> list[Tokens]:
     return [example.input_ids + candidate for candidate in example.all_candidates]
 
 
-def scorer_of_files(model: Model) -> Scorer | None:
-    """Runs the last checkpoint of a run in a folder. None for a model on the hub, which is taken to have seen BOS."""
-    last = model.checkpoints[-1]
+def runs_to_try(model: Model, models: Sequence[Model]) -> list[Run]:
+    """The model and then its replicates, if they are in folders. A model on the hub is taken to have seen BOS."""
+    original = model.replicate_of or model.name
+    replicates = [
+        other
+        for other in models
+        if (other.replicate_of or other.name) == original
+        and other.name != model.name
+        and other.shape == model.shape
+    ]
+    in_folders = [each for each in (model, *replicates) if each.path and model.path]
+    return [Run(each, partial(_score_files, each.checkpoints[-1])) for each in in_folders]
 
-    def score(sentences: Sequence[Tokens]) -> list[list[float]] | None:
-        if last.base or not last.files:
-            return None
-        question = {"about": "sentences", "folder": last.location, "files": [*last.files]}
-        answer = questions.ask(json.dumps(question | {"sentences": sentences}))
-        return answer and answer["log_probabilities"]
 
-    return score if model.path else None
+def _score_files(checkpoint: Checkpoint, sentences: Sequence[Tokens]) -> list[list[float]] | None:
+    if checkpoint.base or not checkpoint.files:
+        return None
+    question = {"about": "sentences", "folder": checkpoint.location, "files": [*checkpoint.files]}
+    answer = questions.ask(json.dumps(question | {"sentences": sentences}))
+    return answer and answer["log_probabilities"]

@@ -1,7 +1,7 @@
 """A study's tasks, read and divided once, and then tokenised and checked for each model."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from cdtrack.domain.tasks import Reading, Row
 from cdtrack.study import spec
 from cdtrack.study.models.checkpoints import Warn
 from cdtrack.study.tasks import bos, chats, doubts, rows, splits, summaries, vocabulary
-from cdtrack.study.tasks.bos_trials import Scorer, Trials
+from cdtrack.study.tasks.bos_trials import Run, Trials
 from cdtrack.study.tasks.reading import Reader, Readings
 from cdtrack.study.tasks.summaries import TaskSummary
 
@@ -39,7 +39,7 @@ class ReadTask:
     readings: Readings
     ablation: str
     summary: TaskSummary
-    bos: str | None  # for the column `series.bos`
+    choice_of_bos: bos.Choice
 
 
 class LoadedTask:
@@ -80,14 +80,14 @@ class LoadedTask:
         model: Model,
         tokenizer: Tokenizer,
         warn: Warn,
-        score: Scorer | None,
+        runs: Sequence[Run],
         earlier: EarlierModel | None = None,
     ) -> ReadTask:
         """The rows as this model's token ids. Raises if too few are usable, and warns of what could mislead."""
         given, ablation, has_masks = self.spec, self.ablation, study.stages_of(model.name) != [BEHAVIOUR]
         place = f"In {given.name}, for {model.name},"
         try:
-            choice = self._choose_bos(model, tokenizer, score, earlier)
+            choice = self._choose_bos(model, tokenizer, runs, earlier)
             if choice.warning:
                 warn(f"In {self._trials.name}, for {model.name}, {choice.warning}")
             reader, readings = self._read(model, tokenizer, ablation, omits_bos=choice.bos == bos.OMITTED)
@@ -125,14 +125,14 @@ class LoadedTask:
             reader.vocabulary,
             ablation if has_masks else None,
         )
-        return ReadTask(readings, ablation, summary, choice.bos)
+        return ReadTask(readings, ablation, summary, choice)
 
     def _choose_bos(
-        self, model: Model, tokenizer: Tokenizer, score: Scorer | None, earlier: EarlierModel | None
+        self, model: Model, tokenizer: Tokenizer, runs: Sequence[Run], earlier: EarlierModel | None
     ) -> bos.Choice:
-        if not (score and self.spec.good):
+        if not (runs and self.spec.good):
             return bos.Choice()
-        reader, _ = self._read(model, tokenizer, self.ablation)
+        reader, after_bos = self._read(model, tokenizer, self.ablation)
         if not bos.is_in_question(reader):
             return bos.Choice()
 
@@ -140,8 +140,8 @@ class LoadedTask:
             _, readings = self._read(model, tokenizer, self.ablation, omits_bos=True)
             return not self._mostly_left_out(readings.masks)
 
-        trial = self._trials.of(model, tokenizer.id, reader, score)
-        return bos.choose(self.spec.name, model, earlier, trial, can_omit)
+        past = bos.Past.of(model, earlier, self.planned.content, after_bos)
+        return bos.choose(self.spec.name, past, self._trials.deciding(runs, tokenizer.id, reader), can_omit)
 
     def _read(
         self, model: Model, tokenizer: Tokenizer, ablation: str, omits_bos: bool = False
@@ -225,7 +225,7 @@ def read_all(study: spec.Study, records: Iterable[Any] | None = None) -> list[Lo
     tasks = []
     for given in study.tasks:
         by_name = rows.read(given, records)
-        trials = Trials(given.name, [row for own_rows in by_name.values() for row in own_rows])
+        trials = Trials(given.name, [*by_name.values()])
         tasks += [
             LoadedTask(given.model_copy(update={"name": name}), own_rows, study, trials)
             for name, own_rows in by_name.items()

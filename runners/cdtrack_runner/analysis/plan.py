@@ -15,6 +15,7 @@ from cdtrack.study import enqueue, grid, spec
 from cdtrack.study.dictionaries.plan import Methods
 from cdtrack.study.models import pinning
 from cdtrack.study.tasks import plan as task_plans
+from cdtrack.study.tasks.bos_trials import Run
 from cdtrack.study.text import passages
 from cdtrack_runner.analysis import models
 
@@ -135,8 +136,8 @@ def make(
         if study.data
         else Sample({}, [])
     )
-    score = partial(models.score_sentences, checkpoints[labels[-1]])
-    series, _ = grid.ModelPlan(study, model, files, None, (), methods, score=score).series(
+    run = Run(model, partial(models.score_sentences, checkpoints[labels[-1]]))
+    series, _ = grid.ModelPlan(study, model, files, None, (), methods, runs=[run]).series(
         sample, tasks, log.warning
     )
     datasets = {

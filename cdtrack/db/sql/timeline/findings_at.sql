@@ -29,6 +29,11 @@ WITH things AS MATERIALIZED (
           ORDER BY model, task, checkpoint_rank DESC, accuracy IS NULL, series_id) AS last USING (model, task)
     LEFT JOIN cdtrack.empty_circuits(study, min_accuracy) AS empty USING (model, task)
     WHERE what = 'behaviour'
+), bos_choices AS (
+    SELECT DISTINCT model, coalesce(replicate_of, model) AS original, task, bos
+    FROM cdtrack.studies s JOIN cdtrack.series ON series.study_id = s.id JOIN cdtrack.study_models USING (study_id, model)
+    JOIN cdtrack.conditions c ON c.id = series.condition_id
+    WHERE s.name = findings_at.study AND bos IS NOT NULL
 ), explained AS (
     -- Where it lies is told only of a behaviour that the model has, or had.
     SELECT model, task, CASE WHEN has_formed THEN checkpoint_rank END AS learned_rank
@@ -102,13 +107,9 @@ WITH things AS MATERIALIZED (
     FROM behaviours WHERE dip IS NOT NULL AND verdict <> 'incomplete'
     UNION ALL
     SELECT model, task, 1, 2, 'when', CASE bos
-        WHEN 'omitted' THEN 'The sentences are scored without BOS, since that token lowers this run''s accuracy.'
-        ELSE 'The sentences are scored after BOS, although that token lowers this run''s accuracy.' END
-    FROM behaviours JOIN (
-        SELECT DISTINCT model, task, bos
-        FROM cdtrack.studies s JOIN cdtrack.series ON series.study_id = s.id JOIN cdtrack.conditions c ON c.id = series.condition_id
-        WHERE s.name = findings_at.study AND bos IS NOT NULL
-    ) AS unusual USING (model, task)
+        WHEN 'omitted' THEN 'The sentences are scored without BOS, since a trial showed that this token lowers the accuracy.'
+        ELSE 'The sentences are scored after BOS, although a trial showed that this token may lower the accuracy.' END
+    FROM behaviours JOIN bos_choices USING (model, task)
     UNION ALL
     SELECT model, task, 2, 0, 'where', format(
         'The embeddings alone do it: with every head and MLP ablated, %s of the score is kept and %s of the test rows are right. No component carries it.',
@@ -213,11 +214,13 @@ WITH things AS MATERIALIZED (
 ), with_runs AS (
     TABLE sentences
     UNION ALL
-    SELECT model, task, 5, 0, 'runs', format('%s forms in %s of %s runs%s%s.%s', task, forms_in, runs,
+    SELECT model, task, 5, 0, 'runs', format('%s forms in %s of %s runs%s%s.%s%s', task, forms_in, runs,
         CASE WHEN step_earliest = step_latest THEN ', at ' || cdtrack.moment(step_latest, NULL)
              ELSE ', from ' || cdtrack.moment(step_earliest, NULL) || ' to ' || cdtrack.moment(step_latest, NULL) END,
         CASE WHEN unsure_in > 0 THEN format(', and is not settled in %s', unsure_in) END,
-        CASE WHEN intervals_overlap THEN ' Their intervals overlap.' WHEN NOT intervals_overlap THEN ' Their intervals do not all overlap, so the step depends on the run.' END)
+        CASE WHEN intervals_overlap THEN ' Their intervals overlap.' WHEN NOT intervals_overlap THEN ' Their intervals do not all overlap, so the step depends on the run.' END,
+        CASE WHEN (SELECT count(*) FROM bos_choices c WHERE (original, c.task, bos) = (over_runs.model, over_runs.task, 'omitted')) BETWEEN 1 AND runs - 1
+             THEN ' Only some of them are scored without BOS, which may also set them apart.' END)
     FROM over_runs WHERE runs > 1 AND what = 'behaviour'
     UNION ALL
     SELECT model, task, 5, 1, 'runs', 'Matched by layer and role, ' || {{ listed("format('%s forms in %s of %s%s', CASE WHEN role IS NULL THEN " ~ "format('layer %s''s %s', layer, CASE site WHEN 'mlp' THEN 'MLP' ELSE site END)" ~ " ELSE format('layer %s''s best %s head', layer, role) END, forms_in, runs, ' (not settled in ' || nullif(unsure_in, 0) || ')')", "layer, site, role") }} || '.'
