@@ -208,6 +208,14 @@ def new_home(empty_home, memory):
 
 
 @pytest.fixture
+def quick_garbage_collection():
+    """For tests whose code calls `gc.collect`, which would search all the libraries' objects for a second each time."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.fixture
 def brief_fits(monkeypatch):
     """For tests that run transfer or fixed_head cells in this process, and do not ask how good the fits are."""
     fits.shorten(monkeypatch)

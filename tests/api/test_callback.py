@@ -30,6 +30,7 @@ def study(tmp_path):
     return tiny.write_study(tmp_path, models=[model], objectives=["downstream", "transfer"])
 
 
+@pytest.mark.usefixtures("quick_garbage_collection")
 def test_each_checkpoint_is_enqueued_during_training_and_transfer_at_its_end(database, study, tmp_path):
     def cells():
         return audit.rows(database, "SELECT checkpoint, objective FROM cell_status ORDER BY 1, 2")
@@ -46,6 +47,7 @@ def test_each_checkpoint_is_enqueued_during_training_and_transfer_at_its_end(dat
 
 
 @pytest.mark.parametrize("fault", ["study", "database"])
+@pytest.mark.usefixtures("quick_garbage_collection")
 def test_no_fault_stops_the_training_or_shows_a_password(database, study, tmp_path, caplog, fault):
     url = database.url.set(database="absent", password="hunter2").render_as_string(hide_password=False)
     callback = (

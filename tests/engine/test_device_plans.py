@@ -56,6 +56,7 @@ def test_no_step_of_a_fit_waits_for_the_device_or_for_a_copy_to_it(trial):
 
 
 @pytest.mark.parametrize("plan_is_right", [True, False])
+@pytest.mark.usefixtures("quick_garbage_collection")
 def test_saved_autoencoders_take_turns_on_a_device_that_has_no_room_for_all(
     plan_is_right, tmp_path, monkeypatch, caplog
 ):

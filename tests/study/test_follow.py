@@ -281,6 +281,7 @@ def test_a_priority_that_is_set_while_following_stays(start, database, train, sq
 
 
 @pytest.mark.xdist_group("processes")
+@pytest.mark.usefixtures("quick_garbage_collection")
 def test_a_follower_and_a_worker_keep_up_with_trainer(tmp_path, database, sql, grid):
     study = tiny.write_study(tmp_path, **STUDY)
     children, workers = [], []

@@ -120,6 +120,7 @@ def test_a_follower_that_sees_the_rollback_needs_no_log_and_remembers_it(tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.usefixtures("quick_garbage_collection")
 def test_a_trainer_that_is_resumed_with_another_rate_leaves_its_first_branch(tmp_path):
     rows = [
         {"input_ids": list(range(5 + n, 13 + n)), "labels": list(range(5 + n, 13 + n))} for n in range(16)
