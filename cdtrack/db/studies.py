@@ -107,7 +107,7 @@ def _earlier_model(connection: sa.Connection, model: sa.Row, contents: dict[str,
             if row.budget_id
         },
         is_current=True,
-        bos={contents[row.task]: row.bos for row in series if row.task},
+        bos={contents[row.task]: row.bos for row in series if row.task in contents},
         dropped_readings=set_aside.dropped_readings(connection, model.study_id, model.model),
     )
 
