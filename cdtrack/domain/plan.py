@@ -188,9 +188,8 @@ class EarlierModel:
     budgets: dict[Condition, EarlierBudget] = field(default_factory=dict)  # of its series
     abandoned: frozenset[str] = frozenset()  # ids of the checkpoints that a rollback left behind
     is_current: bool = False
-    bos: dict[str, str | None] = field(
-        default_factory=dict
-    )  # the column `series.bos`, by each task's content
+    # What was chosen about BOS, as in the column `series.bos`. The keys are the tasks' digests, `PlannedTask.content`.
+    bos: dict[str, str | None] = field(default_factory=dict)
     dropped_readings: frozenset[str] = frozenset()  # of the results that an edit of the study has set aside
 
 
@@ -253,7 +252,7 @@ class PlannedSeries:
     kind: str = CONCEPTS  # of its cells
     is_searched: bool = False  # whether a search chose its site and K
     train_rows: int = 0  # of a task: the fewest usable ones that a seed has
-    bos: str | None = None  # the column `series.bos`
+    bos: str | None = None  # "omitted" or "harmful", where BOS lowers the accuracy: see study/tasks/bos.py
     is_rescored: bool = False  # whether cdtrack has just chosen to leave BOS out, and so replaces its cells
 
 

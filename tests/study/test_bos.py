@@ -138,6 +138,14 @@ def test_a_run_that_cannot_be_tried_keeps_bos_with_a_warning(enqueue, study, tra
     assert "was not tried, since it takes 32" in said.stderr
 
 
+def test_bos_is_not_in_question_where_the_study_or_the_tokenizer_decides(enqueue, folder, study, train):
+    """With so few pairs, any doubt would be a warning."""
+    train(10)
+    assert "BOS" not in enqueue("--dry-run", **study(PAIRS[:31], bos=False)).stderr
+    tiny.tokenizer().save_pretrained(folder / "run")
+    assert "BOS" not in enqueue("--dry-run", **study(PAIRS[:31])).stderr
+
+
 def test_a_run_that_has_not_learned_the_task_keeps_bos_with_a_warning(enqueue, study, train):
     train(10, has_learned=False)
     assert "That does not show whether BOS does harm, so it stays" in enqueue("--dry-run", **study()).stderr

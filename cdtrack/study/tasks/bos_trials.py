@@ -23,9 +23,10 @@ Scorer = Callable[[Sequence[Tokens]], list[list[float]] | None]
 _MOST_WEIGHTS, _MOST_TOKENS = 1e9, 20_000
 _SLOW_WEIGHTS = 5e7
 _FEWEST_PAIRS, _MOST_PAIRS = 32, 256
-# A loss is clearly another if it differs by this many nats a token, and an accuracy by this many standard errors.
+# A difference counts as clear from this many nats a token in the loss, and this many standard errors in accuracy.
 _CLEAR_LOSS, _CLEAR_Z = 0.05, 3
-# On one task, models that did see BOS can lose a few points of accuracy by it too. They keep the benchmarks' score.
+# Falls in accuracy, as shares of the pairs. BOS is left out only for a large one, since on a single task it can cost a
+# few points even in a model that was trained with it.
 _LEAST_FALL_TO_OMIT, _NEGLIGIBLE_FALL = 0.1, 0.05
 
 
@@ -64,7 +65,7 @@ class Trial:
 
     @property
     def shows_much_harm(self) -> bool:
-        """In a suite any harm is much, since the tasks that BOS does not harm water it down."""
+        """Whether the harm is enough to leave BOS out. In a suite any is, since unharmed tasks lower the mean fall."""
         is_large = self._net_wrong >= _LEAST_FALL_TO_OMIT * len(self.right_alone)
         return self.shows_harm and (is_large or self.is_of_suite)
 
@@ -90,7 +91,7 @@ class Trial:
 
 
 class Trials:
-    """Of one `[[tasks]]` table. The tasks that `split_by` makes of it share a trial, and so its outcome."""
+    """Makes and keeps the trials of one `[[tasks]]` table. The tasks that `split_by` makes of that table share them."""
 
     def __init__(self, name: str, rows_by_task: Sequence[Sequence[Row]]) -> None:
         self.name, self._rows_by_task = name, rows_by_task
@@ -103,7 +104,7 @@ class Trials:
         return sorted(rows, key=lambda row: digest(good=row.text, foil=row.foil))[: 4 * _MOST_PAIRS]
 
     def deciding(self, runs: Sequence[Run], tokenizer_id: str, reader: Reader) -> Trial | Untried:
-        """For the first of these replicates: its own trial, or one that shows much harm, so that all are scored alike."""
+        """The trial that decides for `runs[0]`. It may be that of a harmed replicate, so that all are scored alike."""
         own = self._of(runs[0], tokenizer_id, reader)
         if isinstance(own, Trial) and (own.shows_much_harm or own.shows_use):
             return own
@@ -126,6 +127,7 @@ class Trials:
             log.info("Trying %s on %s, with and without BOS.", run.model.name, self.name)
         if (scores := run.score([sentence for four in pairs for sentence in four])) is None:
             return Untried("the last checkpoint cannot be run here")
+        # `scores` has four entries for each pair, in the order that `_pairs` gives them.
         # A sentence's first token has no probability without BOS, so it is left out after BOS too.
         good_after_bos, bad_after_bos = ([sum(tokens[1:]) for tokens in scores[start::4]] for start in (0, 1))
         good_alone, bad_alone = ([*map(sum, scores[start::4])] for start in (2, 3))
@@ -159,6 +161,8 @@ def _sentences(example: Example) -> list[Tokens]:
 
 def runs_to_try(model: Model, models: Sequence[Model]) -> list[Run]:
     """The model and then its replicates, if they are in folders. A model on the hub is taken to have seen BOS."""
+    if not model.path:
+        return []
     original = model.replicate_of or model.name
     replicates = [
         other
@@ -166,9 +170,9 @@ def runs_to_try(model: Model, models: Sequence[Model]) -> list[Run]:
         if (other.replicate_of or other.name) == original
         and other.name != model.name
         and other.shape == model.shape
+        and other.path
     ]
-    in_folders = [each for each in (model, *replicates) if each.path and model.path]
-    return [Run(each, partial(_score_files, each.checkpoints[-1])) for each in in_folders]
+    return [Run(each, partial(_score_files, each.checkpoints[-1])) for each in (model, *replicates)]
 
 
 def _score_files(checkpoint: Checkpoint, sentences: Sequence[Tokens]) -> list[list[float]] | None:
